@@ -1,0 +1,87 @@
+//! What the server and the guest daemon say to each other over vsock.
+//!
+//! A daemon lives on inside every snapshot that was taken of it, so a server must keep speaking to
+//! old ones: ports and fields are never removed or renamed, and a new field has a default.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The version of this protocol, which the daemon reports in [`Reply::Ready`].
+pub const VERSION: u32 = 1;
+
+/// The envd version that the SDKs are told; it unlocks every feature that they gate.
+pub const ENVD_VERSION: &str = "0.6.13";
+
+/// The guest's port for envd's HTTP/1.1 protocol, on vsock and on its loopback.
+pub const ENVD_PORT: u32 = 49983;
+
+/// The guest's vsock port for one [`Request`] and its [`Reply`], each a line of JSON.
+pub const CONTROL_PORT: u32 = 1;
+
+/// The guest's vsock port for reaching a TCP port inside it.
+///
+/// The host sends the port as two big-endian bytes. The daemon answers [`TUNNEL_OPEN`] and relays
+/// from then on, or answers [`TUNNEL_REFUSED`] and closes.
+pub const TUNNEL_PORT: u32 = 2;
+/// The tunnel is connected.
+pub const TUNNEL_OPEN: u8 = 0;
+/// Nothing listens on the tunnel's port.
+pub const TUNNEL_REFUSED: u8 = 1;
+
+/// The host's vsock port that the daemon dials once after a cold boot, when all its ports listen.
+/// The attempt is the signal: the VMM refuses the connection.
+pub const BOOTED_PORT: u32 = 1;
+
+/// The longest line that either side accepts on [`CONTROL_PORT`].
+pub const MAX_LINE_BYTES: usize = 4 << 20;
+
+/// What the server asks of the daemon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    /// Sent after every boot and restore, before any client's request. Answered by [`Reply::Ready`].
+    Init(Init),
+    /// Write all cached file data to the disks, for a capture that keeps no memory.
+    Sync,
+}
+
+/// Who the guest is from now on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Init {
+    /// The value of `E2B_SANDBOX_ID`.
+    pub sandbox_id: String,
+    /// The value of `E2B_TEMPLATE_ID`.
+    pub template_id: String,
+    /// What `X-Access-Token` must be; with none, envd is open.
+    pub access_token: Option<String>,
+    /// The sandbox's variables; they replace those of the previous `Init`.
+    pub env: BTreeMap<String, String>,
+    /// The account for requests that name none; `user` if absent, or root where that does not exist.
+    pub default_user: Option<String>,
+    /// The directory for requests that name none; the account's home if absent.
+    pub default_workdir: Option<String>,
+    /// The host's clock, in nanoseconds since the Unix epoch.
+    pub unix_time_ns: u64,
+    /// Fresh bytes with which to reseed the kernel's random generator.
+    pub entropy: [u8; 32],
+}
+
+/// The daemon's answer. It comes from the guest, so the server does not trust it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum Reply {
+    /// The guest has taken on its identity and serves clients.
+    Ready {
+        /// The daemon's [`VERSION`].
+        version: u32,
+    },
+    /// The request was carried out.
+    Done,
+    /// The request failed.
+    Failed {
+        /// Why.
+        message: String,
+    },
+}
