@@ -1,0 +1,60 @@
+//! The store's errors. Each message is complete, and names the file or snapshot at fault.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// An operation of the store failed. Other layers and snapshots are unaffected.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The file system failed.
+    #[error("cannot {action} {path}: {cause}")]
+    Io {
+        /// What was tried.
+        action: &'static str,
+        /// On what.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A layer is damaged, or could not be read or written.
+    #[error("layer {path}: {cause}")]
+    Layer {
+        /// Its file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: aenv_overlaybd::Error,
+    },
+    /// The host went down before a layer was known to be on disk, so its contents cannot be trusted.
+    #[error("layer {0} is lost: the host went down before it reached the disk")]
+    Lost(PathBuf),
+    /// Someone could still change a layer that was to be sealed.
+    #[error("layer {0} cannot be sealed: it is still open for writing")]
+    StillWritable(PathBuf),
+    /// A snapshot's manifest is damaged, or of a newer release.
+    #[error("snapshot manifest {path} {problem}")]
+    Manifest {
+        /// Its file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// Nothing is saved under a key.
+    #[error("no snapshot is saved as {0:?}")]
+    NotFound(String),
+    /// A key cannot be made into a file name.
+    #[error("{0:?} is empty or too long for a snapshot's key")]
+    BadKey(String),
+    /// Another process has the directory.
+    #[error("{0} is in use by another node")]
+    InUse(PathBuf),
+}
+
+/// Adds the action and the path to an I/O error.
+pub(crate) fn failed<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Io { action, path: path.to_owned(), cause: cause.into() }
+}
+
+/// Adds the path to a layer's error.
+pub(crate) fn in_layer<E: Into<aenv_overlaybd::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Layer { path: path.to_owned(), cause: cause.into() }
+}

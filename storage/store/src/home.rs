@@ -1,0 +1,110 @@
+//! The store's directory, held by one process at a time.
+//!
+//! ```text
+//! layers/ID.lsmt           a sealed layer
+//! pending/ID.BOOT          a layer being written; after sealing, a second name until it is synced
+//! snapshots/KEY.snapshot   a manifest
+//! ```
+//!
+//! `BOOT` is the kernel's boot ID. So a name left in `pending` by an earlier boot marks a layer whose
+//! data may never have left the page cache.
+
+use std::fmt::Write;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::background::Background;
+use crate::error::failed;
+use crate::{Error, LayerId, Result};
+
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+const MAX_NAME_BYTES: usize = 240;
+
+pub struct Home {
+    pub layers: PathBuf,
+    pub pending: PathBuf,
+    pub snapshots: PathBuf,
+    pub boot: String,
+    pub background: Background,
+    _lock: File,
+}
+
+impl Home {
+    pub fn open(dir: &Path) -> Result<Self> {
+        let dir = std::path::absolute(dir).map_err(failed("find", dir))?;
+        let [layers, pending, snapshots] = ["layers", "pending", "snapshots"].map(|name| dir.join(name));
+        fs::create_dir_all(&dir).map_err(failed("create", &dir))?;
+        for path in [&layers, &pending, &snapshots] {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed("create", path))?;
+        }
+        let _lock = lock_dir(&dir)?;
+        let boot = fs::read_to_string(BOOT_ID).map_err(failed("read", Path::new(BOOT_ID)))?.trim().to_owned();
+        let background = Background::start().map_err(failed("start the thread that syncs", &dir))?;
+        Ok(Self { layers, pending, snapshots, boot, background, _lock })
+    }
+
+    pub fn layer_path(&self, id: LayerId) -> PathBuf {
+        self.layers.join(format!("{id}.lsmt"))
+    }
+
+    pub fn pending_path(&self, id: LayerId) -> PathBuf {
+        self.pending.join(format!("{id}.{}", self.boot))
+    }
+
+    pub fn manifest_path(&self, key: &str) -> Result<PathBuf> {
+        let mut name = String::new();
+        for byte in key.bytes() {
+            if byte.is_ascii_alphanumeric() || b"-_".contains(&byte) {
+                name.push(byte.into());
+            } else {
+                let _ = write!(name, "%{byte:02X}");
+            }
+        }
+        if name.is_empty() || name.len() > MAX_NAME_BYTES {
+            return Err(Error::BadKey(key.to_owned()));
+        }
+        Ok(self.snapshots.join(name + ".snapshot"))
+    }
+
+    /// Removes a file's name now, and frees its blocks, which is slow, in the background.
+    pub fn discard(&self, path: &Path) {
+        let Ok(file) = File::open(path) else {
+            let _ = fs::remove_file(path);
+            return;
+        };
+        if let Err(error) = fs::remove_file(path) {
+            tracing::warn!("cannot remove {}: {error}", path.display());
+        }
+        self.background.close(file);
+    }
+}
+
+/// The key of the manifest with this file name.
+pub fn key_of(file_name: &str) -> Option<String> {
+    let mut parts = file_name.strip_suffix(".snapshot")?.split('%');
+    let mut key = parts.next()?.as_bytes().to_vec();
+    for part in parts {
+        let (escape, rest) = part.split_at_checked(2)?;
+        key.push(u8::from_str_radix(escape, 16).ok()?);
+        key.extend_from_slice(rest.as_bytes());
+    }
+    String::from_utf8(key).ok()
+}
+
+/// Waits a little, since a predecessor may be exiting.
+fn lock_dir(dir: &Path) -> Result<File> {
+    let file = File::open(dir).map_err(failed("open", dir))?;
+    let deadline = Instant::now() + Duration::from_secs(1);
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(failed("lock", dir)(error)),
+            Err(TryLockError::WouldBlock) if Instant::now() > deadline => {
+                return Err(Error::InUse(dir.to_owned()));
+            }
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}

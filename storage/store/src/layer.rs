@@ -1,0 +1,276 @@
+//! A handle to a sealed layer.
+//!
+//! The file is checked again whenever its size or time has changed, so damage shows as an error that
+//! names the layer, not as a fault in a guest.
+
+use std::fmt;
+use std::fs::{self, File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use aenv_overlaybd::LayerIndex;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{failed, in_layer};
+use crate::home::Home;
+use crate::{Error, Result, compact, lock, memory};
+
+/// Layers, lowest first.
+pub type Stack = Vec<Layer>;
+
+/// A layer's random name, written as 32 hexadecimal digits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct LayerId(u128);
+
+impl LayerId {
+    pub(crate) fn random() -> std::io::Result<Self> {
+        let mut bytes = [0; 16];
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+        Ok(Self(u128::from_le_bytes(bytes)))
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        u128::from_str_radix(text, 16).ok().map(Self).filter(|id| id.to_string() == text)
+    }
+}
+
+impl fmt::Display for LayerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl fmt::Debug for LayerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl From<LayerId> for String {
+    fn from(id: LayerId) -> Self {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for LayerId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Self::parse(&text).ok_or("a layer's ID is 32 hexadecimal digits")
+    }
+}
+
+/// What a layer was when it was sealed. Manifests record it, since LSMT has no checksums of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Summary {
+    pub virtual_size: u64,
+    pub data_bytes: u64,
+    pub index_crc: u32,
+}
+
+impl Summary {
+    pub fn of(index: &LayerIndex) -> Self {
+        let mut index_crc = 0;
+        let mut bytes = Vec::new();
+        for extents in index.extents().chunks(1024) {
+            bytes.clear();
+            for extent in extents {
+                let words = [extent.offset, extent.len, extent.data.unwrap_or(0)];
+                bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+            }
+            index_crc = crc32c::crc32c_append(index_crc, &bytes);
+        }
+        Self { virtual_size: index.virtual_size(), data_bytes: index.data_bytes(), index_crc }
+    }
+}
+
+/// Differs once a file has been changed or replaced.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Stamp([u64; 3], [i64; 2]);
+
+impl From<Metadata> for Stamp {
+    fn from(file: Metadata) -> Self {
+        Self([file.dev(), file.ino(), file.len()], [file.mtime(), file.mtime_nsec()])
+    }
+}
+
+/// A sealed layer. Its file goes when no handle and no saved snapshot names it.
+#[derive(Clone)]
+pub struct Layer(Arc<Inner>);
+
+struct Inner {
+    home: Arc<Home>,
+    id: LayerId,
+    path: PathBuf,
+    summary: Summary,
+    lost: bool,
+    /// How many saved snapshots name it. Those outlast this process, and so must the file.
+    pins: AtomicUsize,
+    sync_requested: AtomicBool,
+    checked: Mutex<Option<(Stamp, Arc<LayerIndex>)>>,
+    derived: Derived,
+}
+
+/// What has been worked out for the stack that a layer tops. Each lock is held during the work, so that
+/// siblings who ask at once do it once.
+#[derive(Default)]
+pub(crate) struct Derived {
+    pub memory: Mutex<Option<memory::Cached>>,
+    pub compacted: Mutex<Option<compact::Cached>>,
+}
+
+impl Layer {
+    /// A layer whose file will be checked at its first use.
+    pub(crate) fn new(home: Arc<Home>, id: LayerId, summary: Summary, lost: bool) -> Self {
+        Self(Arc::new(Inner {
+            path: home.layer_path(id),
+            home,
+            id,
+            summary,
+            lost,
+            pins: AtomicUsize::new(0),
+            sync_requested: AtomicBool::new(false),
+            checked: Mutex::new(None),
+            derived: Derived::default(),
+        }))
+    }
+
+    /// A layer whose index has just been read.
+    pub(crate) fn checked(home: Arc<Home>, id: LayerId, stamp: Stamp, index: LayerIndex) -> Self {
+        let layer = Self::new(home, id, Summary::of(&index), false);
+        *lock(&layer.0.checked) = Some((stamp, Arc::new(index)));
+        layer
+    }
+
+    /// The layer's name.
+    pub fn id(&self) -> LayerId {
+        self.0.id
+    }
+
+    /// Where its file is.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// How many bytes of data it holds.
+    pub fn data_bytes(&self) -> u64 {
+        self.0.summary.data_bytes
+    }
+
+    /// The size of the disk or memory that it is part of.
+    pub fn virtual_size(&self) -> u64 {
+        self.0.summary.virtual_size
+    }
+
+    /// Checks the layer, and opens it read-only.
+    pub fn open(&self) -> Result<File> {
+        self.index()?;
+        File::open(self.path()).map_err(failed("open layer", self.path()))
+    }
+
+    /// Checks the layer, and gives its index.
+    pub fn index(&self) -> Result<Arc<LayerIndex>> {
+        let path = self.path();
+        if self.0.lost {
+            return Err(Error::Lost(path.to_owned()));
+        }
+        let stamp = Stamp::from(fs::metadata(path).map_err(failed("find layer", path))?);
+        let mut checked = lock(&self.0.checked);
+        if let Some((_, index)) = checked.as_ref().filter(|(then, _)| *then == stamp) {
+            return Ok(index.clone());
+        }
+        let file = File::open(path).map_err(failed("open layer", path))?;
+        let index = Arc::new(LayerIndex::read(&file).map_err(in_layer(path))?);
+        if Summary::of(&index) != self.0.summary {
+            let problem = "its index is not the one that was sealed".into();
+            return Err(in_layer(path)(aenv_overlaybd::Error::Corrupt(problem)));
+        }
+        *checked = Some((stamp, index.clone()));
+        Ok(index)
+    }
+
+    pub(crate) fn reader(&self) -> Result<aenv_overlaybd::Layer> {
+        Ok(aenv_overlaybd::Layer::from_parts(Arc::new(self.open()?), self.index()?))
+    }
+
+    pub(crate) fn summary(&self) -> Summary {
+        self.0.summary
+    }
+
+    pub(crate) fn derived(&self) -> &Derived {
+        &self.0.derived
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakLayer {
+        WeakLayer(Arc::downgrade(&self.0))
+    }
+
+    /// Has the file synced in the background, once.
+    pub(crate) fn request_sync(&self) {
+        if !self.0.sync_requested.swap(true, Ordering::Relaxed) {
+            self.0.home.background.sync(self.0.path.clone(), Some(self.0.home.pending_path(self.0.id)));
+        }
+    }
+}
+
+impl fmt::Debug for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Layer({})", self.0.id)
+    }
+}
+
+impl PartialEq for Layer {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.id == other.0.id
+    }
+}
+
+impl Eq for Layer {}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if *self.pins.get_mut() == 0 {
+            self.home.discard(&self.path);
+            self.home.discard(&self.home.pending_path(self.id));
+        }
+    }
+}
+
+/// A handle that does not keep the layer.
+pub(crate) struct WeakLayer(Weak<Inner>);
+
+impl WeakLayer {
+    pub fn upgrade(&self) -> Option<Layer> {
+        self.0.upgrade().map(Layer)
+    }
+}
+
+/// The layers that one manifest keeps on disk. Merely dropped, as at exit, it goes on keeping them.
+pub(crate) struct Pins(Vec<Layer>);
+
+impl Pins {
+    pub fn new(layers: Vec<Layer>) -> Self {
+        for layer in &layers {
+            layer.0.pins.fetch_add(1, Ordering::Relaxed);
+        }
+        Self(layers)
+    }
+
+    pub fn layers(&self) -> &[Layer] {
+        &self.0
+    }
+
+    /// The manifest is gone.
+    pub fn release(self) {
+        for layer in self.0 {
+            layer.0.pins.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+}
+
+pub(crate) fn ids(layers: &[Layer]) -> Vec<LayerId> {
+    layers.iter().map(Layer::id).collect()
+}

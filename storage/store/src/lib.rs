@@ -1,0 +1,36 @@
+//! This node's layers and snapshots.
+//!
+//! A layer is *pending* while it is written ([`PendingLayer`]) and *sealed* once it is shown to be
+//! immutable and valid ([`Layer`]). A [`Snapshot`] names stacks of sealed layers. A layer's file lives
+//! as long as a handle or a saved snapshot names it.
+//!
+//! Every call blocks, and none waits for the disk but [`Store::sync`]: what has been saved survives the
+//! death of any process at once, and a power cut shortly after. A layer that a power cut caught in
+//! between is reported lost, never served.
+
+mod background;
+mod compact;
+mod error;
+mod home;
+mod layer;
+mod lease;
+mod manifest;
+mod memory;
+mod pending;
+mod recover;
+mod store;
+
+pub use error::Error;
+pub use layer::{Layer, LayerId, Stack};
+pub use manifest::Snapshot;
+pub use memory::{Mapping, MemoryBacking, MemoryMap};
+pub use pending::PendingLayer;
+pub use store::{Store, StoreConfig};
+
+/// The result of the store's operations.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Locks a mutex whose contents stay consistent even if a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

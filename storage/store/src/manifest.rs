@@ -1,0 +1,141 @@
+//! A snapshot, and the file that records it.
+//!
+//! The file is `AENVSNAP`, a version and the length of the JSON (both `u32`, little-endian), the JSON,
+//! the machine's state, and a CRC32C of all that.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::failed;
+use crate::layer::Summary;
+use crate::{Error, Layer, LayerId, Result, Stack};
+
+const MAGIC: &[u8; 8] = b"AENVSNAP";
+const VERSION: u32 = 1;
+
+/// All that is needed to start a machine where another stood.
+#[derive(Clone)]
+pub struct Snapshot {
+    /// How many vCPUs the machine has.
+    pub vcpus: u8,
+    /// How much RAM it has.
+    pub memory_bytes: u64,
+    /// Its RAM; empty when only the disks were kept.
+    pub memory: Stack,
+    /// Its disks, the root first.
+    pub disks: Vec<Stack>,
+    /// The VMM's own record of vCPUs and devices; empty when only the disks were kept.
+    pub machine_state: Arc<[u8]>,
+}
+
+impl Snapshot {
+    /// Every layer that it names.
+    pub fn layers(&self) -> impl Iterator<Item = &Layer> {
+        self.memory.iter().chain(self.disks.iter().flatten())
+    }
+}
+
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Snapshot")
+            .field("memory", &self.memory)
+            .field("disks", &self.disks)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A snapshot as it is recorded.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    vcpus: u8,
+    memory_bytes: u64,
+    memory: Vec<LayerRecord>,
+    disks: Vec<Vec<LayerRecord>>,
+    #[serde(skip)]
+    machine_state: Arc<[u8]>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LayerRecord {
+    pub id: LayerId,
+    virtual_size: u64,
+    data_bytes: u64,
+    index_crc32c: u32,
+}
+
+impl LayerRecord {
+    fn of(layer: &Layer) -> Self {
+        let Summary { virtual_size, data_bytes, index_crc } = layer.summary();
+        Self { id: layer.id(), virtual_size, data_bytes, index_crc32c: index_crc }
+    }
+
+    pub fn summary(&self) -> Summary {
+        Summary { virtual_size: self.virtual_size, data_bytes: self.data_bytes, index_crc: self.index_crc32c }
+    }
+}
+
+impl Manifest {
+    pub fn of(snapshot: &Snapshot) -> Self {
+        let records = |stack: &Stack| stack.iter().map(LayerRecord::of).collect();
+        Self {
+            vcpus: snapshot.vcpus,
+            memory_bytes: snapshot.memory_bytes,
+            memory: records(&snapshot.memory),
+            disks: snapshot.disks.iter().map(records).collect(),
+            machine_state: snapshot.machine_state.clone(),
+        }
+    }
+
+    pub fn layers(&self) -> impl Iterator<Item = &LayerRecord> {
+        self.memory.iter().chain(self.disks.iter().flatten())
+    }
+
+    /// The snapshot, if all its layers are among `known`.
+    pub fn resolve(self, known: &[Layer]) -> Option<Snapshot> {
+        let find = |record: &LayerRecord| {
+            known.iter().find(|layer| layer.id() == record.id && layer.summary() == record.summary()).cloned()
+        };
+        let stack = |records: &Vec<LayerRecord>| records.iter().map(find).collect::<Option<Stack>>();
+        Some(Snapshot {
+            vcpus: self.vcpus,
+            memory_bytes: self.memory_bytes,
+            memory: stack(&self.memory)?,
+            disks: self.disks.iter().map(stack).collect::<Option<_>>()?,
+            machine_state: self.machine_state,
+        })
+    }
+
+    pub fn encode(&self) -> std::io::Result<Vec<u8>> {
+        let json = serde_json::to_vec(self)?;
+        let lengths = [VERSION, json.len() as u32].map(u32::to_le_bytes);
+        let mut bytes = [MAGIC, lengths.as_flattened(), &json, &self.machine_state].concat();
+        bytes.extend(crc32c::crc32c(&bytes).to_le_bytes());
+        Ok(bytes)
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = fs::read(path).map_err(failed("read", path))?;
+        Self::decode(&bytes).map_err(|problem| Error::Manifest { path: path.to_owned(), problem })
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, String> {
+        const TRUNCATED: &str = "is truncated";
+        let (checked, crc) = bytes.split_last_chunk().ok_or(TRUNCATED)?;
+        let rest = checked.strip_prefix(MAGIC).ok_or("is corrupt: it does not begin like a manifest")?;
+        let (version, rest) = rest.split_first_chunk().ok_or(TRUNCATED)?;
+        let version = u32::from_le_bytes(*version);
+        if version != VERSION {
+            return Err(format!("has format version {version}, and this release reads version {VERSION}"));
+        }
+        if crc32c::crc32c(checked) != u32::from_le_bytes(*crc) {
+            return Err("is corrupt or truncated: it fails its checksum".into());
+        }
+        let (json_len, rest) = rest.split_first_chunk().ok_or(TRUNCATED)?;
+        let (json, state) = rest.split_at_checked(u32::from_le_bytes(*json_len) as usize).ok_or(TRUNCATED)?;
+        let manifest = serde_json::from_slice(json).map_err(|error| format!("is corrupt: {error}"))?;
+        Ok(Self { machine_state: state.into(), ..manifest })
+    }
+}

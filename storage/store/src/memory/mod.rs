@@ -1,0 +1,126 @@
+//! Guest memory as private mappings of a stack of layers.
+
+mod plan;
+mod view_file;
+
+use std::fs::File;
+use std::sync::{Arc, Weak};
+
+use aenv_overlaybd::{LayerIndex, PAGE, flatten};
+
+use self::plan::{BUDGET, Plan};
+use crate::error::in_layer;
+use crate::home::Home;
+use crate::layer::ids;
+use crate::{Layer, LayerId, Result, Stack, StoreConfig, lock};
+
+/// What guest memory is mapped from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MemoryBacking {
+    /// ublk where the host has it, else files.
+    #[default]
+    Auto,
+    /// Read-only ublk devices, which the storage process serves.
+    Ublk,
+    /// The layers' own files.
+    Files,
+}
+
+impl std::str::FromStr for MemoryBacking {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "ublk" => Ok(Self::Ublk),
+            "files" => Ok(Self::Files),
+            _ => Err(format!("{text:?} is not one of auto, ublk and files")),
+        }
+    }
+}
+
+/// One range of guest memory. Everything is page-aligned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    /// Where it begins in guest memory.
+    pub offset: u64,
+    /// Its length.
+    pub len: u64,
+    /// An index into [`MemoryMap::sources`] and the offset there; `None` for zeros.
+    pub source: Option<(usize, u64)>,
+}
+
+/// How to map a stack. Keep it for as long as the mappings exist.
+#[derive(Debug, Default)]
+pub struct MemoryMap {
+    /// Read-only files or devices.
+    pub sources: Vec<File>,
+    /// To be applied over anonymous memory, with `MAP_PRIVATE | MAP_FIXED`.
+    pub mappings: Vec<Mapping>,
+    _stack: Stack,
+}
+
+/// A stack's plan, which lasts as long as its top layer, and its map, which lasts while it is used.
+pub struct Cached {
+    of: Vec<LayerId>,
+    plan: Plan,
+    map: Weak<MemoryMap>,
+}
+
+pub struct Mapper {
+    home: Arc<Home>,
+}
+
+impl Mapper {
+    pub fn start(home: &Arc<Home>, _config: &StoreConfig) -> Result<Self> {
+        Ok(Self { home: home.clone() })
+    }
+
+    pub fn map(&self, stack: &[Layer]) -> Result<Arc<MemoryMap>> {
+        let Some(top) = stack.last() else { return Ok(Arc::default()) };
+        let indexes = stack.iter().map(Layer::index).collect::<Result<Vec<_>>>()?;
+        let mut slot = lock(&top.derived().memory);
+        let cached = match slot.take().filter(|cached| cached.of == ids(stack)) {
+            Some(cached) => cached,
+            None => Cached { of: ids(stack), plan: plan(stack, &indexes)?, map: Weak::new() },
+        };
+        let cached = slot.insert(cached);
+        if let Some(map) = cached.map.upgrade() {
+            return Ok(map);
+        }
+        let map = Arc::new(self.open(stack, &cached.plan)?);
+        cached.map = Arc::downgrade(&map);
+        Ok(map)
+    }
+
+    /// Opens the sources that the plan uses, and no others.
+    fn open(&self, stack: &[Layer], plan: &Plan) -> Result<MemoryMap> {
+        let mut map =
+            MemoryMap { sources: Vec::new(), mappings: plan.mappings.clone(), _stack: stack.to_vec() };
+        let mut positions = vec![None; stack.len() + 1];
+        for (source, _) in map.mappings.iter_mut().filter_map(|mapping| mapping.source.as_mut()) {
+            if positions[*source].is_none() {
+                map.sources.push(match stack.get(*source) {
+                    Some(layer) => layer.open()?,
+                    None => view_file::create(&self.home, stack, &plan.in_view)?,
+                });
+            }
+            *source = *positions[*source].get_or_insert(map.sources.len() - 1);
+        }
+        Ok(map)
+    }
+}
+
+fn plan(stack: &[Layer], indexes: &[Arc<LayerIndex>]) -> Result<Plan> {
+    for (layer, index) in stack.iter().zip(indexes) {
+        if index
+            .extents()
+            .iter()
+            .any(|extent| (extent.offset | extent.len | extent.data.unwrap_or(0)) % PAGE != 0)
+        {
+            let problem = "it holds memory that is not in whole, aligned pages".into();
+            return Err(in_layer(layer.path())(aenv_overlaybd::Error::Corrupt(problem)));
+        }
+    }
+    Ok(Plan::new(flatten(&indexes.iter().map(Arc::as_ref).collect::<Vec<_>>()), stack.len(), BUDGET))
+}
