@@ -44,6 +44,9 @@ pub enum Error {
     /// A key cannot be made into a file name.
     #[error("{0:?} is empty or too long for a snapshot's key")]
     BadKey(String),
+    /// Memory was to be served through ublk, and cannot be.
+    #[error(transparent)]
+    Ublk(#[from] aenv_ublk::Error),
     /// Another process has the directory.
     #[error("{0} is in use by another node")]
     InUse(PathBuf),

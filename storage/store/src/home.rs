@@ -4,6 +4,7 @@
 //! layers/ID.lsmt           a sealed layer
 //! pending/ID.BOOT          a layer being written; after sealing, a second name until it is synced
 //! snapshots/KEY.snapshot   a manifest
+//! devices/                 the storage process's records
 //! ```
 //!
 //! `BOOT` is the kernel's boot ID. So a name left in `pending` by an earlier boot marks a layer whose

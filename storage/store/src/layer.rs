@@ -114,11 +114,12 @@ struct Inner {
     derived: Derived,
 }
 
-/// What has been worked out for the stack that a layer tops. Each lock is held during the work, so that
-/// siblings who ask at once do it once.
+/// What has been worked out for a layer, or the stack that it tops. Each lock is held during the work,
+/// so that siblings who ask at once do it once.
 #[derive(Default)]
 pub(crate) struct Derived {
     pub memory: Mutex<Option<memory::Cached>>,
+    pub device: Mutex<Weak<aenv_ublk::Device>>,
     pub compacted: Mutex<Option<compact::Cached>>,
 }
 

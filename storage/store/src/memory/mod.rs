@@ -1,6 +1,7 @@
 //! Guest memory as private mappings of a stack of layers.
 
 mod plan;
+mod sources;
 mod view_file;
 
 use std::fs::File;
@@ -9,6 +10,7 @@ use std::sync::{Arc, Weak};
 use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 
 use self::plan::{BUDGET, Plan};
+use self::sources::Sources;
 use crate::error::in_layer;
 use crate::home::Home;
 use crate::layer::ids;
@@ -57,6 +59,8 @@ pub struct MemoryMap {
     pub sources: Vec<File>,
     /// To be applied over anonymous memory, with `MAP_PRIVATE | MAP_FIXED`.
     pub mappings: Vec<Mapping>,
+    devices: Vec<Arc<aenv_ublk::Device>>,
+    /// A device is recovered from its layers' files.
     _stack: Stack,
 }
 
@@ -68,12 +72,12 @@ pub struct Cached {
 }
 
 pub struct Mapper {
-    home: Arc<Home>,
+    sources: Sources,
 }
 
 impl Mapper {
-    pub fn start(home: &Arc<Home>, _config: &StoreConfig) -> Result<Self> {
-        Ok(Self { home: home.clone() })
+    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<Self> {
+        Ok(Self { sources: Sources::start(home, config)? })
     }
 
     pub fn map(&self, stack: &[Layer]) -> Result<Arc<MemoryMap>> {
@@ -96,16 +100,22 @@ impl Mapper {
     /// Opens the sources that the plan uses, and no others.
     fn open(&self, stack: &[Layer], plan: &Plan) -> Result<MemoryMap> {
         let mut map =
-            MemoryMap { sources: Vec::new(), mappings: plan.mappings.clone(), _stack: stack.to_vec() };
-        let mut positions = vec![None; stack.len() + 1];
-        for (source, _) in map.mappings.iter_mut().filter_map(|mapping| mapping.source.as_mut()) {
-            if positions[*source].is_none() {
-                map.sources.push(match stack.get(*source) {
-                    Some(layer) => layer.open()?,
-                    None => view_file::create(&self.home, stack, &plan.in_view)?,
-                });
-            }
-            *source = *positions[*source].get_or_insert(map.sources.len() - 1);
+            MemoryMap { mappings: plan.mappings.clone(), _stack: stack.to_vec(), ..MemoryMap::default() };
+        let mut opened = vec![None; stack.len() + 1];
+        for (source, offset) in map.mappings.iter_mut().filter_map(|mapping| mapping.source.as_mut()) {
+            let (position, start) = match opened[*source] {
+                Some(known) => known,
+                None => {
+                    let new = match stack.get(*source) {
+                        Some(layer) => self.sources.layer(layer)?,
+                        None => self.sources.view(stack, &plan.in_view)?,
+                    };
+                    map.sources.push(new.file);
+                    map.devices.extend(new.device);
+                    *opened[*source].insert((map.sources.len() - 1, new.start))
+                }
+            };
+            (*source, *offset) = (position, start + *offset);
         }
         Ok(map)
     }

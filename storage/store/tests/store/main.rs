@@ -1,4 +1,4 @@
-//! The store as its users see it, with memory mapped from files.
+//! The store as its users see it.
 #![allow(clippy::unwrap_used)]
 
 mod layers;

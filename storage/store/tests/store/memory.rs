@@ -1,10 +1,10 @@
 //! Memory maps and compaction keep a stack's contents.
 
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::Arc;
 
 use aenv_overlaybd::PAGE;
-use aenv_store::MemoryMap;
+use aenv_store::{MemoryBacking, MemoryMap, Store, StoreConfig};
 
 use crate::{files, layer, open};
 
@@ -22,9 +22,21 @@ fn pages(map: &MemoryMap, count: u64) -> Vec<u8> {
 }
 
 #[test]
-fn scattered_pages_stay_within_the_budget_and_large_extents_in_their_layer() {
+fn maps_from_files() {
+    scattered_pages_stay_within_the_budget_and_large_extents_are_shared(MemoryBacking::Files);
+}
+
+#[test]
+#[ignore = "needs ublk; `make test` runs it in a node"]
+fn maps_from_ublk() {
+    scattered_pages_stay_within_the_budget_and_large_extents_are_shared(MemoryBacking::Ublk);
+}
+
+fn scattered_pages_stay_within_the_budget_and_large_extents_are_shared(memory_backing: MemoryBacking) {
     let dir = tempfile::tempdir().unwrap();
-    let store = open(dir.path());
+    let config =
+        StoreConfig { dir: dir.path().into(), memory_backing, storage_binary: "aenv-storage".into() };
+    let store = Store::open(config).unwrap();
     let stack = [
         layer(&store, 1, 0..16_000),
         layer(&store, 2, (0..10_000).step_by(2)),
@@ -39,7 +51,12 @@ fn scattered_pages_stay_within_the_budget_and_large_extents_in_their_layer() {
     assert!(pages(&map, 16_100).into_iter().eq(expected));
     assert_eq!(map.mappings.len(), 3);
     let inode = |file: &std::fs::File| file.metadata().unwrap().ino();
-    assert_eq!(inode(&map.sources[map.mappings[1].source.unwrap().0]), inode(&stack[0].open().unwrap()));
+    assert_eq!(
+        inode(&map.sources[map.mappings[1].source.unwrap().0]),
+        inode(&store.memory_map(&stack[..1]).unwrap().sources[0])
+    );
+    let is_device = |source: &std::fs::File| source.metadata().unwrap().file_type().is_block_device();
+    assert!(map.sources.iter().all(|source| is_device(source) == (memory_backing == MemoryBacking::Ublk)));
     assert!(map.sources.iter().all(|source| source.write_at(&[0], 0).is_err()));
     assert!(Arc::ptr_eq(&map, &store.memory_map(&stack).unwrap()));
     drop((map, stack));

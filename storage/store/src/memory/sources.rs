@@ -1,0 +1,91 @@
+//! The files or devices that mappings refer to.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use aenv_overlaybd::Piece;
+use aenv_ublk::{Content, Device, Spec, Storage};
+
+use super::{MemoryBacking, view_file};
+use crate::error::failed;
+use crate::home::Home;
+use crate::{Layer, Result, StoreConfig, lock};
+
+/// Keeps guest memory away from both ends of a device, further than `blkid` looks.
+const MARGIN: u64 = 8 << 20;
+
+/// Something to map, whose content begins at `start`.
+pub struct Source {
+    pub file: File,
+    pub start: u64,
+    pub device: Option<Arc<Device>>,
+}
+
+pub struct Sources {
+    home: Arc<Home>,
+    backing: MemoryBacking,
+    storage: Option<Storage>,
+}
+
+impl Sources {
+    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<Self> {
+        let backing = config.memory_backing;
+        let storage = match backing {
+            MemoryBacking::Files => None,
+            MemoryBacking::Auto if aenv_ublk::probe().is_err() => None,
+            _ => {
+                unless_optional(backing, Storage::start(&config.storage_binary, &config.dir.join("devices")))?
+            }
+        };
+        tracing::info!(
+            "guest memory is mapped from {}",
+            if storage.is_some() { "ublk devices" } else { "files" }
+        );
+        Ok(Self { home: home.clone(), backing, storage })
+    }
+
+    /// A layer's own bytes, from the one device or file that all its users share.
+    pub fn layer(&self, layer: &Layer) -> Result<Source> {
+        let mut shared = lock(&layer.derived().device);
+        let device = match shared.upgrade() {
+            Some(device) => Some(device),
+            None => self.attach(Content::Layer(layer.path().to_owned()))?,
+        };
+        *shared = device.as_ref().map(Arc::downgrade).unwrap_or_default();
+        source(device, || layer.open())
+    }
+
+    /// The stack's merged contents, at least where `pieces` are.
+    pub fn view(&self, stack: &[Layer], pieces: &[Piece]) -> Result<Source> {
+        let device =
+            self.attach(Content::Stack(stack.iter().map(|layer| layer.path().to_owned()).collect()))?;
+        source(device, || view_file::create(&self.home, stack, pieces))
+    }
+
+    fn attach(&self, content: Content) -> Result<Option<Arc<Device>>> {
+        let Some(storage) = &self.storage else { return Ok(None) };
+        unless_optional(self.backing, storage.attach(Spec { content, margin: MARGIN }).map(Arc::new))
+    }
+}
+
+/// Only an operator who asked for ublk gets its errors: files do the same job.
+fn unless_optional<T>(backing: MemoryBacking, result: Result<T, aenv_ublk::Error>) -> Result<Option<T>> {
+    match result {
+        Err(error) if backing == MemoryBacking::Auto => {
+            tracing::warn!("{error}; mapping memory from files instead");
+            Ok(None)
+        }
+        other => Ok(Some(other?)),
+    }
+}
+
+fn source(device: Option<Arc<Device>>, otherwise: impl FnOnce() -> Result<File>) -> Result<Source> {
+    Ok(match &device {
+        Some(ublk) => Source {
+            file: ublk.file().try_clone().map_err(failed("open", ublk.path()))?,
+            start: MARGIN,
+            device,
+        },
+        None => Source { file: otherwise()?, start: 0, device },
+    })
+}

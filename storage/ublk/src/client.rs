@@ -1,0 +1,171 @@
+//! Asking the storage process for devices.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::protocol::{Reply, Request, Spec, Token};
+use crate::supervisor::{Launcher, Supervisor};
+
+/// How often a request is made when processes keep dying over it.
+const ATTEMPTS: usize = 3;
+const REPLY_DEADLINE: Duration = Duration::from_secs(120);
+
+/// A device could not be had.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The host has no ublk, or does not let us use it.
+    #[error(
+        "ublk is not available (/dev/ublk-control: {0}); load it with `modprobe ublk_drv`, and run as root"
+    )]
+    Unavailable(io::Error),
+    /// The storage process did not start.
+    #[error("cannot start the storage process {0}: {1}")]
+    Start(PathBuf, io::Error),
+    /// The storage process did not answer.
+    #[error("the storage process does not answer: {0}")]
+    Silent(io::Error),
+    /// The storage process could not make the device.
+    #[error("cannot serve a ublk device: {0}")]
+    Refused(String),
+    /// The device exists, but its node cannot be opened.
+    #[error("cannot open {0}: {1}")]
+    Open(PathBuf, io::Error),
+}
+
+/// A running storage process. It ends when the last clone and the last [`Device`] are dropped.
+#[derive(Clone)]
+pub struct Storage(Arc<Inner>);
+
+struct Inner {
+    socket: Arc<Socket>,
+    /// Deleting a device is slow, so a thread does it for those who drop one. `None` ends the thread.
+    unused: mpsc::Sender<Option<Token>>,
+    deleter: Option<JoinHandle<()>>,
+    _supervisor: Supervisor,
+}
+
+impl Storage {
+    /// Starts `binary` with its records in `dir`. It first deletes any devices that a crash left there.
+    pub fn start(binary: &Path, dir: &Path) -> Result<Self, Error> {
+        crate::probe().map_err(Error::Unavailable)?;
+        Self::launch(binary, dir).map_err(|error| Error::Start(binary.to_owned(), error))
+    }
+
+    fn launch(binary: &Path, dir: &Path) -> io::Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let socket = Arc::new(Socket { dir: File::open(dir)? });
+        let _ = fs::remove_file(socket.path());
+        let listener = UnixListener::bind(socket.path())?;
+        let _supervisor =
+            Supervisor::start(Launcher { binary: binary.to_owned(), dir: dir.to_owned(), listener })?;
+        let (unused, tokens) = mpsc::channel();
+        let shared = socket.clone();
+        let deleter = thread::Builder::new().name("storage-detach".into()).spawn(move || {
+            while let Ok(Some(token)) = tokens.recv() {
+                if let Err(error) = shared.call(&Request::Detach(token)) {
+                    tracing::warn!("a ublk device stays until the node stops: {error}");
+                }
+            }
+        })?;
+        Ok(Self(Arc::new(Inner { socket, unused, deleter: Some(deleter), _supervisor })))
+    }
+
+    /// Makes a new read-only block device.
+    pub fn attach(&self, spec: Spec) -> Result<Device, Error> {
+        let mut random = [0; 8];
+        getrandom(&mut random, GetRandomFlags::empty()).map_err(|error| Error::Refused(error.to_string()))?;
+        let claim = Claim { storage: self.clone(), token: Token::from_ne_bytes(random) };
+        let id = self.0.socket.call(&Request::Attach(claim.token, spec))?;
+        let id = id.ok_or_else(|| Error::Refused("the answer names no device".into()))?;
+        let path = PathBuf::from(format!("/dev/ublkb{id}"));
+        let file = File::open(&path).map_err(|error| Error::Open(path.clone(), error))?;
+        Ok(Device { path, file, _claim: claim })
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let _ = self.unused.send(None);
+        let _ = self.deleter.take().map(JoinHandle::join);
+    }
+}
+
+/// A block device, held open so that its page cache stays. It is deleted soon after it is dropped.
+pub struct Device {
+    path: PathBuf,
+    file: File,
+    _claim: Claim,
+}
+
+impl Device {
+    /// Its node in `/dev`.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The device, open read-only.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.path.fmt(f)
+    }
+}
+
+struct Claim {
+    storage: Storage,
+    token: Token,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = self.storage.0.unused.send(Some(self.token));
+    }
+}
+
+struct Socket {
+    dir: File,
+}
+
+impl Socket {
+    /// Through the directory's descriptor, since a socket's address holds only 107 bytes.
+    fn path(&self) -> String {
+        format!("/proc/self/fd/{}/socket", self.dir.as_raw_fd())
+    }
+
+    fn call(&self, request: &Request) -> Result<Option<u32>, Error> {
+        let mut attempt = 1;
+        loop {
+            match self.exchange(request) {
+                Ok(reply) => return reply.map_err(Error::Refused),
+                Err(error) if attempt == ATTEMPTS || error.kind() == io::ErrorKind::WouldBlock => {
+                    return Err(Error::Silent(error));
+                }
+                Err(_) => attempt += 1,
+            }
+        }
+    }
+
+    fn exchange(&self, request: &Request) -> io::Result<Reply> {
+        let mut stream = UnixStream::connect(self.path())?;
+        stream.set_read_timeout(Some(REPLY_DEADLINE))?;
+        stream.write_all(&serde_json::to_vec(request)?)?;
+        stream.shutdown(Shutdown::Write)?;
+        let mut reply = Vec::new();
+        stream.read_to_end(&mut reply)?;
+        Ok(serde_json::from_slice(&reply)?)
+    }
+}

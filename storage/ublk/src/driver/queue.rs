@@ -1,0 +1,119 @@
+//! Serving one device's requests. The kernel binds a queue to the thread that first fetches from it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use aenv_overlaybd::{SECTOR, Source};
+use io_uring::{IoUring, opcode, types};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use super::{QUEUE_DEPTH, read_write_op, retry_interrupted};
+
+const FETCH: u32 = read_write_op(0x20, 16);
+const COMMIT_AND_FETCH: u32 = read_write_op(0x21, 16);
+const OP_READ: u32 = 0;
+/// Where in the character device the data of the request with tag 0 is, and how far apart tags are.
+const DATA_OFFSET: u64 = 0x8000_0000;
+const DATA_STRIDE: u64 = 1 << 25;
+const DESCRIPTORS_BYTES: usize = (QUEUE_DEPTH as usize * size_of::<Descriptor>()).next_multiple_of(4096);
+
+/// `struct ublksrv_io_desc`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Descriptor {
+    op_and_flags: u32,
+    sectors: u32,
+    start_sector: u64,
+    address: u64,
+}
+
+/// Aligned for direct I/O.
+#[repr(align(4096))]
+struct Buffer([u8; 128 << 10]);
+
+pub struct Queue {
+    id: u32,
+    ring: IoUring,
+    device: File,
+    descriptors: *mut Descriptor,
+}
+
+impl Queue {
+    /// Opens the queue of device `id` on the calling thread, and offers to take requests.
+    pub fn open(id: u32) -> io::Result<Self> {
+        let device = File::options().read(true).write(true).open(format!("/dev/ublkc{id}"))?;
+        let ring = IoUring::new(QUEUE_DEPTH.into())?;
+        // The kernel parses no partition table on a device whose server thread lacks this capability.
+        let mut held = capabilities(None)?;
+        held.effective.remove(CapabilitySet::SYS_ADMIN);
+        set_capabilities(None, held)?;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let descriptors = unsafe {
+            mmap(std::ptr::null_mut(), DESCRIPTORS_BYTES, ProtFlags::READ, MapFlags::SHARED, &device, 0)
+        }?;
+        let mut queue = Self { id, ring, device, descriptors: descriptors.cast() };
+        (0..QUEUE_DEPTH).try_for_each(|tag| queue.push(FETCH, tag, 0))?;
+        retry_interrupted(|| queue.ring.submit())?;
+        // Starting a device waits for all its fetches, for ever if one was refused.
+        let refusal = queue.ring.completion().next();
+        refusal.map_or(Ok(queue), |refusal| Err(io::Error::from_raw_os_error(-refusal.result())))
+    }
+
+    /// Answers reads from `source` until the device is stopped.
+    pub fn serve(mut self, source: &dyn Source) -> io::Result<()> {
+        let mut buffer = Buffer([0; _]);
+        let mut live_tags = QUEUE_DEPTH;
+        while live_tags > 0 {
+            // Also hands in the last answer, so that it does not wait for the reads after it.
+            retry_interrupted(|| self.ring.submit_and_wait(1))?;
+            let Some(completion) = self.ring.completion().next() else { continue };
+            if completion.result() < 0 {
+                live_tags -= 1;
+                continue;
+            }
+            let tag = completion.user_data() as u16;
+            let result = self.answer(tag, source, &mut buffer.0).unwrap_or_else(|error| {
+                eprintln!("aenv-storage: a read of /dev/ublkb{} failed: {error}", self.id);
+                -libc::EIO
+            });
+            self.push(COMMIT_AND_FETCH, tag, result)?;
+        }
+        Ok(())
+    }
+
+    fn answer(&self, tag: u16, source: &dyn Source, buffer: &mut [u8]) -> Result<i32, aenv_overlaybd::Error> {
+        // SAFETY: the index is within the mapping, and the kernel leaves a fetched descriptor alone.
+        let request = unsafe { self.descriptors.add((tag % QUEUE_DEPTH).into()).read_volatile() };
+        if request.op_and_flags & 0xFF != OP_READ {
+            return Ok(-libc::EROFS);
+        }
+        let len = request.sectors as usize * SECTOR as usize;
+        for done in (0..len).step_by(buffer.len()) {
+            let chunk_len = buffer.len().min(len - done);
+            let chunk = &mut buffer[..chunk_len];
+            source.read_into(chunk, request.start_sector * SECTOR + done as u64)?;
+            self.device.write_all_at(chunk, DATA_OFFSET + u64::from(tag) * DATA_STRIDE + done as u64)?;
+        }
+        Ok(len as i32)
+    }
+
+    fn push(&mut self, op: u32, tag: u16, result: i32) -> io::Result<()> {
+        // `struct ublksrv_io_cmd`, for queue 0.
+        let mut command = [0; 16];
+        command[2..4].copy_from_slice(&tag.to_ne_bytes());
+        command[4..8].copy_from_slice(&result.to_ne_bytes());
+        let entry = opcode::UringCmd16::new(types::Fd(self.device.as_raw_fd()), op).cmd(command).build();
+        // SAFETY: the command points to no memory.
+        unsafe { self.ring.submission().push(&entry.user_data(tag.into())) }.map_err(io::Error::other)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `open` made, and nothing refers to it any more.
+        let _ = unsafe { munmap(self.descriptors.cast(), DESCRIPTORS_BYTES) };
+    }
+}

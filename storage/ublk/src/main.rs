@@ -1,0 +1,25 @@
+//! The storage process. `aenv-server` starts it; see [`aenv_ublk::process`].
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use aenv_ublk::process::{Leftovers, run};
+
+fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let (leftovers, dir) = match args.as_slice() {
+        [mode, dir] if mode == "start" => (Leftovers::Delete, dir),
+        [mode, dir] if mode == "recover" => (Leftovers::Recover, dir),
+        _ => {
+            eprintln!("aenv-storage is run by aenv-server, as: aenv-storage start|recover DIR");
+            return ExitCode::from(2);
+        }
+    };
+    match run(Path::new(dir), leftovers) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("aenv-storage: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The storage process.
+//!
+//! Its standard input is a listening socket for requests. Its standard output is a socket to its
+//! supervisor: it writes a byte there when it is ready, and when that closes, it deletes its devices and
+//! exits. It never opens its own block devices.
+
+mod content;
+mod devices;
+mod layer_file;
+mod records;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use self::devices::Devices;
+use crate::protocol::{Reply, Request};
+
+/// What becomes of the devices that an earlier process recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leftovers {
+    /// Their users are gone.
+    Delete,
+    /// Their users are waiting.
+    Recover,
+}
+
+/// Serves the devices recorded in `dir` until the supervisor goes away.
+pub fn run(dir: &Path, leftovers: Leftovers) -> io::Result<()> {
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut supervisor = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    // A predecessor may still be deleting its devices.
+    let lock = File::open(dir)?;
+    lock.lock()?;
+    claim_resources();
+
+    let devices = Arc::new(Devices::take_over(dir, leftovers)?);
+    let served = devices.clone();
+    thread::Builder::new().name("requests".into()).spawn(move || accept(&listener, &served))?;
+    let _ = supervisor.write_all(b"\n").and_then(|()| supervisor.read_to_end(&mut Vec::new()));
+    devices.close();
+    Ok(())
+}
+
+/// Every guest's page faults wait for this process, so it must not wait for memory itself.
+/// All of this needs privileges, and the process works without it.
+fn claim_resources() {
+    let _ = configure_io_flusher_behavior(true);
+    if capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK)) {
+        let _ = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT);
+    }
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn accept(listener: &UnixListener, devices: &Arc<Devices>) {
+    for stream in listener.incoming() {
+        let devices = devices.clone();
+        if let Err(error) =
+            stream.and_then(|stream| thread::Builder::new().spawn(move || answer(stream, &devices)))
+        {
+            eprintln!("aenv-storage: cannot take a request: {error}");
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+fn answer(mut stream: UnixStream, devices: &Devices) -> io::Result<()> {
+    let mut request = Vec::new();
+    stream.read_to_end(&mut request)?;
+    let outcome = match serde_json::from_slice(&request)? {
+        Request::Attach(token, spec) => devices.attach(token, &spec).map(Some),
+        Request::Detach(token) => devices.detach(token).map(|()| None),
+    };
+    let reply: Reply = outcome.map_err(|error| error.to_string());
+    stream.write_all(&serde_json::to_vec(&reply)?)
+}

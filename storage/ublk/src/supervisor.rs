@@ -1,0 +1,98 @@
+//! Keeping the storage process running.
+//!
+//! The listening socket belongs to the supervisor, so a request made between two processes just waits.
+
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+pub struct Launcher {
+    pub binary: PathBuf,
+    pub dir: PathBuf,
+    pub listener: UnixListener,
+}
+
+/// Our end of the running process's socket, whose closing tells it to exit; `None` once we have.
+type Lifeline = Arc<Mutex<Option<UnixStream>>>;
+
+/// Dropping it ends the process, and waits for that.
+pub struct Supervisor {
+    lifeline: Lifeline,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Supervisor {
+    pub fn start(launcher: Launcher) -> io::Result<Self> {
+        let (child, socket) = launcher.launch("start")?;
+        let lifeline = Arc::new(Mutex::new(Some(socket)));
+        let shared = lifeline.clone();
+        let thread = thread::Builder::new()
+            .name("storage-watch".into())
+            .spawn(move || watch(&launcher, child, &shared))?;
+        Ok(Self { lifeline, thread: Some(thread) })
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        if let Some(socket) = self.lifeline.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Launcher {
+    /// Starts the process, and waits until it is ready.
+    fn launch(&self, mode: &str) -> io::Result<(Child, UnixStream)> {
+        let (mut ours, theirs) = UnixStream::pair()?;
+        let mut child = Command::new(&self.binary)
+            .arg(mode)
+            .arg(&self.dir)
+            .stdin(OwnedFd::from(self.listener.try_clone()?))
+            .stdout(OwnedFd::from(theirs))
+            // Ctrl-C is for the server, which needs the devices to pause its sandboxes.
+            .process_group(0)
+            .spawn()?;
+        if ours.read_exact(&mut [0]).is_err() {
+            return Err(io::Error::other(format!("it ended before it was ready ({})", child.wait()?)));
+        }
+        Ok((child, ours))
+    }
+}
+
+fn watch(launcher: &Launcher, mut child: Child, lifeline: &Lifeline) {
+    let lifeline = || lifeline.lock().unwrap_or_else(PoisonError::into_inner);
+    loop {
+        let mut cause = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+        let mut pause = SHORTEST_PAUSE;
+        child = loop {
+            if lifeline().is_none() {
+                return;
+            }
+            tracing::warn!("the storage process is down ({cause}); guests stall until it is back");
+            thread::sleep(pause);
+            pause = (pause * 2).min(LONGEST_PAUSE);
+            match launcher.launch("recover") {
+                Ok((child, socket)) => {
+                    // If we were told to stop meanwhile, dropping the socket passes that on.
+                    if let Some(current) = lifeline().as_mut() {
+                        *current = socket;
+                    }
+                    break child;
+                }
+                Err(error) => cause = error.to_string(),
+            }
+        };
+    }
+}
