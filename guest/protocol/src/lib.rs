@@ -85,3 +85,17 @@ pub enum Reply {
         message: String,
     },
 }
+
+/// The addresses on a guest's `eth0`. All guests have the same ones, so a fork needs no reconfiguring.
+pub mod network {
+    use std::net::Ipv4Addr;
+
+    /// The guest's own address.
+    pub const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
+    /// The host's end of the link: the guest's default route and its name server.
+    pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
+    /// The length of the link's prefix.
+    pub const PREFIX_LENGTH: u8 = 30;
+    /// The hardware address of the host's end. A restored guest still has it in its ARP cache.
+    pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x01];
+}

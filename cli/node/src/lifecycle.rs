@@ -1,0 +1,169 @@
+//! `aenv up` and `aenv down`: the short-lived processes on either side of the supervisor's life.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::error::{Context, Error, Result, log_tail};
+use crate::images::{GuestImages, NodeImages};
+use crate::supervisor::{Plan, READY};
+use crate::{DataDir, Mode, RunningNode, doctor, emulated, kvm, programs};
+
+const DEFAULT_PORT: u16 = 8000;
+
+/// How to start a node.
+#[derive(Debug)]
+pub struct UpOptions {
+    /// The API's port; 8000 if absent, any free one if 0.
+    pub port: Option<u16>,
+    /// Whichever the host allows, if absent.
+    pub mode: Option<Mode>,
+    /// Sandboxes' kernel, instead of Debian's.
+    pub kernel: Option<PathBuf>,
+    /// The emulated node's memory in GiB.
+    pub node_memory_gib: u32,
+    /// Lets nothing leave the emulated node.
+    pub offline: bool,
+    /// Whether to run `aenv-server`, or only the host that it would run on.
+    pub server: bool,
+}
+
+/// Starts a node in the background, unless one is running, and returns once it is ready for clients.
+pub fn up(directory: &DataDir, options: &UpOptions) -> Result<RunningNode> {
+    directory.create()?;
+    let turn = File::open(directory.path()).context("open the data directory")?;
+    turn.lock().context("wait for another `aenv up`")?;
+    if let Some(node) = already_running(directory)? {
+        let same_port = options.port.is_none_or(|port| port == 0 || port == node.port);
+        let same_mode = options.mode.is_none_or(|mode| mode == node.mode);
+        if !same_port || !same_mode || options.server != node.api_key.is_some() {
+            return Err(Error::RunningDifferently(directory.path().to_owned()));
+        }
+        return Ok(node);
+    }
+    directory.withdraw();
+    launch(&plan(directory, options)?)?;
+    directory.running()
+}
+
+/// Waits for a node that is on its way up or down.
+fn already_running(directory: &DataDir) -> Result<Option<RunningNode>> {
+    while directory.supervisor()?.is_some() {
+        match directory.running() {
+            Err(Error::NotRunning(_)) => std::thread::sleep(Duration::from_millis(100)),
+            found => return found.map(Some),
+        }
+    }
+    Ok(None)
+}
+
+fn plan(directory: &DataDir, options: &UpOptions) -> Result<Plan> {
+    let mode = choose_mode(directory, options)?;
+    let port = options.port.unwrap_or(DEFAULT_PORT);
+    if port != 0 {
+        // Fail before the slow steps.
+        bind_pair(port)?;
+    }
+    let own_kernel = options
+        .kernel
+        .as_ref()
+        .map(|kernel| fs::canonicalize(kernel).context(format_args!("find the kernel {}", kernel.display())));
+    let own_kernel = own_kernel.transpose()?;
+    if options.server {
+        programs::sibling("aenv-server")?;
+    }
+    if mode == Mode::Emulated {
+        programs::require(programs::EMULATOR_TOOLS)?;
+    }
+    let mut guest = GuestImages::prepare()?;
+    let emulator = match mode {
+        Mode::Native => None,
+        Mode::Emulated => Some(emulated::Settings {
+            images: NodeImages::prepare()?,
+            own_kernel: own_kernel.is_some(),
+            memory_gib: options.node_memory_gib,
+            offline: options.offline,
+        }),
+    };
+    guest.kernel = own_kernel.unwrap_or(guest.kernel);
+    Ok(Plan { directory: directory.clone(), port, guest, emulator, server: options.server })
+}
+
+/// A directory keeps its mode: the other one would not see its sandboxes.
+fn choose_mode(directory: &DataDir, options: &UpOptions) -> Result<Mode> {
+    let was_emulated = directory.data_disk().exists();
+    let was_native = directory.path().join("api-key").exists();
+    let other_mode = |how| Err(Error::OtherMode { how, directory: directory.path().to_owned() });
+    match options.mode {
+        Some(Mode::Native) if was_emulated => return other_mode("emulated"),
+        Some(Mode::Emulated) if was_native && !was_emulated => return other_mode("natively"),
+        Some(Mode::Emulated) => return Ok(Mode::Emulated),
+        None if was_emulated => return Ok(Mode::Emulated),
+        Some(Mode::Native) | None => {}
+    }
+    match doctor::native_obstacle(&kvm::Support::probe(), options.kernel.is_some()) {
+        None => Ok(Mode::Native),
+        Some(obstacle) if was_native || options.mode.is_some() => Err(Error::NotNative(obstacle)),
+        Some(obstacle) => {
+            eprintln!("The node will be emulated, because {obstacle}.");
+            Ok(Mode::Emulated)
+        }
+    }
+}
+
+/// Listeners on `port` and the next one; for 0, on any two free ports in a row.
+pub(crate) fn bind_pair(port: u16) -> Result<(u16, [TcpListener; 2])> {
+    let bind =
+        |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|cause| Error::Port { port, cause });
+    let mut attempts_left = if port == 0 { 100 } else { 0 };
+    loop {
+        let first = bind(port)?;
+        let first_port = first.local_addr().context("read a listener's address")?.port();
+        match bind(first_port.saturating_add(1)) {
+            Ok(second) => return Ok((first_port, [first, second])),
+            Err(error) if attempts_left == 0 => return Err(error),
+            Err(_) => attempts_left -= 1,
+        }
+    }
+}
+
+/// Starts the supervisor, and shows its progress until it is ready or has given up.
+fn launch(plan: &Plan) -> Result<()> {
+    let log = plan.directory.log();
+    // There is none before the first start.
+    let _ = fs::rename(&log, log.with_extension("log.old"));
+    let mut supervisor = Command::new(programs::this_program()?)
+        .args(["internal", "supervise"])
+        .current_dir("/")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(File::options().create(true).append(true).open(&log).context("create the node's log")?)
+        .spawn()
+        .context("start the supervisor")?;
+    if let (Some(input), Some(progress)) = (supervisor.stdin.take(), supervisor.stdout.take()) {
+        serde_json::to_writer(input, plan).context("instruct the supervisor")?;
+        for line in BufReader::new(progress).lines() {
+            match line.context("hear from the supervisor")?.as_str() {
+                READY => return Ok(()),
+                step => eprintln!("{step} ..."),
+            }
+        }
+    }
+    supervisor.wait().context("wait for the supervisor")?;
+    Err(Error::Start { tail: log_tail(&log), log })
+}
+
+/// Stops the node, which pauses its sandboxes, and waits until it is gone. False if none was running.
+pub fn down(directory: &DataDir) -> Result<bool> {
+    let Some(supervisor) = directory.supervisor()? else { return Ok(false) };
+    rustix::process::kill_process(supervisor, Signal::TERM).context("signal the node")?;
+    while directory.supervisor()? == Some(supervisor) {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    Ok(true)
+}

@@ -1,0 +1,199 @@
+//! The process that `aenv up` leaves behind. It owns the emulator, if there is one, and the server.
+//!
+//! A server that fails before it was ever healthy fails the start; one that dies later is started
+//! again. On SIGTERM the server gets all the time it needs to pause its sandboxes.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::emulated::{self, Emulator};
+use crate::error::{Context, Error, Result};
+use crate::host::{Host, Job};
+use crate::images::GuestImages;
+use crate::lifecycle::bind_pair;
+use crate::{DataDir, Mode, RunningNode, programs};
+
+/// The last line of progress that the supervisor prints.
+pub(crate) const READY: &str = "ready";
+const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+/// What `aenv up` has decided, sent on the supervisor's standard input.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub directory: DataDir,
+    pub port: u16,
+    pub guest: GuestImages,
+    pub emulator: Option<emulated::Settings>,
+    pub server: bool,
+}
+
+/// Runs the node that standard input describes until SIGTERM.
+pub async fn supervise() -> Result<()> {
+    let plan: Plan = serde_json::from_reader(std::io::stdin()).context("read the plan")?;
+    rustix::process::setsid().context("leave the terminal's session")?;
+    raise_descriptor_limit();
+    let stop = Stop::on_sigterm()?;
+    let _claim = plan.directory.claim()?;
+    let (port, listeners) = bind_pair(plan.port)?;
+    let outcome = match &plan.emulator {
+        None => {
+            drop(listeners);
+            let program = programs::this_program()?.with_file_name("aenv-server");
+            let (data_dir, guest) = (plan.directory.path().to_owned(), plan.guest.clone());
+            Node { plan: &plan, host: Host::Native, port, program, data_dir, guest, stop }.run().await
+        }
+        Some(settings) => {
+            report("Booting the emulated node");
+            let mut emulator = Emulator::start(&plan.directory, settings, &plan.guest)?;
+            let guest = settings.guest_images_inside();
+            let (program, data_dir) = (emulated::SERVER.into(), emulated::DATA_DIR.into());
+            let host = Host::Emulated(plan.directory.clone());
+            let node = Node { plan: &plan, host, port, program, data_dir, guest, stop: stop.clone() };
+            let outcome = match stop.unless_requested(emulator.connect(listeners)).await {
+                Some(Ok(())) => emulator.while_alive(node.run()).await,
+                Some(Err(error)) => Err(error),
+                None => Ok(()),
+            };
+            plan.directory.withdraw();
+            outcome.and(emulator.power_off().await)
+        }
+    };
+    plan.directory.withdraw();
+    outcome
+}
+
+/// Each client connection costs a descriptor, here and in the server.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        eprintln!("cannot raise the limit on open files: {error}");
+    }
+}
+
+fn report(progress: &str) {
+    // `aenv up` may have been interrupted; the node starts all the same.
+    let _ = writeln!(std::io::stdout(), "{progress}");
+}
+
+#[derive(Clone)]
+struct Stop(watch::Receiver<bool>);
+
+impl Stop {
+    fn on_sigterm() -> Result<Self> {
+        let mut sigterm = signal(SignalKind::terminate()).context("handle SIGTERM")?;
+        let (sender, receiver) = watch::channel(false);
+        tokio::spawn(async move {
+            sigterm.recv().await;
+            sender.send_replace(true);
+        });
+        Ok(Self(receiver))
+    }
+
+    fn is_requested(&self) -> bool {
+        *self.0.borrow()
+    }
+
+    async fn requested(&self) {
+        // The sender goes only after it has sent.
+        let _ = self.0.clone().wait_for(|stop| *stop).await;
+    }
+
+    async fn unless_requested<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            done = work => Some(done),
+            () = self.requested() => None,
+        }
+    }
+}
+
+/// A host that is up, with paths as that host sees them.
+struct Node<'a> {
+    plan: &'a Plan,
+    host: Host,
+    port: u16,
+    program: PathBuf,
+    data_dir: PathBuf,
+    guest: GuestImages,
+    stop: Stop,
+}
+
+impl Node<'_> {
+    async fn run(&self) -> Result<()> {
+        if !self.plan.server {
+            self.announce(None)?;
+            self.stop.requested().await;
+            return Ok(());
+        }
+        report("Starting the server; at a first start it boots and captures the template `base`");
+        let job = self.server_job();
+        let mut server = Box::pin(self.host.run_logged(&job, self.stop.requested()));
+        tokio::select! {
+            code = &mut server => {
+                let code = code?;
+                let failure = Error::Ended("aenv-server", format!("exit code {code}"));
+                return if self.stop.is_requested() { Ok(()) } else { Err(failure) };
+            }
+            key = self.key_once_healthy() => self.announce(Some(key?))?,
+        }
+        loop {
+            let code = server.await?;
+            eprintln!("aenv-server ended with exit code {code}");
+            if self.stop.unless_requested(tokio::time::sleep(RESTART_DELAY)).await.is_none() {
+                return Ok(());
+            }
+            server = Box::pin(self.host.run_logged(&job, self.stop.requested()));
+        }
+    }
+
+    fn server_job(&self) -> Job {
+        let mut command: Vec<OsString> = vec![self.program.clone().into()];
+        let mut option = |name: &str, value: OsString| command.extend([name.into(), value]);
+        option("--data-dir", self.data_dir.clone().into());
+        option("--listen", format!("127.0.0.1:{}", self.port).into());
+        option("--listen", format!("127.0.0.1:{}", self.port + 1).into());
+        option("--kernel", self.guest.kernel.clone().into());
+        option("--initramfs", self.guest.initramfs.clone().into());
+        option("--base-disk", self.guest.base_disk.clone().into());
+        // On the emulator's one CPU, two vCPUs would spin against each other.
+        if self.plan.emulator.is_some() && std::env::var_os("AENV_DEFAULT_VCPUS").is_none() {
+            option("--default-vcpus", "1".into());
+        }
+        Job::with_our_settings(command)
+    }
+
+    async fn key_once_healthy(&self) -> Result<String> {
+        while !is_healthy(self.port).await.unwrap_or(false) {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        let key = match std::env::var("AENV_API_KEY") {
+            Ok(key) => key,
+            Err(_) => self.host.read_to_string(&self.data_dir.join("api-key")).await?,
+        };
+        Ok(key.trim().to_owned())
+    }
+
+    fn announce(&self, api_key: Option<String>) -> Result<()> {
+        let mode = if self.plan.emulator.is_some() { Mode::Emulated } else { Mode::Native };
+        self.plan.directory.announce(&RunningNode { mode, port: self.port, api_key })?;
+        report(READY);
+        Ok(())
+    }
+}
+
+async fn is_healthy(port: u16) -> std::io::Result<bool> {
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+    stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").await?;
+    let mut status = [0; 12];
+    stream.read_exact(&mut status).await?;
+    Ok(status.ends_with(b" 204"))
+}

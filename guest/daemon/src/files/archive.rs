@@ -1,0 +1,109 @@
+//! `/archive`, which envd lacks: a directory's contents as one tar stream, with modes, times and links.
+//!
+//! `aenv upload` and `aenv download` use it, so they work in images that have no `tar`.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::lchown;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use futures_util::stream::{self, StreamExt};
+use hyper::StatusCode;
+use tokio::sync::mpsc;
+
+use super::upload::decoded_body;
+use super::{Walk, blocking, ensure_directory, require_directory};
+use crate::accounts::Account;
+use crate::control::Caller;
+use crate::error::{AtPath, Code, Result};
+use crate::http::{self, Request, Response};
+
+const CHUNK_BYTES: usize = 128 << 10;
+
+pub async fn pack(directory: PathBuf) -> Result<Response> {
+    let directory = blocking(move || require_directory(&directory).map(|()| directory)).await?;
+    let (sender, mut chunks) = mpsc::channel(2);
+    tokio::task::spawn_blocking(move || {
+        let mut archive =
+            tar::Builder::new(BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender.clone())));
+        if let Err(error) = append_contents(&mut archive, &directory) {
+            // Sent before the builder is dropped, which would write a well-formed end. The client may have gone.
+            let _ = sender.blocking_send(Err(error));
+        }
+    });
+    Ok(http::streamed("application/x-tar", stream::poll_fn(move |context| chunks.poll_recv(context))))
+}
+
+/// Sockets, devices and FIFOs are left out.
+fn append_contents(archive: &mut tar::Builder<impl Write>, directory: &Path) -> io::Result<()> {
+    archive.follow_symlinks(false);
+    for (path, kind) in Walk::below(directory, u32::MAX) {
+        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
+            archive.append_path_with_name(&path, path.strip_prefix(directory).map_err(io::Error::other)?)?;
+        }
+    }
+    archive.finish()?;
+    archive.get_mut().flush()
+}
+
+pub async fn unpack(request: &mut Request, caller: &Caller, path: &str) -> Result<Response> {
+    let (directory, account) = (caller.resolve(path), caller.account.clone());
+    let mut body = decoded_body(request)?;
+    let (sender, chunks) = mpsc::channel(2);
+    let feeding = async move {
+        while let Some(chunk) = body.next().await
+            && sender.send(chunk).await.is_ok()
+        {}
+    };
+    let unpacking =
+        blocking(move || extract(ChunkReader { chunks, current: Bytes::new() }, &directory, &account));
+    tokio::join!(unpacking, feeding).0?;
+    Ok(http::json(StatusCode::OK, &serde_json::json!({})))
+}
+
+fn extract(stream: impl Read, directory: &Path, account: &Account) -> Result<()> {
+    ensure_directory(directory, account)?;
+    let malformed = |error| Code::InvalidArgument.because(format_args!("cannot read the archive: {error}"));
+    for entry in tar::Archive::new(stream).entries().map_err(malformed)? {
+        let mut entry = entry.map_err(malformed)?;
+        let name = entry.path().map_err(malformed)?;
+        let path = directory.join(name.strip_prefix("/").unwrap_or(&name));
+        if !entry.unpack_in(directory).at(&path)? {
+            return Err(
+                Code::InvalidArgument.because(format_args!("'{}' leaves the directory", path.display()))
+            );
+        }
+        lchown(&path, Some(account.uid), Some(account.gid)).at(&path)?;
+    }
+    Ok(())
+}
+
+struct ChunkWriter(mpsc::Sender<io::Result<Bytes>>);
+
+impl Write for ChunkWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let sent = self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes)));
+        sent.map(|()| bytes.len()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct ChunkReader {
+    chunks: mpsc::Receiver<io::Result<Bytes>>,
+    current: Bytes,
+}
+
+impl Read for ChunkReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.current.is_empty() {
+            let Some(chunk) = self.chunks.blocking_recv() else { return Ok(0) };
+            self.current = chunk?;
+        }
+        let piece = self.current.split_to(buffer.len().min(self.current.len()));
+        buffer[..piece.len()].copy_from_slice(&piece);
+        Ok(piece.len())
+    }
+}

@@ -1,0 +1,109 @@
+//! `aenv-guest`: a sandbox's PID 1, and the daemon that speaks E2B's envd protocol.
+//!
+//! It comes in the initramfs and needs nothing from the root disk. One thread serves every connection,
+//! and file system calls, which may block, go to a pool. Nothing polls: an idle guest has no timer set.
+//!
+//! `aenv-guest --hosted` serves the same protocols as an ordinary process, on loopback ports that it
+//! prints, and changes nothing about the machine.
+
+mod accounts;
+mod control;
+mod error;
+mod files;
+mod http;
+mod metrics;
+mod process;
+mod system;
+mod tunnel;
+
+use std::cell::RefCell;
+use std::net::{Ipv4Addr, TcpListener};
+use std::rc::Rc;
+
+use aenv_guest_protocol::{BOOTED_PORT, CONTROL_PORT, ENVD_PORT, TUNNEL_PORT};
+use anyhow::{Context, Result, bail};
+use tokio::net::UnixStream;
+use tokio::task::{LocalSet, spawn_local};
+
+use crate::control::Identity;
+use crate::system::socket::{self, Listener};
+use crate::system::{Cgroup, Machine};
+
+/// All that requests share.
+struct Daemon {
+    /// Absent when hosted.
+    machine: Option<Machine>,
+    /// Absent until the first `Init`.
+    identity: RefCell<Option<Rc<Identity>>>,
+    processes: process::Table,
+    watchers: files::Watchers,
+    cpu_meter: metrics::CpuMeter,
+}
+
+fn main() -> Result<()> {
+    let machine = if std::env::args().nth(1).as_deref() == Some("--hosted") {
+        None
+    } else if rustix::process::getpid().is_init() {
+        Some(system::boot()?)
+    } else {
+        bail!("aenv-guest is a sandbox's first process; to try its protocols here, pass --hosted");
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, serve(machine))
+}
+
+async fn serve(machine: Option<Machine>) -> Result<()> {
+    let cgroup = machine.as_ref().and_then(|_| {
+        Cgroup::create().inspect_err(|error| eprintln!("aenv-guest: commands run unbounded: {error}")).ok()
+    });
+    let daemon = Rc::new(Daemon {
+        machine,
+        identity: RefCell::default(),
+        processes: process::Table::new(cgroup),
+        watchers: files::Watchers::default(),
+        cpu_meter: metrics::CpuMeter::default(),
+    });
+    let children = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
+    if daemon.machine.is_some() {
+        listen_in_guest(&daemon).context("listening")?;
+        socket::knock_on_host(BOOTED_PORT).context("telling the host")?;
+    } else {
+        listen_hosted(&daemon).context("listening")?;
+    }
+    daemon.processes.reap(children).await;
+    bail!("SIGCHLD is no longer delivered")
+}
+
+fn listen_in_guest(daemon: &Rc<Daemon>) -> Result<()> {
+    accept(daemon, Listener::vsock(ENVD_PORT)?, http::serve);
+    accept(daemon, Listener::vsock(CONTROL_PORT)?, control::serve);
+    accept(daemon, Listener::vsock(TUNNEL_PORT)?, tunnel::serve);
+    accept(daemon, Listener::tcp(TcpListener::bind((Ipv4Addr::LOCALHOST, ENVD_PORT as u16))?)?, http::serve);
+    Ok(())
+}
+
+fn listen_hosted(daemon: &Rc<Daemon>) -> Result<()> {
+    let bind = || -> Result<_> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        Ok((listener.local_addr()?.port(), Listener::tcp(listener)?))
+    };
+    let (envd, control, tunnel) = (bind()?, bind()?, bind()?);
+    println!("{}", serde_json::json!({ "envd": envd.0, "control": control.0, "tunnel": tunnel.0 }));
+    accept(daemon, envd.1, http::serve);
+    accept(daemon, control.1, control::serve);
+    accept(daemon, tunnel.1, tunnel::serve);
+    Ok(())
+}
+
+fn accept<F: Future + 'static>(
+    daemon: &Rc<Daemon>,
+    listener: Listener,
+    serve: fn(Rc<Daemon>, UnixStream) -> F,
+) {
+    let daemon = daemon.clone();
+    spawn_local(async move {
+        loop {
+            spawn_local(serve(daemon.clone(), listener.accept().await));
+        }
+    });
+}

@@ -1,0 +1,49 @@
+//! Mounts the root disk and what a Linux program expects to find on top of it.
+
+use std::ffi::CStr;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use anyhow::{Context, Result};
+use rustix::mount::MountFlags;
+
+const ROOT_DISK: &str = "/dev/vda";
+const NEW_ROOT: &str = "/newroot";
+
+fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(target).with_context(|| format!("creating {target}"))?;
+    rustix::mount::mount(source, target, kind, flags, options)
+        .with_context(|| format!("mounting {source} on {target}"))
+}
+
+pub fn mount_devices() -> Result<()> {
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")
+}
+
+/// The daemon stays the same process, with the initramfs's libraries still mapped.
+pub fn enter_root_disk() -> Result<()> {
+    // Access times and the lazy zeroing of inode tables would fill each capture with writes nobody made.
+    mount(ROOT_DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")?;
+    std::env::set_current_dir(NEW_ROOT)?;
+    rustix::mount::mount_move(".", "/").context("moving the root")?;
+    rustix::process::chroot(".").context("entering the root")?;
+
+    let plain = MountFlags::NOSUID | MountFlags::NODEV;
+    mount_devices()?;
+    mount("proc", "/proc", "proc", plain, c"")?;
+    mount("sysfs", "/sys", "sysfs", plain, c"")?;
+    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", plain, c"mode=1777")?;
+    // Without this option, each command would wait for an RCU grace period to join its cgroup.
+    if let Err(error) = mount("cgroup2", "/sys/fs/cgroup", "cgroup2", plain, c"favordynmods") {
+        eprintln!("aenv-guest: {error:#}");
+    }
+    for (link, target) in [("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")]
+    {
+        symlink(target, format!("/dev/{link}")).with_context(|| format!("linking /dev/{link}"))?;
+    }
+    if fs::create_dir("/tmp").is_ok() {
+        fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! Brings up the loopback, and `eth0` with its fixed address where the VMM provides one.
+#![allow(unsafe_code)]
+
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::{fs, io};
+
+use aenv_guest_protocol::network::{GATEWAY, GUEST, PREFIX_LENGTH};
+use rustix::net::{AddressFamily, SocketType};
+
+use super::check;
+
+const HOSTNAME: &str = "sandbox";
+
+/// Returns whether there is an `eth0`.
+pub fn configure() -> io::Result<bool> {
+    rustix::system::sethostname(HOSTNAME.as_bytes())?;
+    if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
+        replace("/etc/hosts", &format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost\n"));
+    }
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let up = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+    set(&socket, "lo", libc::SIOCSIFFLAGS, up)?;
+    if !Path::new("/sys/class/net/eth0").exists() {
+        return Ok(false);
+    }
+    // The link carries no IPv6, whose solicitations would wake an idle guest. The kernel may lack it.
+    let _ = fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
+    let netmask = Ipv4Addr::from_bits(u32::MAX << (32 - PREFIX_LENGTH));
+    for (request, address) in [(libc::SIOCSIFADDR, GUEST), (libc::SIOCSIFNETMASK, netmask)] {
+        set(&socket, "eth0", request, libc::__c_anonymous_ifr_ifru { ifru_addr: socket_address(address) })?;
+    }
+    set(&socket, "eth0", libc::SIOCSIFFLAGS, up)?;
+    add_default_route(&socket)?;
+    replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"));
+    Ok(true)
+}
+
+/// Images bring their builder's file, or a link to one that no service here writes.
+fn replace(path: &str, contents: &str) {
+    if fs::read(path).is_ok_and(|present| present == contents.as_bytes()) {
+        return;
+    }
+    let _ = fs::remove_file(path);
+    // A guest with a full disk must still boot.
+    if let Err(error) = fs::create_dir_all("/etc").and_then(|()| fs::write(path, contents)) {
+        eprintln!("aenv-guest: cannot write {path}: {error}");
+    }
+}
+
+fn socket_address(address: Ipv4Addr) -> libc::sockaddr {
+    let mut sa_data = [0; 14];
+    sa_data[2..6].copy_from_slice(&address.octets().map(|octet| octet as libc::c_char));
+    libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data }
+}
+
+fn set(
+    socket: &OwnedFd,
+    interface: &str,
+    request: libc::Ioctl,
+    value: libc::__c_anonymous_ifr_ifru,
+) -> io::Result<()> {
+    let mut setting = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: value };
+    for (slot, byte) in setting.ifr_name.iter_mut().zip(interface.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    // SAFETY: each request that this module makes reads one `ifreq`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw const setting) })
+}
+
+fn add_default_route(socket: &OwnedFd) -> io::Result<()> {
+    // SAFETY: `rtentry` is integers and a pointer that may be null.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    route.rt_dst = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_genmask = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_gateway = socket_address(GATEWAY);
+    route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
+    // SAFETY: the request reads one `rtentry`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
+}
