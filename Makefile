@@ -1,0 +1,53 @@
+# Everything is built with the release profile: guests need optimized binaries, and one profile is one build.
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+AENV := $(TARGET)/release/aenv
+VENV := $(TARGET)/venv
+CARGO_FLAGS := --release --workspace --locked
+
+PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
+	patchelf python3-venv qemu-system-x86 uidmap xz-utils zstd
+TEST_PACKAGES := shellcheck
+SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node
+TYPED_PYTHON := $(wildcard bench/*.py examples/*.py)
+
+.PHONY: build demo test test-full lint test-rust packages test-packages
+.NOTPARALLEL:
+
+build: packages
+	cargo build $(CARGO_FLAGS)
+
+demo: build $(VENV)/installed
+	$(AENV) up
+	@settings="$$($(AENV) env)" && eval "$$settings" && $(VENV)/bin/python examples/fork_rollouts.py
+	@echo
+	@echo 'The node is still running. Point an E2B SDK at it:  eval "$$($(AENV) env)"'
+	@echo 'Stop it:  $(AENV) down'
+
+test: lint test-rust $(VENV)/installed
+	$(VENV)/bin/pytest -m 'not full'
+
+test-full: lint test-rust $(VENV)/installed
+	$(VENV)/bin/pytest
+
+test-rust: build
+	cargo test $(CARGO_FLAGS)
+
+lint: test-packages $(VENV)/installed
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
+	shellcheck $(SCRIPTS)
+
+packages:
+	@resources/install-packages $(PACKAGES)
+
+test-packages: packages
+	@resources/install-packages $(TEST_PACKAGES)
+
+$(VENV)/installed: tests/requirements.txt | packages
+	python3 -m venv --clear $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
