@@ -1,0 +1,83 @@
+//! Finding where this host keeps its cpu, memory and pids controllers.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+
+/// A cgroup under which a node may make its own, and the controllers that it offers.
+pub struct Hierarchy {
+    pub dir: PathBuf,
+    pub v2: bool,
+    pub controllers: Vec<&'static str>,
+}
+
+/// On version 2 the root, since our own cgroup cannot hold both us and children with limits.
+/// On version 1 our own cgroups, so that their limits hold for the VMMs too.
+pub fn find() -> Vec<Hierarchy> {
+    let among = |names: &str, separator| {
+        CONTROLLERS
+            .into_iter()
+            .filter(|wanted| names.trim().split(separator).any(|name| name == *wanted))
+            .collect()
+    };
+    let mut found = Vec::new();
+    if let Ok(names) = fs::read_to_string(Path::new(MOUNT).join("cgroup.controllers")) {
+        found.push(Hierarchy { dir: MOUNT.into(), v2: true, controllers: among(&names, ' ') });
+    } else {
+        for line in fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
+            let [_, names, own] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+            let mount = Path::new(MOUNT).join(names);
+            // A container sees its own cgroup as the mount.
+            let dir =
+                Some(mount.join(own.trim_start_matches('/'))).filter(|dir| dir.exists()).unwrap_or(mount);
+            found.push(Hierarchy { dir, v2: false, controllers: among(names, ',') });
+        }
+    }
+    found.retain(|hierarchy| {
+        !hierarchy.controllers.is_empty()
+            && !hierarchy.is_occupied()
+            && rustix::fs::access(&hierarchy.dir, rustix::fs::Access::WRITE_OK).is_ok()
+    });
+    found
+}
+
+impl Hierarchy {
+    /// The root that a container sees is an ordinary cgroup, which limits no children while it has processes.
+    fn is_occupied(&self) -> bool {
+        self.dir.join("cgroup.type").exists()
+            && fs::read(self.dir.join("cgroup.procs")).is_ok_and(|procs| !procs.is_empty())
+    }
+}
+
+/// How far this host lets a VMM be bounded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CgroupSupport {
+    /// Whether nothing is missing.
+    pub complete: bool,
+    /// What the host has, what is missing, and how to mend that.
+    pub description: String,
+}
+
+/// Looks at the host's cgroups, and changes nothing.
+pub fn cgroup_support() -> CgroupSupport {
+    describe(&find())
+}
+
+pub fn describe(found: &[Hierarchy]) -> CgroupSupport {
+    let has = |name: &&str| found.iter().any(|hierarchy| hierarchy.controllers.contains(name));
+    let missing = CONTROLLERS.into_iter().filter(|name| !has(name)).collect::<Vec<_>>().join(", ");
+    let v1 = found.iter().any(|hierarchy| !hierarchy.v2);
+    let description = match (missing.as_str(), v1) {
+        ("", false) => "version 2 bounds each VMM's CPU, memory and tasks".into(),
+        ("", true) => "version 1 bounds each VMM's CPU, memory and tasks, but a VMM that is out of memory is not \
+                       killed as a whole, and starts may be slower; boot with systemd.unified_cgroup_hierarchy=1"
+            .into(),
+        _ => format!(
+            "VMMs run without a bound on {missing}: no such controller under {MOUNT} is ours to use; run as root on \
+             cgroup version 2, and in a container with the host's cgroup namespace"
+        ),
+    };
+    CgroupSupport { complete: missing.is_empty() && !v1, description }
+}

@@ -1,0 +1,76 @@
+//! Starting one program many times, jailed or not.
+
+use std::cell::Cell;
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::cgroup::Parents;
+use crate::child::{self, Plan};
+use crate::process::Reaper;
+use crate::{Error, Limits, Process, failed};
+
+/// Starts a program. It may be used from many threads at once.
+pub struct Launcher {
+    binary: PathBuf,
+    dir: File,
+    program: CString,
+    jail: Option<Jail>,
+    reaper: Reaper,
+}
+
+struct Jail {
+    empty_namespace: File,
+    cgroups: Arc<Parents>,
+}
+
+impl Launcher {
+    /// Starts `binary` in jails, which needs root.
+    ///
+    /// `node` names the cgroup that holds them, and is this node's alone. Whatever a crashed predecessor
+    /// left in it is killed.
+    pub fn jailed(binary: &Path, node: &str) -> Result<Self, Error> {
+        let launcher = Self::unconfined(binary)?;
+        let empty_namespace =
+            crate::root::empty_namespace().map_err(failed("make the jail's empty root, which needs root"))?;
+        Ok(Self {
+            jail: Some(Jail { empty_namespace, cgroups: Arc::new(Parents::create(node)) }),
+            ..launcher
+        })
+    }
+
+    /// Starts `binary` as an ordinary child, without limits.
+    pub fn unconfined(binary: &Path) -> Result<Self, Error> {
+        let find = || -> io::Result<Self> {
+            let binary = binary.canonicalize()?;
+            let (dir, name) = binary.parent().zip(binary.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
+            let (dir, program) = (File::open(dir)?, CString::new(name.as_bytes())?);
+            Ok(Self { binary, dir, program, jail: None, reaper: Reaper::start()? })
+        };
+        find().map_err(failed(format_args!("find {}", binary.display())))
+    }
+
+    /// Starts the program with these as its standard input, output and error, and no other descriptor.
+    pub fn spawn(&self, stdio: [BorrowedFd<'_>; 3], limits: &Limits) -> Result<Process, Error> {
+        let cgroup = self.jail.as_ref().map(|jail| jail.cgroups.child(limits)).transpose()?;
+        let entrance = cgroup.as_ref().map(|cgroup| cgroup.entrance()).transpose()?.unwrap_or_default();
+        let jail = (self.jail.as_ref())
+            .map(|jail| child::Jail { empty_namespace: jail.empty_namespace.as_fd(), cgroups: &entrance.v1 });
+        let (pid, failure) = (Cell::new(0), Cell::new(None));
+        let plan = Plan { dir: self.dir.as_fd(), program: &self.program, stdio, jail, pid, failure };
+        let binary = self.binary.display();
+        let pidfd = crate::clone::start(&plan, entrance.v2.as_ref().map(File::as_fd))
+            .map_err(failed(format_args!("start {binary}")))?;
+        let process = Process::new(plan.pid.get() as u32, pidfd, cgroup, self.reaper.clone());
+        match plan.failure.get() {
+            Some((step, errno)) => Err(failed::<Errno>(format_args!("start {binary}: cannot {step}"))(errno)),
+            None => Ok(process),
+        }
+    }
+}
