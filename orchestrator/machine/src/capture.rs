@@ -1,0 +1,163 @@
+//! The server's half of a capture: it provides the files, and keeps the books of what came of them.
+//!
+//! Whatever fails, the guest runs on, and every change is either in a layer on the books or still
+//! counted as changed by the VMM.
+
+use std::sync::Arc;
+
+use aenv_store::{Snapshot, Stack};
+use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, side_channel};
+
+use crate::error::Context;
+use crate::exit::printable;
+use crate::fork_point::{LayerFile, MemoryCopy};
+use crate::lineage::{self, Addition};
+use crate::machine::{OpenUpper, Unsettled};
+use crate::{Error, ForkPoint, Machine, blocking};
+
+/// What the guest does once it has been captured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AfterCapture {
+    /// It runs on, as a rule before its memory has been copied.
+    Resume,
+    /// It stands still until [`Machine::resume`].
+    StayFrozen,
+}
+
+impl Machine {
+    /// Puts what changed since the previous capture into one new layer on each stack.
+    pub async fn capture(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
+        let outcome = async { self.capture_memory(after, false).await?.snapshot().await }.await;
+        self.resume_if_failed(after, outcome).await
+    }
+
+    /// Like a capture after which the guest runs on, but returns as soon as children can start,
+    /// which is before the memory has been copied.
+    pub async fn fork_point(&mut self) -> Result<ForkPoint, Error> {
+        self.capture_memory(AfterCapture::Resume, true).await
+    }
+
+    /// Captures the disks alone. What the guest has not written to them is not part of it.
+    pub async fn capture_disks(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
+        let outcome =
+            async { self.freeze(None, Descriptors::default(), after).await.and(self.disk_stacks().await) }
+                .await;
+        let disks = self.resume_if_failed(after, outcome).await?;
+        let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
+        Ok(Snapshot { vcpus, memory_bytes, memory: Stack::new(), disks, machine_state: Arc::default() })
+    }
+
+    async fn resume_if_failed<T>(
+        &mut self,
+        after: AfterCapture,
+        outcome: Result<T, Error>,
+    ) -> Result<T, Error> {
+        if outcome.is_err() && after == AfterCapture::StayFrozen {
+            let _ = self.resume().await;
+        }
+        outcome
+    }
+
+    async fn capture_memory(&mut self, after: AfterCapture, for_children: bool) -> Result<ForkPoint, Error> {
+        let parents = self.settle_memory().await?;
+        let store = self.store.clone();
+        let (file, writer) = blocking(move || LayerFile::create(&store, for_children)).await?;
+        let (channel, far_channel) = side_channel::pair().context("make a socket pair")?;
+        let mut descriptors = Descriptors::default();
+        let target = MemoryTarget {
+            layer: descriptors.add(writer),
+            channel: descriptors.add(far_channel),
+            previous_kept: self.previous_kept,
+            may_copy_in_background: true,
+        };
+        let frozen = self.freeze(Some(target), descriptors, after).await?;
+        let copy = MemoryCopy::follow(&self.vmm, &self.store, file, channel, frozen.early_index)?;
+        self.unsettled = Some(Unsettled::Own(copy.clone()));
+        let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
+        let disks = self.disk_stacks().await?;
+        let known =
+            Snapshot { vcpus, memory_bytes, memory: parents, disks, machine_state: frozen.state.into() };
+        Ok(ForkPoint { known, copy: Some(copy) })
+    }
+
+    /// Finds out what came of the last memory layer, and returns the stack that the next will top.
+    async fn settle_memory(&mut self) -> Result<Stack, Error> {
+        match &self.unsettled {
+            Some(Unsettled::Inherited(copy)) => self.memory.add(copy.finished().await?),
+            Some(Unsettled::Own(copy)) => {
+                self.previous_kept = copy.finished().await.map(|addition| self.memory.add(addition)).is_ok();
+            }
+            None => {}
+        }
+        self.unsettled = None;
+        self.memory.stack(&self.store).await?;
+        self.memory.take_compaction(&self.store).await?;
+        self.memory.stack(&self.store).await
+    }
+
+    async fn disk_stacks(&mut self) -> Result<Vec<Stack>, Error> {
+        let mut stacks = Vec::new();
+        for disk in &mut self.disks {
+            stacks.push(disk.lowers.stack(&self.store).await?);
+            disk.lowers.compact_in_background(&self.store);
+        }
+        Ok(stacks)
+    }
+
+    /// Gives the VMM each disk's compacted layers, so that it can close the old ones.
+    async fn swap_compacted_disks(&mut self) -> Result<(), Error> {
+        for (drive, disk) in (0..).zip(&mut self.disks) {
+            disk.lowers.stack(&self.store).await?;
+            if disk.lowers.take_compaction(&self.store).await? {
+                let stack = disk.lowers.stack(&self.store).await?;
+                let files = blocking(move || {
+                    stack.iter().map(|layer| Ok(layer.open()?)).collect::<Result<Vec<_>, _>>()
+                });
+                let mut descriptors = Descriptors::default();
+                let lowers = files.await?.into_iter().map(|file| descriptors.add(file)).collect();
+                self.vmm.call(&Request::ReplaceLowers { drive, lowers }, descriptors).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the request, and books the disk layers that it sealed, even if it then failed.
+    async fn freeze(
+        &mut self,
+        memory: Option<MemoryTarget>,
+        mut descriptors: Descriptors,
+        after: AfterCapture,
+    ) -> Result<Frozen, Error> {
+        self.swap_compacted_disks().await?;
+        let (mut next, mut next_uppers) = (Vec::new(), Vec::new());
+        if !self.disks.is_empty() {
+            let (store, drives) = (self.store.clone(), self.disks.len());
+            ((next, next_uppers), descriptors) = blocking(move || {
+                let uppers = (0..drives).map(|_| OpenUpper::create(&store, &mut descriptors));
+                Ok((uppers.collect::<Result<(Vec<_>, Vec<_>), _>>()?, descriptors))
+            })
+            .await?;
+        }
+        // From here the VMM has heard of the previous layer; until this one is known to be whole, it is lost.
+        self.previous_kept &= memory.is_none();
+        let request =
+            Request::Capture(Capture { memory, next_uppers, resume: after == AfterCapture::Resume });
+        let (Reply::Captured(captured), _) = self.vmm.call(&request, descriptors).await? else {
+            return Err(self.vmm.misbehaved("it gave the wrong answer"));
+        };
+        for ((disk, next), _) in
+            self.disks.iter_mut().zip(next).zip(captured.sealed).filter(|(_, sealed)| *sealed)
+        {
+            let OpenUpper { layer, reader } = std::mem::replace(&mut disk.upper, next);
+            let size = disk.lowers.virtual_size();
+            match blocking(move || lineage::seal(layer, size)).await {
+                Ok(layers) => disk.lowers.add_sealed(layers),
+                Err(error) => {
+                    tracing::warn!("a disk's layer will be copied, since it cannot be sealed: {error}");
+                    disk.lowers.add(Addition::loose(reader));
+                }
+            }
+        }
+        captured.frozen.map_err(|why| Error::Refused(printable(&why)))
+    }
+}

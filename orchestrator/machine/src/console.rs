@@ -1,0 +1,88 @@
+//! A guest's serial console. Only the end of its output is kept, so a flood costs a fixed amount.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+const KEPT_BYTES: usize = 32 << 10;
+/// The VMM writes byte by byte. After this many reads in a second, output is left to gather.
+const EAGER_READS: u32 = 2000;
+const GATHER: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+struct Output {
+    kept: VecDeque<u8>,
+    total: usize,
+}
+
+/// Reads a guest's console and types on it. Each clone has its own place in the output.
+#[derive(Clone)]
+pub struct Console {
+    input: Arc<pipe::Sender>,
+    output: watch::Receiver<Output>,
+    position: usize,
+}
+
+impl Console {
+    /// The future collects the output, and ends when the pipe does.
+    pub(crate) fn new(input: pipe::Sender, output: pipe::Receiver) -> (Self, impl Future<Output = ()>) {
+        let (sink, receiver) = watch::channel(Output::default());
+        (Self { input: Arc::new(input), output: receiver, position: 0 }, collect(output, sink))
+    }
+
+    /// Types `bytes`.
+    pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match rustix::io::write(&*self.input, bytes) {
+                Err(rustix::io::Errno::AGAIN) => tokio::time::sleep(GATHER).await,
+                written => bytes = &bytes[written?..],
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for output that this handle has not yet read; `None` once the VMM has gone.
+    pub async fn read(&mut self) -> Option<Vec<u8>> {
+        let output = self.output.wait_for(|output| output.total > self.position).await.ok()?;
+        let fresh = (output.total - self.position).min(output.kept.len());
+        self.position = output.total;
+        Some(output.kept.range(output.kept.len() - fresh..).copied().collect())
+    }
+
+    /// All output that is kept, as text without control characters but for line ends and tabs.
+    pub fn tail(&self) -> String {
+        let bytes = Vec::from(self.output.borrow().kept.clone());
+        String::from_utf8_lossy(&bytes)
+            .chars()
+            .filter(|c| !c.is_control() || matches!(c, '\n' | '\t'))
+            .collect()
+    }
+}
+
+async fn collect(pipe: pipe::Receiver, sink: watch::Sender<Output>) {
+    let (mut second, mut reads) = (Instant::now(), 0);
+    while pipe.readable().await.is_ok() {
+        let mut bytes = [0; 4096];
+        match pipe.try_read(&mut bytes) {
+            Ok(count @ 1..) => sink.send_modify(|output| {
+                output.kept.drain(..(output.kept.len() + count).saturating_sub(KEPT_BYTES));
+                output.kept.extend(&bytes[..count]);
+                output.total += count;
+            }),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+            _ => return,
+        }
+        if second.elapsed() > Duration::from_secs(1) {
+            (second, reads) = (Instant::now(), 0);
+        }
+        reads += 1;
+        if reads > EAGER_READS {
+            tokio::time::sleep(GATHER).await;
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! A capture whose memory may still be being copied, and from which children can already start.
+//!
+//! A layer that children map early is a tmpfs file, since userfaultfd works on no other. Where the
+//! store is elsewhere, the layer is copied there afterwards, and early children keep the tmpfs pages.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use aenv_store::{PendingLayer, Snapshot, Store};
+use aenv_vmm_protocol::{EarlyIndex, PAGE, PageRun, side_channel};
+use rustix::fs::{MemfdFlags, SealFlags};
+use tokio::io::Interest;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::error::Context;
+use crate::lineage::{self, Addition};
+use crate::process::Allowance;
+use crate::reactor::{self, Watched};
+use crate::vmm::Vmm;
+use crate::{Error, blocking};
+
+/// The most runs that a child is asked to map early, whatever a VMM says.
+const MOST_EARLY_RUNS: usize = 8192;
+
+/// Something that children can start from. Clones are cheap.
+#[derive(Clone)]
+pub struct ForkPoint {
+    /// Everything but the layer that `copy` will yield.
+    pub(crate) known: Snapshot,
+    pub(crate) copy: Option<MemoryCopy>,
+}
+
+impl From<Snapshot> for ForkPoint {
+    fn from(known: Snapshot) -> Self {
+        Self { known, copy: None }
+    }
+}
+
+impl ForkPoint {
+    /// Waits until the capture is complete and in the store.
+    pub async fn snapshot(&self) -> Result<Snapshot, Error> {
+        let mut snapshot = self.known.clone();
+        if let Some(copy) = &self.copy {
+            let (addition, store, size) = (copy.finished().await?, copy.store.clone(), snapshot.memory_bytes);
+            snapshot.memory.extend(blocking(move || addition.layers(&store, size)).await?);
+        }
+        Ok(snapshot)
+    }
+}
+
+/// The file that a VMM copies memory into.
+pub(crate) struct LayerFile {
+    home: Home,
+    /// Present if children can map it early.
+    reader: Option<File>,
+}
+
+enum Home {
+    Store(PendingLayer),
+    Memory(File),
+}
+
+impl LayerFile {
+    /// Also returns the VMM's descriptor. Blocks.
+    pub fn create(store: &Store, for_children: bool) -> Result<(Self, File), Error> {
+        const ACTION: &str = "make a memory layer";
+        let pending = store.create_layer()?;
+        let writer = pending.open_writer(false)?;
+        if !for_children || rustix::fs::fstatfs(&writer).context(ACTION)?.f_type == libc::TMPFS_MAGIC {
+            let reader = for_children.then(|| pending.open_reader()).transpose()?;
+            return Ok((Self { home: Home::Store(pending), reader }, writer));
+        }
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let memfd = File::from(rustix::fs::memfd_create("aenv-layer", flags).context(ACTION)?);
+        let reader = File::open(format!("/proc/self/fd/{}", memfd.as_raw_fd())).context(ACTION)?;
+        let writer = memfd.try_clone().context(ACTION)?;
+        Ok((Self { home: Home::Memory(memfd), reader: Some(reader) }, writer))
+    }
+}
+
+impl Home {
+    /// Makes sure that the VMM can change the layer no more. Blocks.
+    fn seal(self, virtual_size: u64) -> Result<Addition, Error> {
+        match self {
+            Self::Store(pending) => lineage::seal(pending, virtual_size).map(Addition::sealed),
+            Self::Memory(memfd) => {
+                let seals = SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW;
+                rustix::fs::fcntl_add_seals(&memfd, seals).context("seal a memory layer")?;
+                Ok(Addition::loose(memfd))
+            }
+        }
+    }
+}
+
+/// What a child needs to start before the layer is whole.
+pub(crate) struct EarlyLayer {
+    pub file: File,
+    pub index: EarlyIndex,
+    pub channel: Arc<Watched>,
+    /// The pages are charged to the source, and stay in memory for as long as a child maps them.
+    pub allowance: Arc<Allowance>,
+}
+
+/// The copy of one capture's memory.
+#[derive(Clone)]
+pub(crate) struct MemoryCopy {
+    store: Store,
+    /// The early layer is offered until the layer is in the store, which is the better source.
+    progress: watch::Receiver<Progress>,
+}
+
+struct Progress {
+    early: Option<Arc<EarlyLayer>>,
+    outcome: Option<Result<Addition, Arc<Error>>>,
+}
+
+impl MemoryCopy {
+    /// Follows the copy to its end in a task of its own, which keeps the VMM alive that long.
+    pub fn follow(
+        vmm: &Vmm,
+        store: &Store,
+        file: LayerFile,
+        channel: OwnedFd,
+        index: Option<EarlyIndex>,
+    ) -> Result<Self, Error> {
+        let (process, patience, size) = (vmm.process.clone(), vmm.patience(), vmm.shape.memory_bytes);
+        let channel = Arc::new(reactor::watch(channel).context("follow a memory copy")?);
+        let early = file.reader.zip(index.filter(|index| is_mappable(index, size)));
+        let early = early.map(|(file, index)| {
+            let allowance = Arc::new(process.allow_more(index.written.iter().map(|run| run.bytes()).sum()));
+            Arc::new(EarlyLayer { file, index, channel: channel.clone(), allowance })
+        });
+        let (report, progress) = watch::channel(Progress { early, outcome: None });
+        let copy = Self { store: store.clone(), progress };
+        let store = store.clone();
+        tokio::spawn(async move {
+            let outcome = async {
+                let ended =
+                    channel.async_io(Interest::READABLE, |channel| side_channel::copy_outcome(channel));
+                let ended = timeout(patience, ended)
+                    .await
+                    .inspect_err(|_| process.end("its copy of memory never ended"));
+                ended.context("copy memory")?.flatten().context("write the memory layer")?;
+                blocking(move || file.home.seal(size)).await
+            };
+            let outcome = outcome.await.map_err(Arc::new);
+            drop(process);
+            report.send_modify(|progress| progress.outcome = Some(outcome.clone()));
+            if let Ok(addition) = outcome
+                && let Err(error) = blocking(move || addition.layers(&store, size)).await
+            {
+                tracing::warn!("a fork's memory stays outside the store for now: {error}");
+                return;
+            }
+            report.send_modify(|progress| progress.early = None);
+        });
+        Ok(copy)
+    }
+
+    pub fn early_layer(&self) -> Option<Arc<EarlyLayer>> {
+        self.progress.borrow().early.clone()
+    }
+
+    /// Waits until the layer is whole and immutable. It may not be in the store yet.
+    pub async fn finished(&self) -> Result<Addition, Error> {
+        let mut progress = self.progress.clone();
+        let outcome = progress
+            .wait_for(|progress| progress.outcome.is_some())
+            .await
+            .ok()
+            .and_then(|p| p.outcome.clone());
+        outcome.ok_or(Error::Misbehaved("its copy of memory was abandoned"))?.map_err(Error::Copy)
+    }
+}
+
+fn is_mappable(index: &EarlyIndex, memory_bytes: u64) -> bool {
+    let is_inside = |run: &PageRun| run.bytes() >= PAGE && run.offset() + run.bytes() <= memory_bytes;
+    index.written.len() + index.freed.len() <= MOST_EARLY_RUNS
+        && index.written.iter().chain(&index.freed).all(is_inside)
+}

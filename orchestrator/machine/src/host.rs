@@ -1,0 +1,217 @@
+//! Starting machines: by a cold boot, or from where another stood.
+//!
+//! A start that is dropped or fails leaves nothing behind: its VMM is killed and its uppers removed.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_jailer::Launcher;
+use aenv_store::{MemoryMap, Snapshot, Stack, Store};
+use aenv_vmm_protocol::{Backends, Boot, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
+use tokio::io::Interest;
+
+use crate::error::Context;
+use crate::fork_point::{EarlyLayer, MemoryCopy};
+use crate::lineage::Lineage;
+use crate::machine::{Disk, Unsettled};
+use crate::pool::Pool;
+use crate::userfaultfd::Userfaultfd;
+use crate::vmm::Vmm;
+use crate::{Error, ForkPoint, Machine, blocking};
+
+/// What all of a node's machines have in common.
+pub struct HostConfig {
+    /// The `aenv-vmm` program.
+    pub vmm_binary: PathBuf,
+    /// Where layers are kept.
+    pub store: Store,
+    /// A name, this node's alone, for the cgroup that holds its jailed VMMs. Without one they run
+    /// under seccomp only.
+    pub jail: Option<String>,
+}
+
+/// A guest to boot.
+#[derive(Clone, Debug)]
+pub struct BootSpec {
+    /// An ELF kernel.
+    pub kernel: PathBuf,
+    /// Its initramfs.
+    pub initramfs: Option<PathBuf>,
+    /// Kernel arguments besides those that the machine needs.
+    pub extra_cmdline: String,
+    /// How many vCPUs it has.
+    pub vcpus: u8,
+    /// How much RAM it has, in whole MiB.
+    pub memory_bytes: u64,
+    /// Its disks, the root first.
+    pub disks: Vec<Stack>,
+}
+
+/// What belongs to one run of a guest, and to no snapshot.
+#[derive(Debug, Default)]
+pub struct Attachments {
+    /// A non-blocking tap with `IFF_VNET_HDR | IFF_NO_PI`. Only a guest that was booted with one has a
+    /// network device.
+    pub tap: Option<OwnedFd>,
+    /// Bounds on its I/O.
+    pub limits: IoLimits,
+}
+
+/// Starts machines. Clones are cheap, and share one warm pool.
+#[derive(Clone)]
+pub struct Host {
+    store: Store,
+    pool: Arc<Pool>,
+}
+
+fn shape(vcpus: u8, memory_bytes: u64, disks: &[Stack]) -> Shape {
+    Shape { vcpus, memory_bytes, drives: u8::try_from(disks.len()).unwrap_or(u8::MAX) }
+}
+
+fn open(what: &'static str, path: &Path) -> Result<File, Error> {
+    File::open(path).map_err(|source| Error::Open { what, path: path.into(), source })
+}
+
+impl Host {
+    /// Finds the VMM program, and prepares the jail.
+    pub fn new(config: HostConfig) -> Result<Self, Error> {
+        let launcher = match &config.jail {
+            Some(node) => Launcher::jailed(&config.vmm_binary, node)?,
+            None => Launcher::unconfined(&config.vmm_binary)?,
+        };
+        Ok(Self { store: config.store, pool: Pool::new(Arc::new(launcher)) })
+    }
+
+    /// Keeps `count` VMMs of `shape` ready from now on, and returns once they are.
+    pub async fn keep_warm(&self, shape: Shape, count: usize) -> Result<(), Error> {
+        self.pool.keep(shape, count).await
+    }
+
+    /// Boots a kernel. Returns once it runs; see [`Machine::wait_for_guest`].
+    pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
+        let kernel = open("the guest kernel", &spec.kernel)?;
+        let initramfs = spec.initramfs.map(|path| open("the initramfs", &path)).transpose()?;
+        let mut vmm = self.pool.take(shape(spec.vcpus, spec.memory_bytes, &spec.disks)).await?;
+        let (disks, backends, mut descriptors) = self.open_backends(spec.disks, attachments).await?;
+        let (kernel, initramfs) = (descriptors.add(kernel), initramfs.map(|file| descriptors.add(file)));
+        let boot = Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, backends };
+        vmm.call(&Request::Boot(boot), descriptors).await?;
+        Ok(self.machine(vmm, Stack::new(), None, disks))
+    }
+
+    /// Starts a machine where a snapshot stood. Returns once it runs.
+    pub async fn restore(&self, snapshot: &Snapshot, attachments: Attachments) -> Result<Machine, Error> {
+        self.fork(&snapshot.clone().into(), attachments).await
+    }
+
+    /// Starts a machine at a fork point, if need be before its memory has been copied.
+    pub async fn fork(&self, point: &ForkPoint, attachments: Attachments) -> Result<Machine, Error> {
+        let known = &point.known;
+        if known.machine_state.is_empty() {
+            return Err(Error::NoMemory);
+        }
+        let mut vmm = self.pool.take(shape(known.vcpus, known.memory_bytes, &known.disks)).await?;
+        let copy = point.copy.as_ref();
+        let early = copy.and_then(|copy| Some((copy, copy.early_layer()?, vmm.userfaultfd.take()?)));
+        let memory = if early.is_some() { known.memory.clone() } else { point.snapshot().await?.memory };
+        let (store, stack) = (self.store.clone(), memory.clone());
+        let map = blocking(move || Ok(store.memory_map(&stack)?)).await?;
+
+        // The VMM maps memory while the disks are being opened.
+        let (request, descriptors) = map_request(&map, early.as_ref().map(|(_, layer, _)| &**layer))?;
+        vmm.process.hold(map);
+        vmm.send(&request, descriptors).await?;
+        let (disks, backends, descriptors) = self.open_backends(known.disks.clone(), attachments).await?;
+        let restore = Request::Restore { state: known.machine_state.to_vec(), backends };
+        let mut unsettled = None;
+        if let Some((copy, layer, userfaultfd)) = early {
+            vmm.process.hold(layer.allowance.clone());
+            vmm.done().await?;
+            wait_on_writer(&vmm, copy, &layer, userfaultfd).await?;
+            unsettled = Some(Unsettled::Inherited(copy.clone()));
+            vmm.send(&restore, descriptors).await?;
+        } else {
+            // A VMM whose mapping failed refuses to restore, so this need not wait for the answer.
+            vmm.send(&restore, descriptors).await?;
+            vmm.done().await?;
+        }
+        vmm.done().await?;
+        Ok(self.machine(vmm, memory, unsettled, disks))
+    }
+
+    async fn open_backends(
+        &self,
+        stacks: Vec<Stack>,
+        attachments: Attachments,
+    ) -> Result<(Vec<Disk>, Backends, Descriptors), Error> {
+        let (store, has_disks) = (self.store.clone(), !stacks.is_empty());
+        let open = move || {
+            let mut descriptors = Descriptors::default();
+            let opened = stacks.into_iter().map(|stack| Disk::open(&store, stack, &mut descriptors));
+            let (disks, drives) = opened.collect::<Result<_, _>>()?;
+            let tap = attachments.tap.map(|tap| descriptors.add(tap));
+            Ok((disks, Backends { drives, tap, limits: attachments.limits }, descriptors))
+        };
+        if has_disks { blocking(open).await } else { open() }
+    }
+
+    fn machine(
+        &self,
+        mut vmm: Vmm,
+        memory: Stack,
+        unsettled: Option<Unsettled>,
+        mut disks: Vec<Disk>,
+    ) -> Machine {
+        vmm.userfaultfd = None;
+        let mut memory = Lineage::new(memory, vmm.shape.memory_bytes);
+        memory.compact_in_background(&self.store);
+        disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store));
+        Machine { vmm, store: self.store.clone(), memory, unsettled, previous_kept: true, disks }
+    }
+}
+
+fn map_request(map: &MemoryMap, early: Option<&EarlyLayer>) -> Result<(Request, Descriptors), Error> {
+    let mut descriptors = Descriptors::default();
+    let files = map.sources.iter().chain(early.map(|layer| &layer.file));
+    let sources = files.map(|file| Ok(descriptors.add(file.try_clone().context("share a memory layer")?)));
+    let sources = sources.collect::<Result<_, Error>>()?;
+    let mut mappings: Vec<_> = map.mappings.iter().map(|m| Mapping(m.offset, m.len, m.source)).collect();
+    if let Some(EarlyLayer { index, .. }) = early {
+        let mut file_offset = PAGE;
+        for run in &index.written {
+            mappings.push(Mapping(run.offset(), run.bytes(), Some((map.sources.len(), file_offset))));
+            file_offset += run.bytes();
+        }
+        mappings.extend(index.freed.iter().map(|run| Mapping(run.offset(), run.bytes(), None)));
+    }
+    Ok((Request::MapMemory { sources, mappings }, descriptors))
+}
+
+/// Has the writer serve a child that has mapped its layer. If the copy fails the child is ended, before
+/// it can see zeros in place of the missing pages.
+async fn wait_on_writer(
+    vmm: &Vmm,
+    copy: &MemoryCopy,
+    layer: &EarlyLayer,
+    userfaultfd: Userfaultfd,
+) -> Result<(), Error> {
+    userfaultfd.catch(&layer.index.written).context("make a child wait for its memory")?;
+    // A writer that takes no offer has ended, or will; then the child wakes as the descriptor closes.
+    let offer = layer.channel.async_io(Interest::WRITABLE, |channel| userfaultfd.offer(channel));
+    tokio::select! {
+        biased;
+        _ = offer => {}
+        _ = copy.finished() => {}
+    }
+    let (process, copy) = (vmm.process.clone(), copy.clone());
+    tokio::spawn(async move {
+        if let Err(error) = copy.finished().await {
+            process.end(format!("it was forked from a capture that failed: {error}"));
+            process.gone().await;
+        }
+        drop(userfaultfd);
+    });
+    Ok(())
+}

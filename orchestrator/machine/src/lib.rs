@@ -1,0 +1,45 @@
+//! Starts, captures and forks VMM processes, and keeps their stacks of layers.
+//!
+//! There is one way to start a guest that has run before, [`Host::fork`], and one way to capture,
+//! of which [`Machine::capture`] and [`Machine::fork_point`] are two views. A VMM may have been
+//! taken over by its guest: all that it says is bounded and checked, and it is never waited for
+//! without a deadline.
+
+mod capture;
+mod console;
+mod dialer;
+mod error;
+mod exit;
+mod fork_point;
+mod host;
+mod lineage;
+mod machine;
+mod pool;
+mod process;
+mod reactor;
+mod userfaultfd;
+mod vmm;
+
+pub use aenv_vmm_protocol::{GUEST_MAC, IoLimits, MAX_VCPUS, Shape};
+pub use capture::AfterCapture;
+pub use console::Console;
+pub use dialer::Dialer;
+pub use error::Error;
+pub use exit::{Cause, Exit};
+pub use fork_point::ForkPoint;
+pub use host::{Attachments, BootSpec, Host, HostConfig};
+pub use machine::Machine;
+
+/// Runs work that touches the disk off the async threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Error::Io { action: "finish a task", source: error.into() })?
+}
+
+/// Locks a mutex whose contents stay consistent even if a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

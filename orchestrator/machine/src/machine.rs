@@ -1,0 +1,114 @@
+//! A running guest.
+
+use std::fs::File;
+
+use aenv_store::{PendingLayer, Stack, Store};
+use aenv_vmm_protocol::{Descriptors, Drive, Request, Upper};
+
+use crate::fork_point::MemoryCopy;
+use crate::lineage::Lineage;
+use crate::vmm::Vmm;
+use crate::{Console, Dialer, Error, Exit};
+
+/// A running guest. Dropping it kills the VMM, once any copy that children wait for is done.
+///
+/// Only [`Self::exited`] and [`Self::wait_for_guest`] may be cancelled. If another call is, the
+/// machine is ended at its next use.
+pub struct Machine {
+    pub(crate) vmm: Vmm,
+    pub(crate) store: Store,
+    pub(crate) memory: Lineage,
+    /// The layer that comes next on `memory`, if it may still be being written.
+    pub(crate) unsettled: Option<Unsettled>,
+    /// Whether the last memory layer that the VMM wrote is in `memory`, or on its way there.
+    pub(crate) previous_kept: bool,
+    pub(crate) disks: Vec<Disk>,
+}
+
+pub(crate) enum Unsettled {
+    /// This machine's own last capture. If it fails, the next one covers its pages.
+    Own(MemoryCopy),
+    /// The capture that this machine was forked from. If it fails, the machine is ended.
+    Inherited(MemoryCopy),
+}
+
+pub(crate) struct Disk {
+    pub lowers: Lineage,
+    pub upper: OpenUpper,
+}
+
+/// An upper layer that a VMM has been given.
+pub(crate) struct OpenUpper {
+    pub layer: PendingLayer,
+    /// Keeps the data within reach if sealing fails, which removes the file's name.
+    pub reader: File,
+}
+
+impl OpenUpper {
+    /// Blocks.
+    pub fn create(store: &Store, descriptors: &mut Descriptors) -> Result<(Self, Upper), Error> {
+        let layer = store.create_layer()?;
+        let upper = Upper {
+            writer: descriptors.add(layer.open_writer(true)?),
+            reader: descriptors.add(layer.open_reader()?),
+        };
+        Ok((Self { reader: layer.open_reader()?, layer }, upper))
+    }
+}
+
+impl Disk {
+    /// Blocks.
+    pub fn open(store: &Store, stack: Stack, descriptors: &mut Descriptors) -> Result<(Self, Drive), Error> {
+        let lowers =
+            stack.iter().map(|layer| Ok(descriptors.add(layer.open()?))).collect::<Result<_, Error>>()?;
+        let (open, upper) = OpenUpper::create(store, descriptors)?;
+        let size = stack.last().map_or(0, |top| top.virtual_size());
+        Ok((Self { lowers: Lineage::new(stack, size), upper: open }, Drive { lowers, upper }))
+    }
+}
+
+impl Machine {
+    /// After a cold boot, waits until the guest dials the host, as its daemon does when it listens.
+    pub async fn wait_for_guest(&mut self) -> Result<(), Error> {
+        self.vmm.booted().await
+    }
+
+    /// Lets a guest run on that a capture left frozen.
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        self.vmm.call(&Request::Resume, Descriptors::default()).await.map(drop)
+    }
+
+    /// Waits until the machine ends by itself.
+    pub async fn exited(&mut self) -> Exit {
+        self.vmm.exited().await
+    }
+
+    /// Returns once the process is gone.
+    pub async fn kill(self) {
+        if let Some(Unsettled::Own(copy)) = &self.unsettled {
+            let _ = copy.finished().await;
+        }
+        self.vmm.process.kill();
+        self.vmm.process.gone().await;
+    }
+
+    /// Opens streams to the guest's vsock ports. They survive a capture, in this machine only.
+    pub fn dialer(&self) -> Dialer {
+        self.vmm.dialer.clone()
+    }
+
+    /// The VMM's process ID.
+    pub fn pid(&self) -> u32 {
+        self.vmm.process.pid()
+    }
+
+    /// The guest's serial console, from the start of what is kept.
+    pub fn console(&self) -> Console {
+        self.vmm.console.clone()
+    }
+
+    /// See [`Console::tail`].
+    pub fn console_tail(&self) -> String {
+        self.vmm.console.tail()
+    }
+}

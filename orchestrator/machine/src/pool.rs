@@ -1,0 +1,101 @@
+//! VMMs made ahead, by shape, so that a start only has to map layers and load state.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use aenv_jailer::Launcher;
+use aenv_vmm_protocol::Shape;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::vmm::Vmm;
+use crate::{Error, lock};
+
+/// Refilling waits for a lull this long, so as not to slow the guests that have just started.
+const LULL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+struct Shelf {
+    wanted: usize,
+    ready: Vec<Vmm>,
+}
+
+pub struct Pool {
+    launcher: Arc<Launcher>,
+    shelves: Mutex<HashMap<Shape, Shelf>>,
+    demand: watch::Sender<()>,
+    /// One refill at a time, so that none overshoots.
+    refilling: tokio::sync::Mutex<()>,
+    refiller: std::sync::Once,
+}
+
+impl Pool {
+    pub fn new(launcher: Arc<Launcher>) -> Arc<Self> {
+        let (shelves, demand, refilling) = Default::default();
+        Arc::new(Self { launcher, shelves, demand, refilling, refiller: std::sync::Once::new() })
+    }
+
+    /// A prepared VMM: a warm one if there is one, else a new one.
+    pub async fn take(&self, shape: Shape) -> Result<Vmm, Error> {
+        let warm = lock(&self.shelves).get_mut(&shape).and_then(|shelf| {
+            self.demand.send_replace(());
+            shelf.ready.retain(|vmm| !vmm.process.is_gone());
+            shelf.ready.pop()
+        });
+        match warm {
+            Some(vmm) => Ok(vmm),
+            None => Vmm::prepare(self.launcher.clone(), shape).await,
+        }
+    }
+
+    /// Sets how many VMMs of `shape` are kept, and returns once there are that many.
+    pub async fn keep(self: &Arc<Self>, shape: Shape, wanted: usize) -> Result<(), Error> {
+        self.refiller
+            .call_once(|| drop(tokio::spawn(refill_in_lulls(Arc::downgrade(self), self.demand.subscribe()))));
+        let surplus = {
+            let mut shelves = lock(&self.shelves);
+            let shelf = shelves.entry(shape).or_default();
+            shelf.wanted = wanted;
+            shelf.ready.split_off(wanted.min(shelf.ready.len()))
+        };
+        surplus.iter().for_each(|vmm| vmm.process.kill());
+        for vmm in surplus {
+            vmm.process.gone().await;
+        }
+        while self.add_one().await? {}
+        Ok(())
+    }
+
+    /// Returns whether anything was lacking.
+    async fn add_one(&self) -> Result<bool, Error> {
+        let _turn = self.refilling.lock().await;
+        let lacking =
+            lock(&self.shelves).iter().find(|(_, shelf)| shelf.ready.len() < shelf.wanted).map(|(s, _)| *s);
+        let Some(shape) = lacking else { return Ok(false) };
+        let vmm = Vmm::prepare(self.launcher.clone(), shape).await?;
+        if let Some(shelf) =
+            lock(&self.shelves).get_mut(&shape).filter(|shelf| shelf.ready.len() < shelf.wanted)
+        {
+            shelf.ready.push(vmm);
+        }
+        Ok(true)
+    }
+}
+
+/// A failure is not retried until there is demand again, so a host in trouble is not hammered.
+async fn refill_in_lulls(pool: Weak<Pool>, mut demand: watch::Receiver<()>) {
+    while demand.changed().await.is_ok() {
+        while let Ok(Ok(())) = timeout(LULL, demand.changed()).await {}
+        while let (Ok(false), Some(pool)) = (demand.has_changed(), pool.upgrade()) {
+            match pool.add_one().await {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(error) => {
+                    tracing::warn!("cannot refill the warm pool: {error}");
+                    break;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Waiting on descriptors that tokio has no type for.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use tokio::io::unix::AsyncFd;
+
+pub type Watched = AsyncFd<OwnedFd>;
+
+/// `fd` must be non-blocking if it is to be read or written.
+pub fn watch(fd: impl Into<OwnedFd>) -> io::Result<Watched> {
+    // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
+    Ok(unsafe { AsyncFd::register(fd.into()) }?)
+}

@@ -1,0 +1,217 @@
+//! One VMM as the server talks to it: its process, its control socket and its side channels.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_jailer::{Launcher, Limits};
+use aenv_vmm_protocol::{
+    Descriptors, Incoming, Outgoing, Prepare, Reply, Request, Shape, StopReason, side_channel,
+};
+use rustix::pipe::{PipeFlags, pipe_with};
+use tokio::io::Interest;
+use tokio::net::unix::pipe;
+use tokio::time::timeout;
+
+use crate::error::Context;
+use crate::exit::printable;
+use crate::process::Process;
+use crate::reactor::{Watched, watch};
+use crate::userfaultfd::Userfaultfd;
+use crate::{Console, Dialer, Error, Exit, blocking};
+
+pub struct Vmm {
+    pub shape: Shape,
+    pub process: Process,
+    pub console: Console,
+    pub dialer: Dialer,
+    /// Absent where the host has none, and once the guest has started.
+    pub userfaultfd: Option<Userfaultfd>,
+    socket: Watched,
+    incoming: Incoming,
+    /// Requests that have been sent and not yet answered.
+    unanswered: usize,
+    has_booted: bool,
+    stopped: Option<StopReason>,
+    /// Nothing more will be read from the socket.
+    is_silent: bool,
+}
+
+/// What a wait on the control socket brought.
+enum Heard {
+    Answer(Reply, Descriptors),
+    Booted,
+    End,
+}
+
+impl Vmm {
+    /// Spawns a VMM and has it make all that does not depend on its guest.
+    pub async fn prepare(launcher: Arc<Launcher>, shape: Shape) -> Result<Self, Error> {
+        shape.validate()?;
+        let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&launcher, shape)).await?;
+        match vmm.call(&request, descriptors).await? {
+            (Reply::Prepared { ram_address, userfaultfd }, mut descriptors) => {
+                let fd: Option<OwnedFd> = userfaultfd.and_then(|fd| descriptors.take(fd).ok());
+                vmm.userfaultfd = fd.and_then(|fd| Userfaultfd::new(fd, ram_address).ok());
+                Ok(vmm)
+            }
+            _ => Err(vmm.misbehaved("it gave the wrong answer")),
+        }
+    }
+
+    fn spawn(launcher: &Launcher, shape: Shape) -> Result<(Self, Request, Descriptors), Error> {
+        const ACTION: &str = "connect a VMM";
+        let device = |path: &str| File::options().read(true).write(true).open(path);
+        let kvm = device("/dev/kvm").map_err(|source| Error::Open {
+            what: "KVM at",
+            path: "/dev/kvm".into(),
+            source,
+        })?;
+        let (socket, far_socket) = UnixStream::pair().context(ACTION)?;
+        let pipe = || pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).context(ACTION);
+        let ((output, far_output), (far_input, input)) = (pipe()?, pipe()?);
+        let limits = Limits::for_guest(shape.vcpus, shape.memory_bytes);
+        let child = launcher.spawn([far_socket.as_fd(), far_output.as_fd(), far_output.as_fd()], &limits)?;
+
+        let (dials, far_dials) = side_channel::pair().context(ACTION)?;
+        let mut descriptors = Descriptors::default();
+        let request = Request::Prepare(Prepare {
+            shape,
+            kvm: descriptors.add(kvm),
+            userfaultfd_device: device("/dev/userfaultfd").ok().map(|device| descriptors.add(device)),
+            console_input: descriptors.add(far_input),
+            dials: descriptors.add(far_dials),
+        });
+        let input = pipe::Sender::from_owned_fd_unchecked(input).context(ACTION)?;
+        let (console, collector) =
+            Console::new(input, pipe::Receiver::from_owned_fd_unchecked(output).context(ACTION)?);
+        socket.set_nonblocking(true).context(ACTION)?;
+        let vmm = Self {
+            shape,
+            process: Process::supervise(child, limits, collector).context(ACTION)?,
+            console,
+            dialer: Dialer::new(dials).context(ACTION)?,
+            userfaultfd: None,
+            socket: watch(socket).context(ACTION)?,
+            incoming: Incoming::default(),
+            unanswered: 0,
+            has_booted: false,
+            stopped: None,
+            is_silent: false,
+        };
+        Ok((vmm, request, descriptors))
+    }
+
+    /// How long an honest VMM may take over anything: time to copy all its memory on a very slow host.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(120 + self.shape.memory_bytes / (8 << 20))
+    }
+
+    /// Ends a VMM that has broken the protocol.
+    pub fn misbehaved(&mut self, how: &'static str) -> Error {
+        self.is_silent = true;
+        self.process.end(how);
+        Error::Misbehaved(how)
+    }
+
+    /// Sends a request without waiting for its answer.
+    pub async fn send(&mut self, request: &Request, descriptors: Descriptors) -> Result<(), Error> {
+        let mut outgoing = Outgoing::new(request, descriptors).context("encode a request")?;
+        self.unanswered += 1;
+        let sending = self.socket.async_io(Interest::WRITABLE, |socket| outgoing.send(socket));
+        match timeout(self.patience(), sending).await {
+            Ok(Ok(())) => Ok(()),
+            // It has gone, and `answer` will say why.
+            Ok(Err(error)) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
+                Ok(())
+            }
+            Ok(Err(error)) => {
+                self.process.end(format!("a request could not be sent to it: {error}"));
+                Err(error).context("send a request to the VMM")
+            }
+            Err(_) => Err(self.misbehaved("it does not take requests")),
+        }
+    }
+
+    /// The answer to the oldest request that has none yet.
+    pub async fn answer(&mut self) -> Result<(Reply, Descriptors), Error> {
+        loop {
+            match timeout(self.patience(), self.hear()).await {
+                Ok(Heard::Answer(Reply::Failed(why), _)) => return Err(Error::Refused(printable(&why))),
+                Ok(Heard::Answer(reply, descriptors)) => return Ok((reply, descriptors)),
+                Ok(Heard::Booted) => {}
+                Ok(Heard::End) => return Err(Error::Exited(self.exited().await)),
+                Err(_) => return Err(self.misbehaved("it does not answer")),
+            }
+        }
+    }
+
+    /// Like [`Self::answer`], for a request whose answer says nothing.
+    pub async fn done(&mut self) -> Result<(), Error> {
+        match self.answer().await? {
+            (Reply::Done, _) => Ok(()),
+            _ => Err(self.misbehaved("it gave the wrong answer")),
+        }
+    }
+
+    /// One request and its answer.
+    pub async fn call(
+        &mut self,
+        request: &Request,
+        descriptors: Descriptors,
+    ) -> Result<(Reply, Descriptors), Error> {
+        if self.unanswered > 0 && !self.is_silent {
+            // Nobody knows what came of that request, so the machine's books cannot be trusted.
+            return Err(self.misbehaved("an earlier request to it was abandoned"));
+        }
+        self.send(request, descriptors).await?;
+        self.answer().await
+    }
+
+    /// Cancel-safe.
+    async fn hear(&mut self) -> Heard {
+        if self.is_silent {
+            return Heard::End;
+        }
+        match self.socket.async_io(Interest::READABLE, |socket| self.incoming.receive(socket)).await {
+            Ok((Reply::GuestBooted, _)) if !self.has_booted => {
+                self.has_booted = true;
+                return Heard::Booted;
+            }
+            Ok((Reply::Stopped(reason), _)) => self.stopped = Some(reason),
+            Ok((reply, descriptors)) if self.unanswered > 0 => {
+                self.unanswered -= 1;
+                return Heard::Answer(reply, descriptors);
+            }
+            Ok(_) => self.process.end("it spoke out of turn"),
+            Err(error) if error.kind() == ErrorKind::InvalidData => self.process.end(error),
+            Err(_) => {}
+        }
+        self.is_silent = true;
+        Heard::End
+    }
+
+    /// Waits for the guest's sign that it has booted.
+    pub async fn booted(&mut self) -> Result<(), Error> {
+        while !self.has_booted {
+            if let Heard::End = self.hear().await {
+                return Err(Error::Exited(self.exited().await));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the VMM has gone. Cancel-safe.
+    pub async fn exited(&mut self) -> Exit {
+        while !matches!(self.hear().await, Heard::End) {}
+        // It may still be waiting for a writer, whose copy children need.
+        if timeout(self.patience(), self.process.gone()).await.is_err() {
+            self.process.end("it lingered after its guest had stopped");
+        }
+        let remains = self.process.gone().await;
+        Exit::new(self.stopped.clone(), remains.why_ended, remains.status, &self.console.tail())
+    }
+}

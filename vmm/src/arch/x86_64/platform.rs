@@ -1,0 +1,199 @@
+//! The KVM machine around the vCPUs: memory slots, interrupt controllers, the clock and the CPU model.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MAX_CPUID_ENTRIES,
+    KVM_MEM_LOG_DIRTY_PAGES, kvm_clock_data, kvm_cpuid_entry2, kvm_irqchip, kvm_userspace_memory_region,
+    kvm_xsave,
+};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+
+use super::msr::{self, Msr};
+use super::{VcpuState, boot, cpuid, layout};
+use crate::error::{Context, Error};
+use crate::memory::Ram;
+
+/// How a host runs guests. A guest kernel is built for one or the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum HostKind {
+    Kvm,
+    Pvm,
+}
+
+impl HostKind {
+    fn detect(listed_msrs: &[u32]) -> Self {
+        use std::arch::x86_64::__cpuid;
+        let has_vmx_or_svm = __cpuid(1).ecx & 1 << 5 != 0 || __cpuid(0x8000_0001).ecx & 1 << 2 != 0;
+        let is_pvm = !has_vmx_or_svm || listed_msrs.iter().any(|index| msr::PVM.contains(index));
+        if is_pvm { Self::Pvm } else { Self::Kvm }
+    }
+}
+
+impl fmt::Display for HostKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kvm => "hardware KVM",
+            Self::Pvm => "PVM",
+        })
+    }
+}
+
+/// The CPU that a guest was booted on. It stays the same through every restore.
+#[derive(Clone, Serialize, Deserialize)]
+struct CpuModel {
+    host: HostKind,
+    cpuid: Vec<kvm_cpuid_entry2>,
+    tsc_khz: u32,
+}
+
+impl CpuModel {
+    fn check_against(&self, here: &Self) -> Result<(), Error> {
+        if self.host != here.host {
+            let cause = format!("it was taken on a {} host, and this is a {} host", self.host, here.host);
+            return Err(Error::IncompatibleHost(cause));
+        }
+        cpuid::check(&self.cpuid, &here.cpuid)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PlatformState {
+    cpu: CpuModel,
+    clock_ns: u64,
+    interrupt_controllers: Vec<kvm_irqchip>,
+}
+
+pub struct Platform {
+    vm: Arc<VmFd>,
+    vcpus: u8,
+    host_cpu: CpuModel,
+    guest_cpu: CpuModel,
+    /// The MSRs of a vCPU that has never run. A restore writes only those that differ.
+    fresh_msrs: Vec<Msr>,
+    msr_indexes: Vec<u32>,
+}
+
+impl Platform {
+    pub fn new(kvm: OwnedFd, ram: &Ram, vcpus: u8) -> Result<(Self, Vec<VcpuFd>), Error> {
+        // SAFETY: ownership of the descriptor moves into `Kvm`.
+        let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
+        let vm = Arc::new(kvm.create_vm().context("create a KVM machine")?);
+        if vm.check_extension_int(Cap::Xsave2) > size_of::<kvm_xsave>() as i32 {
+            return Err(Error::UnusableKvm("its extended register state exceeds 4 KiB"));
+        }
+        // Before the interrupt controllers: after them, each slot waits milliseconds for a grace period.
+        for (slot, region) in (0..).zip(ram.guest().iter()) {
+            let slot = kvm_userspace_memory_region {
+                slot,
+                flags: KVM_MEM_LOG_DIRTY_PAGES,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the regions do not overlap, and `Ram` never unmaps them.
+            unsafe { vm.set_user_memory_region(slot) }.context("give KVM the guest's memory")?;
+        }
+        vm.set_tss_address(layout::KVM_TSS).context("set up the KVM machine")?;
+        vm.create_irq_chip().context("create the interrupt controllers")?;
+
+        let offered =
+            cpuid::offered(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?);
+        let mut fds = Vec::new();
+        for id in 0..vcpus {
+            let vcpu = vm.create_vcpu(id.into()).context("create a vCPU")?;
+            vcpu.set_cpuid2(&cpuid::for_vcpu(&offered, id, vcpus)?).context("set a vCPU's CPUID")?;
+            fds.push(vcpu);
+        }
+        let listed = msr::to_save(&kvm)?;
+        let fresh_msrs = msr::read(&fds[0], &listed)?;
+        let msr_indexes = fresh_msrs.iter().map(|(index, _)| *index).collect();
+        let tsc_khz = fds[0].get_tsc_khz().context("read the TSC frequency")?;
+        let host_cpu = CpuModel { host: HostKind::detect(&listed), cpuid: offered, tsc_khz };
+        Ok((Self { vm, vcpus, guest_cpu: host_cpu.clone(), host_cpu, fresh_msrs, msr_indexes }, fds))
+    }
+
+    pub fn vm(&self) -> &Arc<VmFd> {
+        &self.vm
+    }
+
+    /// Does what firmware would.
+    pub fn boot_vcpu(&self, index: u8, vcpu: &VcpuFd, entry: u64) -> Result<(), Error> {
+        const FAST_STRINGS: u64 = 1;
+        const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
+        let misc = self.fresh_msrs.iter().find(|msr| msr.0 == msr::MISC_ENABLE).map_or(0, |msr| msr.1);
+        msr::write(
+            vcpu,
+            &[(msr::MISC_ENABLE, misc | FAST_STRINGS), (msr::MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)],
+        )?;
+        if index == 0 { boot::enter_kernel(vcpu, entry) } else { Ok(()) }
+    }
+
+    pub fn save_vcpu(&self, vcpu: &VcpuFd) -> Result<VcpuState, Error> {
+        VcpuState::save(vcpu, &self.msr_indexes)
+    }
+
+    pub fn save(&self) -> Result<PlatformState, Error> {
+        let mut interrupt_controllers = Vec::new();
+        for chip_id in [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC] {
+            let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+            self.vm.get_irqchip(&mut chip).context("read an interrupt controller")?;
+            interrupt_controllers.push(chip);
+        }
+        let clock_ns = self.vm.get_clock().context("read the guest's clock")?.clock;
+        Ok(PlatformState { cpu: self.guest_cpu.clone(), clock_ns, interrupt_controllers })
+    }
+
+    /// Takes on a snapshot's CPU, if this host can provide it. Comes before [`Self::restore_vcpu`].
+    pub fn adopt(&mut self, state: &PlatformState) -> Result<(), Error> {
+        state.cpu.check_against(&self.host_cpu)?;
+        self.guest_cpu = state.cpu.clone();
+        Ok(())
+    }
+
+    pub fn restore_vcpu(&self, index: u8, vcpu: &VcpuFd, all: &[VcpuState]) -> Result<(), Error> {
+        if self.guest_cpu.cpuid != self.host_cpu.cpuid {
+            let cpuid = cpuid::for_vcpu(&self.guest_cpu.cpuid, index, self.vcpus)?;
+            vcpu.set_cpuid2(&cpuid).context("set a vCPU's CPUID")?;
+        }
+        let (wanted, here) = (self.guest_cpu.tsc_khz, self.host_cpu.tsc_khz);
+        // Calibration differs a little from boot to boot; KVM itself ignores 250 parts in a million.
+        if wanted.abs_diff(here) > here / 4000 {
+            vcpu.set_tsc_khz(wanted).map_err(|_| {
+                Error::IncompatibleHost(format!(
+                    "its time-stamp counter ran at {wanted} kHz, and this one at {here}"
+                ))
+            })?;
+        }
+        let tsc = all.iter().map(VcpuState::tsc).max().unwrap_or(0);
+        all[usize::from(index)].restore(vcpu, &self.fresh_msrs, tsc)
+    }
+
+    /// Comes after the vCPUs. The guest's monotonic clock goes on from where it stood.
+    pub fn restore(&self, state: &PlatformState) -> Result<(), Error> {
+        for chip in &state.interrupt_controllers {
+            self.vm.set_irqchip(chip).context("load an interrupt controller")?;
+        }
+        let clock = kvm_clock_data { clock: state.clock_ns, ..Default::default() };
+        self.vm.set_clock(&clock).context("set the guest's clock")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_from_the_other_kind_of_host_is_refused_by_name() {
+        let on = |host| CpuModel { host, cpuid: Vec::new(), tsc_khz: 1 };
+        on(HostKind::Pvm).check_against(&on(HostKind::Pvm)).unwrap();
+        let error = on(HostKind::Pvm).check_against(&on(HostKind::Kvm)).unwrap_err().to_string();
+        assert!(error.contains("taken on a PVM host, and this is a hardware KVM host"), "{error}");
+    }
+}

@@ -1,0 +1,109 @@
+//! A capture: freeze the guest, put what changed into new layers, and let it run on.
+//!
+//! No change is ever forgotten. Changed pages leave the books only when the next request says that
+//! the server kept the layer that holds them. A disk's sealed upper stays in its stack whatever
+//! happens to the rest of the capture.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use aenv_seccomp::{Filter, Role};
+use aenv_vmm_protocol::{Capture, Captured, Descriptors, Frozen, PAGE, PageRun, side_channel};
+
+use crate::devices::UpperFiles;
+use crate::error::{Context, Error};
+use crate::memory::{Changes, LayerCopy, Writer};
+use crate::vm::Vm;
+
+/// Up to here, copying while the guest stands still is quicker than forking a writer.
+const LARGEST_FROZEN_COPY_BYTES: u64 = 2 << 20;
+/// Beyond this many runs, mapping them one by one costs each child more than waiting for the layer.
+const MOST_EARLY_RUNS: usize = 4096;
+
+pub struct Capturer {
+    /// What has changed and is in no layer.
+    uncaptured: Changes,
+    /// What went into the last layer, which the server may not have kept.
+    unconfirmed: Changes,
+    writer: Option<Writer>,
+    writer_filter: Filter,
+}
+
+impl Capturer {
+    pub fn new() -> Result<Self, Error> {
+        let (uncaptured, unconfirmed) = Default::default();
+        Ok(Self { uncaptured, unconfirmed, writer: None, writer_filter: Filter::new(Role::Writer)? })
+    }
+
+    pub fn wait_for_writer(&mut self) {
+        if let Some(writer) = self.writer.take() {
+            writer.wait();
+        }
+    }
+
+    pub fn written_so_far(&mut self, vm: &Vm) -> Result<Vec<PageRun>, Error> {
+        self.uncaptured.collect(&vm.ram, vm.platform.vm())?;
+        Ok(self.uncaptured.index().written)
+    }
+
+    pub fn capture(
+        &mut self,
+        vm: &mut Vm,
+        request: Capture,
+        fds: &mut Descriptors,
+    ) -> Result<Captured, Error> {
+        let mut memory = None;
+        if let Some(target) = request.memory {
+            let unconfirmed = std::mem::take(&mut self.unconfirmed);
+            if !target.previous_kept {
+                self.uncaptured.absorb(&unconfirmed);
+            }
+            let in_background = request.resume && target.may_copy_in_background;
+            memory = Some((fds.take(target.layer)?, fds.take(target.channel)?, in_background));
+        }
+        let uppers = request.next_uppers.iter().map(|upper| UpperFiles::take(upper, fds));
+        let uppers = uppers.collect::<Result<Vec<_>, _>>()?;
+        self.wait_for_writer();
+
+        vm.freeze();
+        let mut sealed = Vec::new();
+        let frozen =
+            vm.devices().and_then(|devices| devices.seal_drives(uppers, &mut sealed)).and_then(|()| {
+                match memory {
+                    Some((layer, channel, in_background)) => self.copy_out(vm, layer, channel, in_background),
+                    None => Ok(Frozen::default()),
+                }
+            });
+        if request.resume || frozen.is_err() {
+            vm.thaw();
+        }
+        Ok(Captured { sealed, frozen: frozen.map_err(|error| error.to_string()) })
+    }
+
+    fn copy_out(
+        &mut self,
+        vm: &Vm,
+        layer: File,
+        channel: OwnedFd,
+        in_background: bool,
+    ) -> Result<Frozen, Error> {
+        let state = vm.save()?.encode()?;
+        self.uncaptured.collect(&vm.ram, vm.platform.vm())?;
+        let index = self.uncaptured.index();
+        let mut copy = LayerCopy::new(&vm.ram, &index, layer).context("start the memory layer")?;
+        if in_background && copy.pages() * PAGE > LARGEST_FROZEN_COPY_BYTES {
+            // A host that refuses the fork, for want of memory or tasks, gets a frozen copy.
+            self.writer = Writer::fork(&vm.ram, &mut copy, &channel, &self.writer_filter).ok();
+        }
+        if self.writer.is_none() {
+            copy.run(|_| Ok(())).context("write the memory layer")?;
+            drop(copy);
+            side_channel::report_copy(&channel, &Ok(())).context("report the memory layer")?;
+        } else {
+            drop(copy);
+        }
+        self.unconfirmed = std::mem::take(&mut self.uncaptured);
+        let is_mappable = self.writer.is_some() && index.written.len() + index.freed.len() <= MOST_EARLY_RUNS;
+        Ok(Frozen { state, early_index: is_mappable.then_some(index) })
+    }
+}

@@ -1,0 +1,115 @@
+//! The control thread: answers the server's requests, one at a time.
+//!
+//! The VMM ends when its guest stops or the server goes away, but never before a writer that is
+//! still copying memory: as PID 1 of its namespace it would take the writer with it.
+
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use aenv_vmm_protocol::{Descriptors, Incoming, Outgoing, Reply, Request};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::capture::Capturer;
+use crate::error::{Context, Error};
+use crate::notice::Notices;
+use crate::vm::Vm;
+
+/// Runs a VMM for whoever is at the other end of `socket`. The calling thread stays confined, and
+/// the guest's threads stay alive, so the process must end afterwards, by [`crate::exit_now`].
+pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
+    let mut control = Control { socket, incoming: Incoming::default() };
+    let Some((request, mut descriptors)) = control.receive()? else { return Ok(()) };
+    let Request::Prepare(prepare) = request else { return Err(Error::BadRequest("Prepare comes first")) };
+    let notices = Notices::new()?;
+    let prepared = Capturer::new().and_then(|c| Ok((c, Vm::prepare(prepare, &mut descriptors, &notices)?)));
+    let (mut capturer, (mut vm, userfaultfd)) = match prepared {
+        Ok(prepared) => prepared,
+        Err(error) => return control.send(&Reply::Failed(error.to_string()), Descriptors::default()),
+    };
+    let mut outgoing = Descriptors::default();
+    let userfaultfd = userfaultfd.map(|fd| outgoing.add(fd));
+    control.send(&Reply::Prepared { ram_address: vm.ram.address() as u64, userfaultfd }, outgoing)?;
+
+    let outcome = control.run(&mut vm, &mut capturer, &notices);
+    vm.freeze();
+    capturer.wait_for_writer();
+    // The other threads still refer to the machine.
+    std::mem::forget(vm);
+    outcome
+}
+
+struct Control<'a> {
+    socket: BorrowedFd<'a>,
+    incoming: Incoming,
+}
+
+impl Control<'_> {
+    fn run(&mut self, vm: &mut Vm, capturer: &mut Capturer, notices: &Notices) -> Result<(), Error> {
+        loop {
+            let mut sources =
+                [self.socket, notices.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            // Prefetching is done in steps, whenever nothing else asks for this thread.
+            let timeout = vm.prefetch.is_pending().then(rustix::event::Timespec::default);
+            rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref()))
+                .context("wait for requests")?;
+            let [has_request, has_notices] = sources.map(|source| !source.revents().is_empty());
+            if has_notices {
+                for notice in notices.take() {
+                    self.send(&notice, Descriptors::default())?;
+                    if matches!(notice, Reply::Stopped(_)) {
+                        return Ok(());
+                    }
+                }
+            } else if has_request {
+                let Some((request, descriptors)) = self.receive()? else { return Ok(()) };
+                let reply = answer(vm, capturer, request, descriptors);
+                self.send(
+                    &reply.unwrap_or_else(|error| Reply::Failed(error.to_string())),
+                    Descriptors::default(),
+                )?;
+            } else {
+                vm.prefetch.step(&vm.ram);
+            }
+        }
+    }
+
+    fn receive(&mut self) -> Result<Option<(Request, Descriptors)>, Error> {
+        match self.incoming.receive(self.socket) {
+            Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
+                Ok(None)
+            }
+            received => received.map(Some).context("read the control socket"),
+        }
+    }
+
+    fn send(&self, reply: &Reply, descriptors: Descriptors) -> Result<(), Error> {
+        Outgoing::new(reply, descriptors)?.send(self.socket).context("write to the control socket")
+    }
+}
+
+/// Takes the descriptors by value: any that the request did not use are closed before the reply.
+fn answer(
+    vm: &mut Vm,
+    capturer: &mut Capturer,
+    request: Request,
+    mut fds: Descriptors,
+) -> Result<Reply, Error> {
+    let is_start = matches!(request, Request::Boot(_) | Request::MapMemory { .. } | Request::Restore { .. });
+    if is_start == vm.has_started() {
+        return Err(Error::BadRequest("it does not fit the guest's stage of life"));
+    }
+    match request {
+        Request::Prepare(_) => return Err(Error::BadRequest("the VMM is already prepared")),
+        Request::Boot(boot) => vm.boot(boot, &mut fds)?,
+        Request::MapMemory { sources, mappings } => vm.map_memory(&fds.take_all(&sources)?, &mappings)?,
+        Request::Restore { state, backends } => vm.restore(&state, backends, &mut fds)?,
+        Request::Capture(capture) => return Ok(Reply::Captured(capturer.capture(vm, capture, &mut fds)?)),
+        Request::Resume => vm.thaw(),
+        Request::ReplaceLowers { drive, lowers } => {
+            vm.replace_lowers(drive.into(), &fds.take_all(&lowers)?)?
+        }
+        Request::Prefetch { read, write } => vm.prefetch.plan(read, write),
+        Request::Written => return Ok(Reply::Written(capturer.written_so_far(vm)?)),
+    }
+    Ok(Reply::Done)
+}

@@ -1,0 +1,180 @@
+//! The guest's devices, and the routing of its register accesses to them.
+//!
+//! Each kind of virtio device has a fixed slot, so its address and interrupt line are the same in
+//! every guest. Everything that a guest writes is untrusted.
+
+mod generation;
+mod interrupt;
+mod rate;
+mod serial;
+mod thread;
+mod virtio;
+mod wiring;
+
+use std::fs::File;
+use std::sync::{Arc, Mutex};
+
+use aenv_vmm_protocol::{Backends, Descriptors, StopReason};
+use serde::{Deserialize, Serialize};
+
+use self::generation::Generation;
+use self::serial::{Serial, SerialState};
+pub use self::thread::DeviceThread;
+use self::virtio::balloon::Balloon;
+use self::virtio::block::Block;
+pub use self::virtio::block::UpperFiles;
+use self::virtio::net::Net;
+use self::virtio::rng::Rng;
+use self::virtio::vsock::{Vsock, VsockState};
+use self::virtio::{Device, Mmio, TransportState};
+pub use self::wiring::Wiring;
+use crate::arch::layout;
+use crate::error::{Context, Error};
+use crate::memory::Ram;
+use crate::process::lock;
+
+const RNG_SLOT: u8 = 0;
+const VSOCK_SLOT: u8 = 1;
+const NET_SLOT: u8 = 2;
+const BALLOON_SLOT: u8 = 3;
+const FIRST_DRIVE_SLOT: u8 = 4;
+
+#[derive(Serialize, Deserialize)]
+pub struct DevicesState {
+    serial: SerialState,
+    vsock: VsockState,
+    /// By slot; absent where the guest has no device.
+    transports: Vec<Option<TransportState>>,
+}
+
+pub struct Devices {
+    pub generation: Generation,
+    serial: Arc<Mutex<Serial>>,
+    vsock: Arc<Mmio<Vsock>>,
+    drives: Vec<Arc<Mmio<Block>>>,
+    /// Every virtio device, by slot.
+    virtio: Vec<Option<Arc<Mmio<dyn Device>>>>,
+}
+
+impl Devices {
+    /// Makes the devices of a new guest, or of a restored one from their `saved` state.
+    pub fn new(
+        wiring: Wiring,
+        ram: &Ram,
+        backends: Backends,
+        descriptors: &mut Descriptors,
+        saved: Option<&DevicesState>,
+    ) -> Result<Self, Error> {
+        let Wiring { lines, mut slots, console_input, vsock, net_timer, drives } = wiring;
+        if backends.drives.len() != drives.len() {
+            return Err(Error::BadRequest(
+                "it brings another number of drives than the VMM was prepared for",
+            ));
+        }
+        if let Some(saved) = saved {
+            slots.restore_from(&saved.transports)?;
+        }
+        let vsock = slots.plug(VSOCK_SLOT, ram, Vsock::new(vsock, saved.map(|saved| &saved.vsock)))?;
+        slots.plug(RNG_SLOT, ram, Rng)?;
+        slots.plug(BALLOON_SLOT, ram, Balloon::new(ram.clone()))?;
+        let tap: Option<File> = backends.tap.map(|fd| descriptors.take(fd)).transpose()?;
+        if saved.map_or(tap.is_some(), |_| slots.was_saved(NET_SLOT)) {
+            let net = Net::new(tap, net_timer, backends.limits).context("set up the tap device")?;
+            slots.plug(NET_SLOT, ram, net)?;
+        }
+        let mut blocks = Vec::new();
+        for ((slot, drive), ahead) in (FIRST_DRIVE_SLOT..).zip(backends.drives).zip(drives) {
+            let lowers: Vec<File> = descriptors.take_all(&drive.lowers)?;
+            let upper = UpperFiles::take(&drive.upper, descriptors)?;
+            blocks.push(slots.plug(slot, ram, Block::new(ahead, &lowers, upper, backends.limits)?)?);
+        }
+        let serial =
+            Serial::new(lines.get(layout::SERIAL_IRQ), console_input, saved.map(|saved| &saved.serial))?;
+        Ok(Self {
+            generation: Generation::new(lines.get(layout::GENERATION_IRQ)),
+            serial: Arc::new(Mutex::new(serial)),
+            vsock,
+            drives: blocks,
+            virtio: slots.into_devices(),
+        })
+    }
+
+    /// The slots that hold a device.
+    pub fn slots(&self) -> Vec<u8> {
+        (0..).zip(&self.virtio).filter_map(|(slot, device)| device.as_ref().map(|_| slot)).collect()
+    }
+
+    /// The state of a frozen guest's devices.
+    pub fn save(&self) -> DevicesState {
+        DevicesState {
+            serial: lock(&self.serial).save(),
+            vsock: self.vsock.with_device(|vsock| vsock.save()),
+            transports: self
+                .virtio
+                .iter()
+                .map(|device| device.as_ref().map(|device| device.save()))
+                .collect(),
+        }
+    }
+
+    /// Seals each frozen drive's upper that holds anything, and notes in `sealed` which it did.
+    pub fn seal_drives(&self, next_uppers: Vec<UpperFiles>, sealed: &mut Vec<bool>) -> Result<(), Error> {
+        if next_uppers.len() != self.drives.len() {
+            return Err(Error::BadRequest("a capture needs one new upper for each drive"));
+        }
+        for (drive, next) in self.drives.iter().zip(next_uppers) {
+            sealed.push(drive.with_device(|block| block.seal(next))?);
+        }
+        Ok(())
+    }
+
+    /// The device thread must be parked.
+    pub fn replace_lowers(&self, drive: usize, lowers: &[File]) -> Result<(), Error> {
+        let drive = self.drives.get(drive).ok_or(Error::BadRequest("there is no such drive"))?;
+        drive.with_device(|block| block.replace_lowers(lowers))
+    }
+
+    fn serial_register(port: u16) -> Option<u8> {
+        port.checked_sub(layout::SERIAL_PORT).filter(|register| *register < 8).map(|register| register as u8)
+    }
+
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        match (Self::serial_register(port), data) {
+            (Some(register), [byte]) => *byte = lock(&self.serial).read(register),
+            (_, data) if port == layout::SLEEP_PORT || port == layout::RESET_PORT => data.fill(0),
+            (_, data) => data.fill(0xFF),
+        }
+    }
+
+    /// Returns a reason if the write stops the machine.
+    pub fn write_port(&self, port: u16, data: &[u8]) -> Option<StopReason> {
+        match (port, data) {
+            (layout::RESET_PORT, [layout::RESET_VALUE]) => return Some(StopReason::Reset),
+            (layout::SLEEP_PORT, [value]) if value & layout::SLEEP_ENABLE != 0 => {
+                return Some(StopReason::PowerOff);
+            }
+            (_, [value]) => lock(&self.serial).write(Self::serial_register(port)?, *value),
+            _ => {}
+        }
+        None
+    }
+
+    fn virtio_at(&self, address: u64) -> Option<(&Mmio<dyn Device>, u32)> {
+        let offset = address.checked_sub(layout::VIRTIO_BASE)?;
+        let device = self.virtio.get(usize::try_from(offset / layout::VIRTIO_STRIDE).ok()?)?.as_ref()?;
+        Some((device, (offset % layout::VIRTIO_STRIDE) as u32))
+    }
+
+    pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        match self.virtio_at(address) {
+            Some((device, register)) => device.read(register, data),
+            None => data.fill(0xFF),
+        }
+    }
+
+    pub fn write_mmio(&self, address: u64, data: &[u8]) {
+        if let Some((device, register)) = self.virtio_at(address) {
+            device.write(register, data);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! virtio-blk on a stack of layers.
+//!
+//! Blocks are 4 KiB, so the upper's index and direct I/O both work in whole pages. There is no write
+//! cache to flush: a completed write is in the upper, and only a capture makes an upper outlive its VMM.
+
+mod disk;
+mod ring;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Instant;
+
+use aenv_vmm_protocol::{IoLimits, PAGE};
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
+use self::disk::Disk;
+pub use self::disk::UpperFiles;
+use self::ring::Ring;
+use super::{Buffers, Chain, Device, Fault, Queue, feature_mask};
+use crate::devices::rate::{Bucket, Timer};
+use crate::error::Error;
+use crate::memory::GuestMemory;
+
+const QUEUE_SIZE: u16 = 256;
+const SECTOR: u64 = 512;
+const MOST_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
+const LARGEST_SEGMENT: u32 = 128 << 10;
+const LARGEST_DISCARD_SECTORS: u32 = 1 << 22;
+
+/// What a drive needs that a confined VMM could not make.
+pub struct DriveWiring {
+    ring: Ring,
+    timer: Timer,
+}
+
+impl DriveWiring {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { ring: Ring::new()?, timer: Timer::new()? })
+    }
+}
+
+/// A request whose I/O is in flight.
+struct Request {
+    head: u16,
+    status: Buffers,
+    bytes_read: usize,
+}
+
+pub struct Block {
+    disk: Disk<Request>,
+    bytes: Bucket,
+    requests: Bucket,
+    timer: Timer,
+}
+
+impl Block {
+    pub fn new(
+        wiring: DriveWiring,
+        lowers: &[File],
+        upper: UpperFiles,
+        limits: IoLimits,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            disk: Disk::new(wiring.ring, lowers, upper, limits.upper_bytes)?,
+            bytes: Bucket::new(limits.disk_bytes_per_second),
+            requests: Bucket::new(limits.disk_requests_per_second),
+            timer: wiring.timer,
+        })
+    }
+
+    /// Seals the upper of a drained device and goes on with `next`, unless the upper is empty.
+    pub fn seal(&mut self, next: UpperFiles) -> Result<bool, Error> {
+        self.disk.seal(next)
+    }
+
+    /// Swaps the sealed layers of a drained device.
+    pub fn replace_lowers(&mut self, lowers: &[File]) -> Result<(), Error> {
+        self.disk.replace_lowers(lowers)
+    }
+
+    fn begin(&mut self, mut chain: Chain, memory: &GuestMemory) -> Result<(), Fault> {
+        let mut header = [0; 16];
+        chain.readable.read(memory, &mut header)?;
+        let kind = u32::from_le_bytes(header.as_chunks().0[0]);
+        let sector = u64::from_le_bytes(header.as_chunks().0[1]);
+        let incoming = chain.writable.take(chain.writable.len().saturating_sub(1))?;
+        let mut outgoing = chain.readable;
+        self.requests.spend(1, Instant::now);
+        self.bytes.spend((incoming.len() + outgoing.len()) as u64, Instant::now);
+
+        let bytes_read = if kind == VIRTIO_BLK_T_IN { incoming.len() } else { 0 };
+        let ticket = self.disk.open(Request { head: chain.head, status: chain.writable, bytes_read });
+        let outcome = match kind {
+            VIRTIO_BLK_T_IN => {
+                self.transfer(sector, &incoming).and_then(|at| self.disk.read(ticket, at, incoming, memory))
+            }
+            VIRTIO_BLK_T_OUT => {
+                self.transfer(sector, &outgoing).and_then(|at| self.disk.write(ticket, at, outgoing, memory))
+            }
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => self.zero(&mut outgoing, memory),
+            VIRTIO_BLK_T_FLUSH => Ok(()),
+            _ => {
+                self.disk.close(ticket, VIRTIO_BLK_S_UNSUPP as u8);
+                return Ok(());
+            }
+        };
+        self.disk.close(ticket, if outcome.is_ok() { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR } as u8);
+        Ok(())
+    }
+
+    /// The byte offset of a request, if it is whole blocks inside the disk.
+    fn locate(&self, sector: u64, len: u64) -> Result<u64, Fault> {
+        let is_inside = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= self.disk.size());
+        let offset =
+            sector.checked_mul(SECTOR).filter(is_inside).filter(|offset| (offset | len).is_multiple_of(PAGE));
+        offset.ok_or(Fault::Driver("a request is not whole blocks of the disk"))
+    }
+
+    fn transfer(&self, sector: u64, data: &Buffers) -> Result<u64, Fault> {
+        if data.len() > (MOST_SEGMENTS * LARGEST_SEGMENT) as usize {
+            return Err(Fault::Driver("a request is too large"));
+        }
+        self.locate(sector, data.len() as u64)
+    }
+
+    fn zero(&mut self, ranges: &mut Buffers, memory: &GuestMemory) -> Result<(), Fault> {
+        let mut range = [0; 16];
+        ranges.read(memory, &mut range)?;
+        if ranges.len() > 0 {
+            return Err(Fault::Driver("a request has more than one range"));
+        }
+        let len = u64::from(u32::from_le_bytes(range.as_chunks().0[2])) * SECTOR;
+        self.disk.zero(self.locate(u64::from_le_bytes(range.as_chunks().0[0]), len)?, len);
+        Ok(())
+    }
+
+    /// Answers every finished request, even if answering one of them fails.
+    fn answer_finished(&mut self, queue: &mut Queue) -> Result<(), Fault> {
+        let mut outcome = Ok(());
+        for (mut request, status) in self.disk.take_finished() {
+            let written = request.status.write(queue.memory(), &[status]);
+            outcome =
+                outcome.and(written.and_then(|()| queue.complete(request.head, request.bytes_read + 1)));
+        }
+        outcome
+    }
+}
+
+impl Device for Block {
+    fn kind(&self) -> u32 {
+        VIRTIO_ID_BLOCK
+    }
+
+    fn features(&self) -> u64 {
+        let geometry = [VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE];
+        feature_mask(&geometry) | feature_mask(&[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES])
+    }
+
+    fn queue_sizes(&self) -> &'static [u16] {
+        &[QUEUE_SIZE]
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let limits = [LARGEST_SEGMENT, MOST_SEGMENTS, 0, PAGE as u32, 0, 0, 0];
+        let discard = [LARGEST_DISCARD_SECTORS, 1, (PAGE / SECTOR) as u32];
+        let write_zeroes = [LARGEST_DISCARD_SECTORS, 1, 1];
+        let words = limits.into_iter().chain(discard).chain(write_zeroes).flat_map(u32::to_le_bytes);
+        (self.disk.size() / SECTOR).to_le_bytes().into_iter().chain(words).collect()
+    }
+
+    fn wake_sources(&self) -> Vec<RawFd> {
+        vec![self.disk.completions_fd(), self.timer.as_raw_fd()]
+    }
+
+    fn serve(&mut self, queues: &mut [Queue], _: u64) -> Result<(), Fault> {
+        let queue = &mut queues[0];
+        self.disk.advance(false)?;
+        self.answer_finished(queue)?;
+        // An honest driver cannot have more than a queue's worth in flight.
+        while self.disk.open_requests() <= QUEUE_SIZE.into() {
+            let debt = self.bytes.debt(Instant::now).max(self.requests.debt(Instant::now));
+            self.timer.wake_after(debt)?;
+            let Some(chain) = (if debt.is_zero() { queue.pop()? } else { None }) else { break };
+            self.begin(chain, queue.memory())?;
+        }
+        self.disk.advance(false)?;
+        self.answer_finished(queue)
+    }
+
+    fn drain(&mut self, queues: &mut [Queue]) -> Result<(), Fault> {
+        self.disk.advance(true)?;
+        self.answer_finished(&mut queues[0])
+    }
+
+    fn reset(&mut self) {}
+}

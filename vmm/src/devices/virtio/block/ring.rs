@@ -1,0 +1,141 @@
+//! A drive's io_uring.
+//!
+//! io_uring bypasses seccomp, so the ring is made disabled and is restricted for good before it is
+//! enabled: vectored reads and writes, on its registered files alone.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+
+use aenv_vmm_protocol::MAX_LOWERS;
+use io_uring::register::Restriction;
+use io_uring::squeue::{Entry, Flags};
+use io_uring::{IoUring, opcode, types};
+
+const ENTRIES: u32 = 128;
+const IORING_REGISTER_FILES_UPDATE: u8 = 6;
+/// Threads that the kernel may start for I/O that would block.
+const MOST_WORKERS: u32 = 4;
+
+/// One read or write. Its segments lie in guest memory, which stays mapped for ever.
+pub struct Operation {
+    pub is_write: bool,
+    /// A place in the table of files.
+    pub file: u32,
+    pub offset: u64,
+    pub segments: Vec<libc::iovec>,
+    /// Comes back with the result.
+    pub tag: u64,
+}
+
+// SAFETY: the segments point into guest memory, which belongs to no thread.
+unsafe impl Send for Operation {}
+
+pub struct Ring {
+    ring: IoUring,
+    /// Operations for which the ring has had no room.
+    waiting: VecDeque<Operation>,
+    /// Operations whose segment lists the kernel has yet to copy.
+    queued: Vec<Operation>,
+    in_flight: usize,
+}
+
+impl Ring {
+    pub fn new() -> io::Result<Self> {
+        let ring = IoUring::builder().setup_r_disabled().dontfork().build(ENTRIES)?;
+        let submitter = ring.submitter();
+        submitter.register_files_sparse(MAX_LOWERS as u32 + 1)?;
+        submitter.register_iowq_max_workers(&mut [MOST_WORKERS; 2])?;
+        submitter.register_restrictions(&mut [
+            Restriction::sqe_op(opcode::Readv::CODE),
+            Restriction::sqe_op(opcode::Writev::CODE),
+            Restriction::sqe_flags_required(Flags::FIXED_FILE.bits()),
+            Restriction::register_op(IORING_REGISTER_FILES_UPDATE),
+        ])?;
+        submitter.register_enable_rings()?;
+        Ok(Self { ring, waiting: VecDeque::new(), queued: Vec::new(), in_flight: 0 })
+    }
+
+    /// Fills the table of files from `first` on; -1 empties a place. The ring keeps the files open.
+    pub fn set_files(&self, first: usize, files: &[RawFd]) -> io::Result<()> {
+        let updated = self.ring.submitter().register_files_update(first as u32, files)?;
+        if updated == files.len() { Ok(()) } else { Err(io::Error::other("io_uring took only some files")) }
+    }
+
+    pub fn push(&mut self, operation: Operation) {
+        self.waiting.push_back(operation);
+    }
+
+    /// Submits what it can and reports each result, with its tag. With `to_the_end`, waits for all.
+    pub fn advance(&mut self, to_the_end: bool, mut report: impl FnMut(u64, i32)) -> io::Result<()> {
+        loop {
+            for completion in self.ring.completion() {
+                self.in_flight -= 1;
+                report(completion.user_data(), completion.result());
+            }
+            while self.in_flight < ENTRIES as usize
+                && let Some(operation) = self.waiting.pop_front()
+            {
+                // SAFETY: the segment list lives in `queued` until the kernel has copied it, and what it
+                // points to is guest memory. The queue has room, since it holds only operations in flight.
+                unsafe { self.ring.submission().push(&entry(&operation)) }.map_err(io::Error::other)?;
+                self.queued.push(operation);
+                self.in_flight += 1;
+            }
+            let must_wait = to_the_end && self.in_flight > 0;
+            if self.queued.is_empty() && !must_wait {
+                return Ok(());
+            }
+            if let Err(error) = self.ring.submit_and_wait(must_wait.into())
+                && !matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN))
+            {
+                return Err(error);
+            }
+            if self.ring.submission().is_empty() {
+                self.queued.clear();
+            }
+        }
+    }
+}
+
+fn entry(operation: &Operation) -> Entry {
+    let (file, list, count) =
+        (types::Fixed(operation.file), operation.segments.as_ptr(), operation.segments.len() as u32);
+    let entry = if operation.is_write {
+        opcode::Writev::new(file, list, count).offset(operation.offset).build()
+    } else {
+        opcode::Readv::new(file, list, count).offset(operation.offset).build()
+    };
+    entry.user_data(operation.tag)
+}
+
+impl AsRawFd for Ring {
+    fn as_raw_fd(&self) -> RawFd {
+        self.ring.as_raw_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ring_refuses_all_but_reads_and_writes_of_its_own_files() {
+        let Ring { mut ring, .. } = Ring::new().unwrap();
+        let file = tempfile::tempfile().unwrap();
+        let forbidden = [
+            opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c"/".as_ptr()).build().flags(Flags::FIXED_FILE),
+            opcode::Socket::new(libc::AF_UNIX, libc::SOCK_STREAM, 0).build().flags(Flags::FIXED_FILE),
+            opcode::Readv::new(types::Fd(file.as_raw_fd()), std::ptr::null(), 0).build(),
+        ];
+        for entry in forbidden {
+            // SAFETY: the only pointers are to a literal, and to an empty list.
+            unsafe { ring.submission().push(&entry) }.unwrap();
+            ring.submit_and_wait(1).unwrap();
+            assert_eq!(ring.completion().next().unwrap().result(), -libc::EACCES);
+        }
+        assert_eq!(ring.submitter().register_personality().unwrap_err().raw_os_error(), Some(libc::EACCES));
+    }
+}

@@ -1,0 +1,262 @@
+//! The virtio MMIO transport, version 2: a device's registers, its status and its interrupt.
+//!
+//! Features and queues can change only before the driver says `DRIVER_OK`, and the device is served
+//! only after. A [`Fault`] stops the one device, as `NEEDS_RESET`.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_config::{
+    VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK,
+    VIRTIO_CONFIG_S_NEEDS_RESET as NEEDS_RESET, VIRTIO_F_VERSION_1,
+};
+use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use virtio_queue::QueueT;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::queue::QueueState;
+use super::{Device, Fault, Queue, feature_mask};
+use crate::devices::interrupt::Line;
+use crate::error::Error;
+use crate::memory::GuestMemory;
+use crate::process::lock;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Registers {
+    status: u32,
+    driver_features: u64,
+    device_features_page: u32,
+    driver_features_page: u32,
+    selected_queue: u32,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TransportState {
+    registers: Registers,
+    interrupt_status: u32,
+    queues: Vec<QueueState>,
+}
+
+pub struct Mmio<D: ?Sized> {
+    doorbell: EventFd,
+    line: Line,
+    /// Outside the lock, so that a vCPU can take an interrupt while the device is being served.
+    interrupt_status: AtomicU32,
+    inner: Mutex<Inner<D>>,
+}
+
+struct Inner<D: ?Sized> {
+    registers: Registers,
+    queues: Vec<Queue>,
+    /// The driver has reset the device, and the device thread has yet to tell it.
+    reset_pending: bool,
+    device: D,
+}
+
+impl<D: Device> Mmio<D> {
+    pub fn new(
+        device: D,
+        memory: GuestMemory,
+        doorbell: EventFd,
+        line: Line,
+        saved: Option<&TransportState>,
+    ) -> Result<Self, Error> {
+        let sizes = device.queue_sizes();
+        if saved.is_some_and(|saved| saved.queues.len() != sizes.len()) {
+            return Err(Error::CorruptState("a device has the wrong number of queues".into()));
+        }
+        let queue = |(at, &size)| Queue::new(size, memory.clone(), saved.map(|saved| &saved.queues[at]));
+        let queues = sizes.iter().enumerate().map(queue).collect::<Result<_, _>>();
+        let queues = queues.map_err(|fault| Error::CorruptState(fault.to_string()))?;
+        let registers = saved.map(|saved| saved.registers.clone()).unwrap_or_default();
+        Ok(Self {
+            doorbell,
+            line,
+            interrupt_status: AtomicU32::new(saved.map_or(0, |saved| saved.interrupt_status)),
+            inner: Mutex::new(Inner { registers, queues, reset_pending: false, device }),
+        })
+    }
+}
+
+impl<D: Device + ?Sized> Mmio<D> {
+    pub fn save(&self) -> TransportState {
+        let inner = lock(&self.inner);
+        TransportState {
+            registers: inner.registers.clone(),
+            interrupt_status: self.interrupt_status.load(Ordering::SeqCst),
+            queues: inner.queues.iter().map(Queue::save).collect(),
+        }
+    }
+
+    pub fn wake_sources(&self) -> Vec<RawFd> {
+        [lock(&self.inner).device.wake_sources(), vec![self.doorbell.as_raw_fd()]].concat()
+    }
+
+    pub fn with_device<T>(&self, visit: impl FnOnce(&mut D) -> T) -> T {
+        visit(&mut lock(&self.inner).device)
+    }
+
+    /// Gives the device one turn.
+    pub fn serve(&self) {
+        let mut inner = lock(&self.inner);
+        self.finish_reset(&mut inner);
+        if inner.registers.status & (DRIVER_OK | NEEDS_RESET) == DRIVER_OK {
+            let Inner { registers, queues, device, .. } = &mut *inner;
+            queues.iter_mut().for_each(Queue::begin_turn);
+            let outcome = device.serve(queues, registers.driver_features);
+            self.end_turn(&mut inner, outcome);
+        }
+    }
+
+    /// Finishes all that is in flight.
+    pub fn drain(&self) {
+        let mut inner = lock(&self.inner);
+        self.finish_reset(&mut inner);
+        self.drain_locked(&mut inner);
+    }
+
+    fn drain_locked(&self, inner: &mut Inner<D>) {
+        let outcome = inner.device.drain(&mut inner.queues);
+        self.end_turn(inner, outcome);
+    }
+
+    /// A reset may have to wait for the host's I/O, so the device thread does it. Until it has, the
+    /// status reads as before, which is how a driver knows to wait.
+    fn finish_reset(&self, inner: &mut Inner<D>) {
+        if std::mem::take(&mut inner.reset_pending) {
+            self.drain_locked(inner);
+            inner.device.reset();
+            self.clear(inner);
+        }
+    }
+
+    fn clear(&self, inner: &mut Inner<D>) {
+        inner.registers = Registers::default();
+        inner.queues.iter_mut().for_each(|queue| queue.ring.reset());
+        self.interrupt_status.store(0, Ordering::SeqCst);
+    }
+
+    fn end_turn(&self, inner: &mut Inner<D>, outcome: Result<(), Fault>) {
+        let published =
+            inner.queues.iter_mut().try_fold(false, |wanted, queue| Ok(queue.publish()? | wanted));
+        match outcome.and(published) {
+            Ok(true) => self.interrupt(VIRTIO_MMIO_INT_VRING),
+            Ok(false) => {}
+            Err(fault) => {
+                eprintln!("aenv-vmm: virtio device of kind {} stopped: {fault}", inner.device.kind());
+                inner.registers.status |= NEEDS_RESET;
+                self.interrupt(VIRTIO_MMIO_INT_VRING | VIRTIO_MMIO_INT_CONFIG);
+            }
+        }
+        if inner.queues.iter_mut().fold(false, |needed, queue| queue.needs_another_turn() | needed) {
+            self.ring_doorbell();
+        }
+    }
+
+    fn interrupt(&self, causes: u32) {
+        self.interrupt_status.fetch_or(causes, Ordering::SeqCst);
+        self.line.pulse();
+    }
+
+    fn ring_doorbell(&self) {
+        let _ = self.doorbell.write(1);
+    }
+
+    pub fn read(&self, register: u32, data: &mut [u8]) {
+        data.fill(0);
+        if let Some(offset) = register.checked_sub(VIRTIO_MMIO_CONFIG) {
+            let config = lock(&self.inner).device.config();
+            data.iter_mut().zip(config.iter().skip(offset as usize)).for_each(|(into, byte)| *into = *byte);
+        } else if let Ok(word) = <&mut [u8; 4]>::try_from(data) {
+            let value = match register {
+                VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status.load(Ordering::SeqCst),
+                _ => lock(&self.inner).read(register),
+            };
+            *word = value.to_le_bytes();
+        }
+    }
+
+    pub fn write(&self, register: u32, data: &[u8]) {
+        let Ok(value) = data.try_into().map(u32::from_le_bytes) else { return };
+        match register {
+            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.interrupt_status.fetch_and(!value, Ordering::SeqCst)),
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.ring_doorbell(),
+            VIRTIO_MMIO_STATUS => self.set_status(value),
+            _ => lock(&self.inner).configure(register, value),
+        }
+    }
+
+    fn set_status(&self, mut status: u32) {
+        let mut inner = lock(&self.inner);
+        let was_active = inner.registers.status & DRIVER_OK != 0;
+        if status == 0 && !was_active {
+            return self.clear(&mut inner);
+        }
+        let features = inner.registers.driver_features;
+        if features & !inner.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
+            status &= !(FEATURES_OK | DRIVER_OK);
+        }
+        inner.reset_pending |= status == 0;
+        inner.registers.status |= status;
+        let has_event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+        inner.queues.iter_mut().for_each(|queue| queue.ring.set_event_idx(has_event_index));
+        if inner.registers.status & DRIVER_OK != 0 {
+            self.ring_doorbell();
+        }
+    }
+}
+
+impl<D: Device + ?Sized> Inner<D> {
+    fn offered_features(&self) -> u64 {
+        self.device.features()
+            | feature_mask(&[VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC])
+    }
+
+    fn read(&self, register: u32) -> u32 {
+        let queue = self.queues.get(self.registers.selected_queue as usize);
+        match register {
+            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
+            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_DEVICE_ID => self.device.kind(),
+            VIRTIO_MMIO_DEVICE_FEATURES => match self.registers.device_features_page {
+                page @ (0 | 1) => (self.offered_features() >> (32 * page)) as u32,
+                _ => 0,
+            },
+            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.ring.max_size().into()),
+            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ring.ready()).into(),
+            VIRTIO_MMIO_STATUS => self.registers.status,
+            _ => 0,
+        }
+    }
+
+    fn configure(&mut self, register: u32, value: u32) {
+        let registers = &mut self.registers;
+        let is_settled = registers.status & DRIVER_OK != 0;
+        match (register, self.queues.get_mut(registers.selected_queue as usize)) {
+            (VIRTIO_MMIO_DEVICE_FEATURES_SEL, _) => registers.device_features_page = value,
+            (VIRTIO_MMIO_DRIVER_FEATURES_SEL, _) => registers.driver_features_page = value,
+            (VIRTIO_MMIO_QUEUE_SEL, _) => registers.selected_queue = value,
+            _ if is_settled => {}
+            (VIRTIO_MMIO_DRIVER_FEATURES, _) if registers.driver_features_page < 2 => {
+                let shift = 32 * registers.driver_features_page;
+                registers.driver_features &= !(u64::from(u32::MAX) << shift);
+                registers.driver_features |= u64::from(value) << shift;
+            }
+            (_, Some(Queue { ring, .. })) => match register {
+                VIRTIO_MMIO_QUEUE_NUM => ring.set_size(value as u16),
+                VIRTIO_MMIO_QUEUE_READY => ring.set_ready(value == 1),
+                VIRTIO_MMIO_QUEUE_DESC_LOW => ring.set_desc_table_address(Some(value), None),
+                VIRTIO_MMIO_QUEUE_DESC_HIGH => ring.set_desc_table_address(None, Some(value)),
+                VIRTIO_MMIO_QUEUE_AVAIL_LOW => ring.set_avail_ring_address(Some(value), None),
+                VIRTIO_MMIO_QUEUE_AVAIL_HIGH => ring.set_avail_ring_address(None, Some(value)),
+                VIRTIO_MMIO_QUEUE_USED_LOW => ring.set_used_ring_address(Some(value), None),
+                VIRTIO_MMIO_QUEUE_USED_HIGH => ring.set_used_ring_address(None, Some(value)),
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The kernel objects that devices need, made before the VMM is confined and before its guest is known.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
+use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+use super::FIRST_DRIVE_SLOT;
+use super::interrupt::Lines;
+use super::rate::Timer;
+use super::virtio::block::DriveWiring;
+use super::virtio::vsock::VsockWiring;
+use super::virtio::{Device, Mmio, TransportState};
+use crate::arch::layout;
+use crate::error::{Context, Error};
+use crate::memory::Ram;
+use crate::notice::Notices;
+
+pub struct Wiring {
+    pub(super) lines: Lines,
+    pub(super) slots: Slots,
+    pub(super) console_input: File,
+    pub(super) vsock: VsockWiring,
+    pub(super) net_timer: Timer,
+    pub(super) drives: Vec<DriveWiring>,
+}
+
+impl Wiring {
+    pub fn new(
+        vm: &Arc<VmFd>,
+        drives: u8,
+        console_input: File,
+        dials: OwnedFd,
+        notices: &Notices,
+    ) -> Result<Self, Error> {
+        let lines = Lines::new(vm.clone());
+        let mut slots = Vec::new();
+        for slot in 0..FIRST_DRIVE_SLOT + drives {
+            // One doorbell serves all of a device's queues.
+            let doorbell = EventFd::new(EFD_NONBLOCK).context("make an eventfd")?;
+            let register =
+                IoEventAddress::Mmio(layout::virtio_address(slot) + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY));
+            vm.register_ioevent(&doorbell, &register, NoDatamatch).context("wire a device's doorbell")?;
+            slots.push(Slot { doorbell: Some(doorbell), saved: None, device: None });
+        }
+        Ok(Self {
+            slots: Slots { lines: lines.clone(), slots },
+            lines,
+            console_input,
+            vsock: VsockWiring::new(dials, notices.clone()).context("set up vsock")?,
+            net_timer: Timer::new().context("make a timer")?,
+            drives: (0..drives)
+                .map(|_| DriveWiring::new())
+                .collect::<Result<_, _>>()
+                .context("set up io_uring")?,
+        })
+    }
+}
+
+struct Slot {
+    doorbell: Option<EventFd>,
+    saved: Option<TransportState>,
+    device: Option<Arc<Mmio<dyn Device>>>,
+}
+
+/// The places for virtio devices.
+pub(super) struct Slots {
+    lines: Lines,
+    slots: Vec<Slot>,
+}
+
+impl Slots {
+    /// Makes each device that is plugged in from now on continue from its saved state.
+    pub fn restore_from(&mut self, saved: &[Option<TransportState>]) -> Result<(), Error> {
+        if saved.len() != self.slots.len() {
+            return Err(Error::CorruptState("it describes a guest with another number of drives".into()));
+        }
+        self.slots.iter_mut().zip(saved).for_each(|(slot, saved)| slot.saved.clone_from(saved));
+        Ok(())
+    }
+
+    pub fn was_saved(&self, slot: u8) -> bool {
+        self.slots[usize::from(slot)].saved.is_some()
+    }
+
+    pub fn plug<D: Device + 'static>(
+        &mut self,
+        slot: u8,
+        ram: &Ram,
+        device: D,
+    ) -> Result<Arc<Mmio<D>>, Error> {
+        let line = self.lines.get(layout::virtio_irq(slot));
+        let slot = &mut self.slots[usize::from(slot)];
+        let doorbell = slot.doorbell.take().ok_or(Error::BadRequest("two devices want one slot"))?;
+        let device = Arc::new(Mmio::new(device, ram.guest().clone(), doorbell, line, slot.saved.as_ref())?);
+        slot.device = Some(device.clone());
+        Ok(device)
+    }
+
+    pub fn into_devices(self) -> Vec<Option<Arc<Mmio<dyn Device>>>> {
+        self.slots.into_iter().map(|slot| slot.device).collect()
+    }
+}

@@ -1,0 +1,237 @@
+//! Copying changed pages into a memory layer.
+//!
+//! Every changed page has its place in the file before any is copied, so children can map the layer
+//! early and ask for pages out of order. Pages of zeros stay holes, and become zero extents.
+//! Memory must not change meanwhile: the guest is frozen, or this is a forked writer. For the
+//! writer's sake nothing allocates after [`LayerCopy::new`].
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+
+use aenv_overlaybd::{DATA_START, Extent, write_header, write_index};
+use aenv_vmm_protocol::{EarlyIndex, PAGE, PageRun};
+
+use super::Ram;
+
+/// Pages in one write. Waiting children are served between writes.
+const BATCH_PAGES: u32 = 64;
+/// Fewer zero pages than this are stored as data: cutting an extent costs every start two mappings.
+const SHORTEST_ZERO_RUN: u32 = 16;
+
+pub struct LayerCopy<'a> {
+    source: Source<'a>,
+    freed: &'a [PageRun],
+    extents: Vec<Extent>,
+}
+
+/// The changed pages and their places in the file.
+pub struct Source<'a> {
+    ram: &'a Ram,
+    runs: &'a [PageRun],
+    /// The file offset of each run, then of the end of the data.
+    places: Vec<u64>,
+    file: File,
+}
+
+impl<'a> Source<'a> {
+    fn bytes(&self, run: PageRun) -> io::Result<&'a [u8]> {
+        let start = self.ram.pointer(run.offset(), run.bytes())?;
+        // SAFETY: the range is mapped for ever, and nothing writes to it during a copy.
+        Ok(unsafe { std::slice::from_raw_parts(start.cast(), run.bytes() as usize) })
+    }
+
+    /// Writes one page ahead of its turn. A page that is not part of the layer is left alone.
+    pub fn write_page(&self, page: u32) -> io::Result<()> {
+        let position = self.runs.partition_point(|run| run.0 + run.1 <= page);
+        let Some(run) = self.runs.get(position).filter(|run| run.0 <= page) else { return Ok(()) };
+        self.file.write_all_at(
+            self.bytes(PageRun(page, 1))?,
+            self.places[position] + u64::from(page - run.0) * PAGE,
+        )
+    }
+
+    /// How many pages at the start of `run` are zeros.
+    fn leading_zero_pages(&self, run: PageRun) -> io::Result<u32> {
+        let is_zeros =
+            |page: &&[u8]| page.chunks(64).all(|line| line.iter().fold(0, |all, byte| all | byte) == 0);
+        Ok(self.bytes(run)?.chunks(PAGE as usize).take_while(is_zeros).count() as u32)
+    }
+}
+
+impl<'a> LayerCopy<'a> {
+    pub fn new(ram: &'a Ram, index: &'a EarlyIndex, file: File) -> io::Result<Self> {
+        let mut places = Vec::with_capacity(index.written.len() + 1);
+        let mut end = DATA_START;
+        for run in &index.written {
+            places.push(end);
+            end += run.bytes();
+        }
+        places.push(end);
+        // Children may map the file at once, and must fault on a missing page, not past its end.
+        file.set_len(end)?;
+        let most_cuts = 2 * ((end / PAGE) as usize / SHORTEST_ZERO_RUN as usize);
+        let extents = Vec::with_capacity(index.written.len() + index.freed.len() + most_cuts);
+        Ok(Self { source: Source { ram, runs: &index.written, places, file }, freed: &index.freed, extents })
+    }
+
+    pub fn runs(&self) -> &'a [PageRun] {
+        self.source.runs
+    }
+
+    pub fn pages(&self) -> u64 {
+        (self.data_end() - DATA_START) / PAGE
+    }
+
+    fn data_end(&self) -> u64 {
+        self.source.places.last().copied().unwrap_or(DATA_START)
+    }
+
+    /// Writes the whole layer, calling `between` after each write.
+    pub fn run(&mut self, mut between: impl FnMut(&Source) -> io::Result<()>) -> io::Result<()> {
+        let data_end = self.data_end();
+        let Self { source, freed, extents } = self;
+        between(source)?;
+        let mut batch = Batch::new();
+        for (&run, &place) in source.runs.iter().zip(&source.places) {
+            let mut rest = run;
+            while rest.1 > 0 {
+                let zeros = source.leading_zero_pages(rest)?;
+                let is_hole = zeros >= SHORTEST_ZERO_RUN || zeros == run.1;
+                let part = PageRun(rest.0, if is_hole { zeros } else { (zeros + 1).min(rest.1) });
+                let file_offset = place + (part.offset() - run.offset());
+                if !is_hole {
+                    if !batch.takes(file_offset) {
+                        batch.write(&source.file)?;
+                        between(source)?;
+                    }
+                    batch.add(file_offset, source, part)?;
+                }
+                extend(extents, part, (!is_hole).then_some(file_offset));
+                rest = PageRun(rest.0 + part.1, rest.1 - part.1);
+            }
+        }
+        batch.write(&source.file)?;
+        extents.extend(freed.iter().map(|run| Extent { offset: run.offset(), len: run.bytes(), data: None }));
+        extents.sort_unstable_by_key(|extent| extent.offset);
+        write_header(&source.file, source.ram.bytes())?;
+        write_index(&source.file, source.ram.bytes(), data_end, extents.iter().copied())
+    }
+}
+
+impl AsFd for LayerCopy<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.source.file.as_fd()
+    }
+}
+
+fn extend(extents: &mut Vec<Extent>, part: PageRun, data: Option<u64>) {
+    match extents.last_mut() {
+        Some(last) if last.offset + last.len == part.offset() && last.data.is_some() == data.is_some() => {
+            last.len += part.bytes();
+        }
+        _ => extents.push(Extent { offset: part.offset(), len: part.bytes(), data }),
+    }
+}
+
+/// Parts of memory that follow one another in the file.
+struct Batch<'a> {
+    parts: [IoSlice<'a>; BATCH_PAGES as usize],
+    count: usize,
+    /// The pages in the last part, which the next may continue.
+    last: PageRun,
+    start: u64,
+    end: u64,
+}
+
+impl<'a> Batch<'a> {
+    fn new() -> Self {
+        Self { parts: [IoSlice::new(&[]); _], count: 0, last: PageRun(0, 0), start: 0, end: 0 }
+    }
+
+    fn takes(&self, file_offset: u64) -> bool {
+        self.count == 0 || (file_offset == self.end && self.end - self.start < u64::from(BATCH_PAGES) * PAGE)
+    }
+
+    fn add(&mut self, file_offset: u64, source: &Source<'a>, part: PageRun) -> io::Result<()> {
+        if self.count == 0 {
+            self.start = file_offset;
+        }
+        if self.count > 0 && self.last.0 + self.last.1 == part.0 {
+            self.last.1 += part.1;
+        } else {
+            self.last = part;
+            self.count += 1;
+        }
+        self.parts[self.count - 1] = IoSlice::new(source.bytes(self.last)?);
+        self.end = file_offset + part.bytes();
+        Ok(())
+    }
+
+    fn write(&mut self, file: &File) -> io::Result<()> {
+        let mut parts = &mut self.parts[..std::mem::take(&mut self.count)];
+        while !parts.is_empty() {
+            // SAFETY: `IoSlice` has the layout of `iovec`, and the slices outlive the call.
+            let written = unsafe {
+                let fd = std::os::fd::AsRawFd::as_raw_fd(file);
+                libc::pwritev(
+                    fd,
+                    parts.as_ptr().cast(),
+                    parts.len() as libc::c_int,
+                    self.start as libc::off_t,
+                )
+            };
+            let written = usize::try_from(written).map_err(|_| io::Error::last_os_error())?;
+            IoSlice::advance_slices(&mut parts, written);
+            self.start += written as u64;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aenv_overlaybd::LayerIndex;
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn long_runs_of_zeros_and_freed_pages_are_stored_without_data() {
+        let ram = Ram::new(16 << 20).unwrap();
+        for page in (10..110).chain([115, 200, 300]) {
+            ram.guest().write_obj(page, GuestAddress(page * PAGE + 4088)).unwrap();
+        }
+        let written = vec![PageRun(10, 191), PageRun(250, 1), PageRun(300, 1)];
+        let index = EarlyIndex { written, freed: vec![PageRun(0, 4), PageRun(512, 512)] };
+        let file = tempfile::tempfile().unwrap();
+        let mut copy = LayerCopy::new(&ram, &index, file.try_clone().unwrap()).unwrap();
+        let capacity = copy.extents.capacity();
+        copy.run(|source| source.write_page(200)).unwrap();
+        assert_eq!(copy.extents.capacity(), capacity);
+
+        let layer = LayerIndex::read(&file).unwrap();
+        let found: Vec<_> =
+            layer.extents().iter().map(|e| (e.offset / PAGE, e.len / PAGE, e.data.is_some())).collect();
+        let expected = [
+            (0, 4, false),
+            (10, 106, true),
+            (116, 84, false),
+            (200, 1, true),
+            (250, 1, false),
+            (300, 1, true),
+        ];
+        assert_eq!(found, [&expected[..], &[(512, 512, false)]].concat());
+        for extent in layer.extents() {
+            let (mut stored, mut live) = (vec![0; extent.len as usize], vec![1; extent.len as usize]);
+            if let Some(file_offset) = extent.data {
+                file.read_exact_at(&mut stored, file_offset).unwrap();
+            }
+            ram.guest().read_slice(&mut live, GuestAddress(extent.offset)).unwrap();
+            assert!(stored == live);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Guest RAM: a private mapping of a stack of layers, and the tracking and copying of what changes.
+
+mod changes;
+mod copy;
+mod prefetch;
+mod ram;
+mod writer;
+
+pub use changes::Changes;
+pub use copy::LayerCopy;
+pub use prefetch::Prefetch;
+pub use ram::{GuestMemory, Ram};
+pub use writer::{Writer, new_userfaultfd};

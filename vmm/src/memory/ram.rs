@@ -1,0 +1,147 @@
+//! The guest's RAM in the VMM's address space.
+//!
+//! It is one range, in which an offset is also the offset in a memory layer; the guest sees it with
+//! a hole below 4 GiB. The range is never unmapped, so pointers into it stay valid whatever is
+//! mapped over its parts. All of it is `MADV_DONTFORK`, but for a moment when a writer is forked.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use aenv_vmm_protocol::{Mapping, PAGE};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
+
+use crate::arch;
+use crate::error::{Context, Error};
+
+/// Guest memory as devices see it. Their writes through it are tracked, since KVM's log misses them.
+pub type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone)]
+pub struct Ram(Arc<Inner>);
+
+struct Inner {
+    address: usize,
+    bytes: u64,
+    guest: GuestMemory,
+    freed: AtomicBitmap,
+}
+
+fn page_bitmap(bytes: usize) -> AtomicBitmap {
+    AtomicBitmap::new(bytes, const { NonZeroUsize::new(PAGE as usize).unwrap() })
+}
+
+impl Ram {
+    pub fn new(bytes: u64) -> Result<Self, Error> {
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let reserved =
+            unsafe { mmap_anonymous(std::ptr::null_mut(), bytes as usize + HUGE_PAGE, ACCESS, PRIVATE) };
+        let address =
+            reserved.context("reserve the guest's memory")?.expose_provenance().next_multiple_of(HUGE_PAGE);
+        let mut regions = Vec::new();
+        let mut start = address;
+        for (guest_address, len) in arch::ram_ranges(bytes) {
+            let builder = MmapRegionBuilder::new_with_bitmap(len as usize, page_bitmap(len as usize));
+            // SAFETY: the region lies in the reservation, which is never unmapped.
+            let builder =
+                unsafe { builder.with_raw_mmap_pointer(std::ptr::with_exposed_provenance_mut(start)) };
+            let region = builder.build().map_err(io::Error::other).context("describe the guest's memory")?;
+            regions.extend(GuestRegionMmap::new(region, GuestAddress(guest_address)));
+            start += len as usize;
+        }
+        let guest = GuestMemory::from_regions(regions)
+            .map_err(io::Error::other)
+            .context("describe the guest's memory")?;
+        let ram = Self(Arc::new(Inner { address, bytes, guest, freed: page_bitmap(bytes as usize) }));
+        ram.settle(0, bytes).context("reserve the guest's memory")?;
+        Ok(ram)
+    }
+
+    pub fn guest(&self) -> &GuestMemory {
+        &self.0.guest
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.address
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.0.bytes
+    }
+
+    /// The start of a range, if it is whole pages inside the RAM.
+    pub(super) fn pointer(&self, offset: u64, len: u64) -> io::Result<*mut c_void> {
+        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.0.bytes);
+        if !is_inside || !(offset | len).is_multiple_of(PAGE) {
+            return Err(rustix::io::Errno::FAULT.into());
+        }
+        Ok(std::ptr::with_exposed_provenance_mut(self.0.address + offset as usize))
+    }
+
+    /// Gives advice that leaves the range's contents as they are.
+    pub(super) fn advise(&self, offset: u64, len: u64, advice: Advice) -> io::Result<()> {
+        // SAFETY: the range is guest RAM, which holds no Rust values.
+        Ok(unsafe { madvise(self.pointer(offset, len)?, len as usize, advice) }?)
+    }
+
+    /// Gives a new mapping the properties that all of the RAM has. With huge pages, one written
+    /// byte would cost each sibling 2 MiB.
+    fn settle(&self, offset: u64, len: u64) -> io::Result<()> {
+        // A kernel without huge pages refuses the advice, and needs none.
+        let _ = self.advise(offset, len, Advice::LinuxNoHugepage);
+        self.advise(offset, len, Advice::LinuxDontFork)
+    }
+
+    /// For a cold boot, which shares nothing and fills memory quickly.
+    pub fn prefer_huge_pages(&self) {
+        let _ = self.advise(0, self.0.bytes, Advice::LinuxHugepage);
+    }
+
+    fn map_one(&self, offset: u64, len: u64, source: Option<(&File, u64)>) -> io::Result<()> {
+        let (at, len, flags) = (self.pointer(offset, len)?, len as usize, PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range is guest RAM, which holds no Rust values, and it stays mapped.
+        let mapped = unsafe {
+            match source {
+                Some((file, file_offset)) => mmap(at, len, ACCESS, flags, file, file_offset),
+                None => mmap_anonymous(at, len, ACCESS, flags),
+            }
+        };
+        Ok(mapped.map(drop)?)
+    }
+
+    /// Lays layers over the RAM of a guest that has not started.
+    pub fn map(&self, sources: &[File], mappings: &[Mapping]) -> Result<(), Error> {
+        for &Mapping(offset, len, source) in mappings {
+            let source = source.map(|(index, file_offset)| Some((sources.get(index)?, file_offset)));
+            let source = source.map(|found| found.ok_or(Error::BadRequest("a mapping has no source")));
+            self.map_one(offset, len, source.transpose()?).context("map a memory layer")?;
+        }
+        self.settle(0, self.0.bytes).context("map a memory layer")
+    }
+
+    /// Gives pages that the guest no longer uses back to the host; they read as zeros from now on.
+    /// Merely dropping them would bring back the bytes of the layer beneath.
+    pub fn free(&self, address: GuestAddress, len: usize) -> io::Result<()> {
+        let slice = self.guest().get_slice(address, len).map_err(|_| rustix::io::Errno::FAULT)?;
+        let offset = (slice.ptr_guard().as_ptr().addr() - self.0.address) as u64;
+        self.map_one(offset, len as u64, None)?;
+        self.0.freed.set_addr_range(offset as usize, len);
+        self.settle(offset, len as u64)
+    }
+
+    /// One bit for each page freed since the last call.
+    pub(super) fn take_freed(&self) -> Vec<u64> {
+        self.0.freed.get_and_reset()
+    }
+}

@@ -1,0 +1,59 @@
+//! Settings and habits that concern the whole VMM process.
+
+#![allow(unsafe_code)]
+
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+
+use aenv_seccomp::Filter;
+use rustix::thread::Pid;
+
+use crate::error::{Context, Error};
+
+/// Makes the process fit to be a VMM. Call it first, while there is one thread.
+pub fn claim_process() {
+    // Further arenas cost memory in every sandbox, and glibc reads /proc and /sys to manage them.
+    // SAFETY: `mallopt` takes no pointers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    // A guest must not run on with one of its threads gone.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("aenv-vmm: {panic}");
+        exit_now(101)
+    }));
+}
+
+/// Ends the process with one system call.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` takes no pointers and does not return.
+    unsafe { libc::_exit(code) }
+}
+
+/// Locks a mutex. A panic ends the process, so none is ever poisoned.
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A new thread that is confining itself, while its maker goes on with other work.
+pub(crate) struct Confining(mpsc::Receiver<Result<Pid, aenv_seccomp::Error>>);
+
+impl Confining {
+    /// Starts a thread that runs `work` under `filter`, for as long as the process lives.
+    pub fn spawn(name: String, filter: Filter, work: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
+        let (report, outcome) = mpsc::channel();
+        let run = move || {
+            let thread = rustix::thread::gettid();
+            let confined = filter.apply().map(|()| thread);
+            let is_confined = confined.is_ok();
+            let _ = report.send(confined);
+            if is_confined {
+                work();
+            }
+        };
+        std::thread::Builder::new().name(name).spawn(run).context("start a thread")?;
+        Ok(Self(outcome))
+    }
+
+    /// Waits until the thread is confined, and returns its ID.
+    pub fn wait(self) -> Result<Pid, Error> {
+        Ok(self.0.recv().map_err(std::io::Error::other).context("start a thread")??)
+    }
+}

@@ -1,0 +1,155 @@
+//! One virtual machine: made ahead, then booted or restored, then frozen and thawed.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+use aenv_seccomp::{Filter, Role};
+use aenv_vmm_protocol::{Backends, Boot, Descriptors, Mapping, Prepare, Shape};
+
+use crate::arch::{self, Platform};
+use crate::devices::{DeviceThread, Devices, Wiring};
+use crate::error::Error;
+use crate::memory::{Prefetch, Ram};
+use crate::notice::Notices;
+use crate::state::MachineState;
+use crate::vcpu::Vcpus;
+
+pub struct Vm {
+    pub ram: Ram,
+    pub platform: Platform,
+    pub prefetch: Prefetch,
+    shape: Shape,
+    vcpus: Vcpus,
+    device_thread: DeviceThread,
+    /// What the devices are made from. A start that fails uses it up, and the VMM with it.
+    wiring: Option<Wiring>,
+    devices: Arc<OnceLock<Devices>>,
+    running: bool,
+}
+
+impl Vm {
+    /// Does everything that is slow and the same for any guest of this shape, and confines all
+    /// threads, the caller included. Also returns the userfaultfd, if one was asked for.
+    pub fn prepare(
+        request: Prepare,
+        descriptors: &mut Descriptors,
+        notices: &Notices,
+    ) -> Result<(Self, Option<OwnedFd>), Error> {
+        let shape = request.shape;
+        shape.validate()?;
+        let ram = Ram::new(shape.memory_bytes)?;
+        let userfaultfd = match request.userfaultfd_device {
+            Some(device) => Some(crate::memory::new_userfaultfd(descriptors.take(device)?)?),
+            None => None,
+        };
+        let devices = Arc::new(OnceLock::new());
+        let (device_thread, confining) = DeviceThread::spawn(&devices)?;
+        let (platform, vcpu_fds) = Platform::new(descriptors.take(request.kvm)?, &ram, shape.vcpus)?;
+        let vcpus = Vcpus::spawn(vcpu_fds, &devices, notices)?;
+        let (console_input, dials) =
+            (descriptors.take(request.console_input)?, descriptors.take(request.dials)?);
+        let wiring = Some(Wiring::new(platform.vm(), shape.drives, console_input, dials, notices)?);
+        Filter::new(Role::Control)?.apply()?;
+        confining.wait()?;
+        let (vcpus, prefetch) = (vcpus.wait()?, Prefetch::default());
+        let vm =
+            Self { ram, platform, prefetch, shape, vcpus, device_thread, wiring, devices, running: false };
+        Ok((vm, userfaultfd))
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.wiring.is_none()
+    }
+
+    pub fn devices(&self) -> Result<&Devices, Error> {
+        self.devices.get().ok_or(Error::BadRequest("the guest has not started"))
+    }
+
+    fn take_wiring(&mut self) -> Result<Wiring, Error> {
+        self.wiring.take().ok_or(Error::BadRequest("the guest has already started"))
+    }
+
+    pub fn boot(&mut self, request: Boot, descriptors: &mut Descriptors) -> Result<(), Error> {
+        let devices = Devices::new(self.take_wiring()?, &self.ram, request.backends, descriptors, None)?;
+        let kernel: File = descriptors.take(request.kernel)?;
+        let initramfs: Option<File> = request.initramfs.map(|fd| descriptors.take(fd)).transpose()?;
+        self.ram.prefer_huge_pages();
+        let images = arch::BootImages { kernel, initramfs, extra_cmdline: request.extra_cmdline };
+        let entry = arch::load(self.ram.guest(), images, self.shape.vcpus, &devices.slots())?;
+        self.vcpus.each_stopped(|index, vcpu| self.platform.boot_vcpu(index, vcpu, entry))?;
+        devices.generation.renew(&self.ram)?;
+        self.start(devices)
+    }
+
+    /// After a failure the VMM can start no guest: it would run on memory with holes in it.
+    pub fn map_memory(&mut self, sources: &[File], mappings: &[Mapping]) -> Result<(), Error> {
+        self.ram.map(sources, mappings).inspect_err(|_| self.wiring = None)
+    }
+
+    pub fn restore(
+        &mut self,
+        state: &[u8],
+        backends: Backends,
+        descriptors: &mut Descriptors,
+    ) -> Result<(), Error> {
+        let wiring = self.take_wiring()?;
+        let state = MachineState::decode(state)?;
+        if state.memory_bytes != self.shape.memory_bytes || state.vcpus.len() != usize::from(self.shape.vcpus)
+        {
+            return Err(Error::CorruptState("it describes a guest of another size".into()));
+        }
+        self.platform.adopt(&state.platform)?;
+        self.vcpus.each_stopped(|index, vcpu| self.platform.restore_vcpu(index, vcpu, &state.vcpus))?;
+        self.platform.restore(&state.platform)?;
+        // Devices come last, since they may raise interrupts at once.
+        let devices = Devices::new(wiring, &self.ram, backends, descriptors, Some(&state.devices))?;
+        devices.generation.renew(&self.ram)?;
+        devices.generation.announce();
+        self.start(devices)
+    }
+
+    fn start(&mut self, devices: Devices) -> Result<(), Error> {
+        self.devices.set(devices).map_err(|_| Error::BadRequest("the guest has already started"))?;
+        self.thaw();
+        Ok(())
+    }
+
+    /// Stops the vCPUs, then lets the devices finish what is in flight. Afterwards nothing writes
+    /// to the guest's memory or disks.
+    pub fn freeze(&mut self) {
+        if std::mem::take(&mut self.running) {
+            self.vcpus.stop();
+            self.device_thread.park();
+        }
+    }
+
+    pub fn thaw(&mut self) {
+        if self.devices.get().is_some() && !std::mem::replace(&mut self.running, true) {
+            self.vcpus.run();
+            self.device_thread.unpark();
+        }
+    }
+
+    /// Holds up the guest's I/O for a moment, but not its vCPUs.
+    pub fn replace_lowers(&self, drive: usize, lowers: &[File]) -> Result<(), Error> {
+        if self.running {
+            self.device_thread.park();
+        }
+        let outcome = self.devices().and_then(|devices| devices.replace_lowers(drive, lowers));
+        if self.running {
+            self.device_thread.unpark();
+        }
+        outcome
+    }
+
+    /// The state of a frozen guest. KVM may write to guest memory here, so read the dirty log after it.
+    pub fn save(&self) -> Result<MachineState, Error> {
+        Ok(MachineState {
+            memory_bytes: self.shape.memory_bytes,
+            vcpus: self.vcpus.each_stopped(|_, vcpu| self.platform.save_vcpu(vcpu))?,
+            platform: self.platform.save()?,
+            devices: self.devices()?.save(),
+        })
+    }
+}
