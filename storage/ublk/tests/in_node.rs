@@ -1,4 +1,4 @@
-//! Real devices. These tests need ublk and `aenv-storage` on the path, as a node has: see `tests/in-node`.
+//! Real devices, which need a node: it has ublk, and `aenv-storage` on its path.
 #![allow(clippy::unwrap_used)]
 
 use std::fs::{self, File};
@@ -85,7 +85,6 @@ fn wait_until(condition: impl Fn() -> bool) {
 }
 
 #[test]
-#[ignore = "needs ublk; `make test` runs it in a node"]
 fn serves_stacks_and_layers_read_only() {
     let fixture = Fixture::new();
     let storage = fixture.start();
@@ -117,7 +116,6 @@ fn serves_stacks_and_layers_read_only() {
 }
 
 #[test]
-#[ignore = "needs ublk; `make test` runs it in a node"]
 fn damage_is_an_error_and_never_zeros() {
     let fixture = Fixture::new();
     let storage = fixture.start();
@@ -135,7 +133,6 @@ fn damage_is_an_error_and_never_zeros() {
 }
 
 #[test]
-#[ignore = "needs ublk; `make test` runs it in a node"]
 fn many_devices_show_their_own_bytes_and_leave_nothing() {
     let fixture = Fixture::new();
     let storage = fixture.start();
@@ -164,7 +161,6 @@ fn many_devices_show_their_own_bytes_and_leave_nothing() {
 }
 
 #[test]
-#[ignore = "needs ublk; `make test` runs it in a node"]
 fn readers_only_stall_when_the_process_dies() {
     let fixture = Fixture::new();
     let storage = fixture.start();
@@ -187,7 +183,6 @@ fn readers_only_stall_when_the_process_dies() {
 }
 
 #[test]
-#[ignore = "needs ublk; `make test` runs it in a node"]
 fn a_start_clears_what_a_crash_left_and_nothing_else() {
     let fixture = Fixture::new();
     let layer = fixture.layer("layer", 0, &[1; 512]);
