@@ -1,0 +1,45 @@
+//! Sandboxes' way out.
+//!
+//! ```text
+//! guest ── tap0 ─[ the sandbox's namespace: policy, NAT ]─ veth ─[ the host: NAT ]── the world
+//!                     └── DNS, and TCP that is allowed by name ──> this process ────────┘
+//! ```
+//!
+//! A sandbox's policy lives in its own namespace, where the host's firewall tools cannot flush it, and
+//! is closed until it is set. Nothing names a namespace: it goes with its last descriptor, and takes its
+//! tap, veth and rules along, even after a crash. The link carries IPv4 only.
+
+mod dns;
+mod gate;
+mod host;
+mod namespace;
+mod netlink;
+mod network;
+mod policy;
+mod ranges;
+mod tap;
+mod uplink;
+
+pub use ipnet::Ipv4Net;
+pub use network::{Config, Network};
+pub use policy::{Policy, PolicyError};
+pub use ranges::parse_range;
+pub use tap::create_tap;
+pub use uplink::Uplink;
+
+/// The network could not be set up.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct Error {
+    action: &'static str,
+    cause: std::io::Error,
+}
+
+fn failed<E: Into<std::io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
+    move |cause| Error { action, cause: cause.into() }
+}
+
+/// Locks a mutex whose contents stay consistent even if a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

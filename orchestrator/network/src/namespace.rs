@@ -1,0 +1,113 @@
+//! One sandbox's network namespace, made before anyone knows whose it will be.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+
+use aenv_guest_protocol::network::{GATEWAY, GATEWAY_MAC, GUEST, PREFIX_LENGTH};
+use rustix::thread::UnshareFlags;
+
+use crate::host::{Links, nft};
+use crate::netlink::nftables::{Nftables, Ruleset};
+use crate::netlink::route::Routing;
+use crate::{Error, create_tap, failed};
+
+const TAP: &str = "tap0";
+const UPLINK: &str = "uplink";
+const GATE_PORT: u16 = 1;
+
+const SETTINGS: [(&str, &str); 4] = [
+    ("ipv4/ip_forward", "1"),
+    // A connection from before a restore must be found invalid and reset, not picked up half-way,
+    ("netfilter/nf_conntrack_tcp_loose", "0"),
+    // but a late segment of a live one must not.
+    ("netfilter/nf_conntrack_tcp_be_liberal", "1"),
+    // A closed socket that keeps writing to a dead guest would keep the namespace too.
+    ("ipv4/tcp_orphan_retries", "2"),
+];
+
+/// A namespace that lets nothing out yet. Each field holds it.
+pub struct Namespace {
+    pub handle: File,
+    pub tap: OwnedFd,
+    pub nftables: Nftables,
+    pub dns_udp: UdpSocket,
+    pub dns_tcp: TcpListener,
+    pub gate: TcpListener,
+    /// Its address on the link to the host.
+    pub address: Ipv4Addr,
+}
+
+/// The rules that every namespace gets.
+pub fn compile_rules() -> Result<Ruleset, Error> {
+    let rules = include_str!("sandbox.nft");
+    let script = format!(
+        "define guest = {GUEST}\ndefine gateway = {GATEWAY}\ndefine gate_port = {GATE_PORT}\n{rules}"
+    );
+    in_new_namespace(|| {
+        nft(&["-f", "-"], &script).map_err(failed("compile the sandboxes' firewall"))?;
+        Nftables::open()
+            .and_then(|mut nftables| nftables.read_ruleset())
+            .map_err(failed("read the firewall back"))
+    })
+}
+
+impl Namespace {
+    pub fn create(rules: &Ruleset, links: &Links) -> Result<Self, Error> {
+        let (mut namespace, mut routing) =
+            in_new_namespace(|| Self::furnish(rules).map_err(failed("set up a network namespace")))?;
+        let mut connect = || -> io::Result<()> {
+            let link = links.add(UPLINK, namespace.handle.as_fd())?;
+            namespace.address = link.peer;
+            routing.configure(UPLINK, link.peer, 31, None)?;
+            routing.add_default_route(link.host)
+        };
+        connect().map_err(failed("link a network namespace to the host"))?;
+        Ok(namespace)
+    }
+
+    /// Does all that must be done from inside.
+    fn furnish(rules: &Ruleset) -> io::Result<(Self, Routing)> {
+        let mut nftables = Nftables::open()?;
+        nftables.load(rules)?;
+        for (name, value) in SETTINGS {
+            fs::write(format!("/proc/sys/net/{name}"), value)?;
+        }
+        // The rules drop IPv6 anyway, and the kernel may lack it. This spares the guest its chatter.
+        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        let tap = create_tap(TAP)?;
+        let mut routing = Routing::open()?;
+        routing.configure(TAP, GATEWAY, PREFIX_LENGTH, Some(GATEWAY_MAC))?;
+        let namespace = Self {
+            handle: File::open("/proc/thread-self/ns/net")?,
+            tap,
+            nftables,
+            dns_udp: UdpSocket::bind((GATEWAY, 53))?,
+            dns_tcp: TcpListener::bind((GATEWAY, 53))?,
+            gate: TcpListener::bind((GATEWAY, GATE_PORT))?,
+            address: Ipv4Addr::UNSPECIFIED,
+        };
+        namespace.dns_udp.set_nonblocking(true)?;
+        namespace.dns_tcp.set_nonblocking(true)?;
+        namespace.gate.set_nonblocking(true)?;
+        Ok((namespace, routing))
+    }
+}
+
+/// Runs `work` on a thread of its own, so that no other work can find itself in the wrong namespace.
+#[allow(unsafe_code)]
+fn in_new_namespace<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+    let enter_and_work = || {
+        // SAFETY: the descriptor table stays shared.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
+            .map_err(failed("make a network namespace, which needs root"))?;
+        work()
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new()
+            .spawn_scoped(scope, enter_and_work)
+            .map_err(failed("start a thread"))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

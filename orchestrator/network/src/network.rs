@@ -1,0 +1,116 @@
+//! A node's network: its rules on the host, and namespaces made ahead of need.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_guest_protocol::network::{GUEST, PREFIX_LENGTH};
+use ipnet::Ipv4Net;
+
+use crate::dns::Resolver;
+use crate::gate::Gate;
+use crate::host::{Firewall, Links};
+use crate::namespace::{Namespace, compile_rules};
+use crate::netlink::nftables::Ruleset;
+use crate::ranges::{PRIVATE, Ranges, UNROUTABLE};
+use crate::{Error, Policy, Uplink, failed, lock};
+
+/// How many namespaces wait for a sandbox.
+const SPARE: usize = 16;
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+/// The operator's settings.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Tells this node from others on the host, and stays the same across restarts.
+    pub node: u32,
+    /// Private ranges, and addresses of the node, that sandboxes may reach after all.
+    pub opened: Vec<Ipv4Net>,
+    /// Further ranges that no sandbox may reach, even if opened.
+    pub closed: Vec<Ipv4Net>,
+    /// Where the addresses of the links between host and namespaces come from, two for each.
+    pub link_range: Ipv4Net,
+    /// The servers that answer guests' lookups; if empty, the host's.
+    pub dns_servers: Vec<SocketAddr>,
+}
+
+/// A node's network. Dropping it removes its rules from the host, so it must outlive its sandboxes.
+pub struct Network {
+    maker: Arc<Maker>,
+    spare: Mutex<Receiver<Namespace>>,
+    gate: Arc<Gate>,
+    firewall: Firewall,
+}
+
+struct Maker {
+    rules: Ruleset,
+    links: Links,
+}
+
+impl Maker {
+    fn make(&self) -> Result<Namespace, Error> {
+        Namespace::create(&self.rules, &self.links)
+    }
+}
+
+impl Network {
+    /// Sets the host up, which needs root and the `nft` program. It blocks.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        let Config { node, opened, closed, link_range, dns_servers } = config;
+        // Positive, and never the default group.
+        let group = node >> 2 | 1 << 30;
+        let maker = Arc::new(Maker { rules: compile_rules()?, links: Links::new(link_range, group) });
+        let firewall = Firewall::install(&format!("{node:08x}"), group, link_range, &opened)
+            .map_err(failed("add the node's rules to the host's firewall"))?;
+
+        let opened = Ranges::of(opened);
+        let own_links = [link_range, Ipv4Net::new_assert(GUEST, PREFIX_LENGTH)];
+        let never = Ranges::of(UNROUTABLE.into_iter().chain(own_links).chain(closed));
+        let reachable = Ranges::all().without(&Ranges::of(PRIVATE)).with(&opened).without(&never);
+        let gate = Arc::new(Gate { resolver: Arc::new(Resolver(dns_servers)), reachable, opened });
+
+        // The thread holds one more while it waits for room.
+        let (stock, spare) = sync_channel(SPARE - 1);
+        // A host that cannot make one says so now, not at the first sandbox.
+        let _ = stock.send(maker.make()?);
+        let weak = Arc::downgrade(&maker);
+        let refill = move || {
+            while let Some(made) = weak.upgrade().map(|maker| maker.make()) {
+                match made {
+                    Ok(namespace) => drop(stock.send(namespace)),
+                    Err(error) => {
+                        tracing::warn!("{error}");
+                        std::thread::sleep(RETRY_PAUSE);
+                    }
+                }
+            }
+        };
+        std::thread::Builder::new()
+            .name("namespaces".into())
+            .spawn(refill)
+            .map_err(failed("start a thread"))?;
+        Ok(Self { maker, spare: Mutex::new(spare), gate, firewall })
+    }
+
+    /// A network under `policy` for one guest, and the tap for its VMM. Safe to drop.
+    pub async fn connect(&self, policy: &Policy) -> Result<(Uplink, OwnedFd), Error> {
+        let spare = lock(&self.spare).try_recv();
+        let namespace = match spare {
+            Ok(namespace) => namespace,
+            Err(_) => {
+                let maker = self.maker.clone();
+                tokio::task::spawn_blocking(move || maker.make())
+                    .await
+                    .map_err(failed("make a namespace"))??
+            }
+        };
+        Uplink::start(namespace, self.gate.clone(), policy)
+    }
+
+    /// Removes the node's rules from the host, once its last sandbox has stopped. It blocks.
+    pub fn stop(&self) {
+        self.firewall.remove();
+    }
+}

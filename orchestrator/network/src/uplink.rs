@@ -1,0 +1,97 @@
+//! A running sandbox's network: its namespace, the policy in force, and the services that answer in it.
+
+use std::fs::File;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::gate::{self, Gate};
+use crate::namespace::Namespace;
+use crate::netlink::nftables::Nftables;
+use crate::{Error, Policy, dns, failed};
+
+/// A sandbox's way out. All of it goes once this is dropped and the tap is closed.
+pub struct Uplink {
+    handle: File,
+    nftables: Nftables,
+    address: Ipv4Addr,
+    gate: Arc<Gate>,
+    policy: watch::Sender<Policy>,
+    _services: JoinSet<()>,
+}
+
+impl Uplink {
+    pub(crate) fn start(
+        namespace: Namespace,
+        gate: Arc<Gate>,
+        policy: &Policy,
+    ) -> Result<(Self, OwnedFd), Error> {
+        let Namespace { handle, tap, nftables, dns_udp, dns_tcp, gate: gate_listener, address } = namespace;
+        let (sender, current) = watch::channel(policy.clone());
+        let mut services = JoinSet::new();
+        let register = || -> io::Result<_> {
+            Ok((
+                UdpSocket::from_std(dns_udp)?,
+                TcpListener::from_std(dns_tcp)?,
+                TcpListener::from_std(gate_listener)?,
+            ))
+        };
+        let (dns_udp, dns_tcp, gate_listener) = register().map_err(failed("serve a sandbox's network"))?;
+        let (resolver, for_dns) = (gate.resolver.clone(), current.clone());
+        services.spawn(dns::serve_udp(dns_udp, resolver.clone(), for_dns.clone()));
+        let answer = move |guest| dns::serve_tcp(guest, resolver.clone(), for_dns.clone());
+        services.spawn(accept(dns_tcp, dns::MAX_QUERIES_IN_FLIGHT, answer));
+        let shared = gate.clone();
+        let relay = move |guest| shared.clone().relay(guest, current.clone());
+        services.spawn(accept(gate_listener, gate::MAX_CONNECTIONS, relay));
+        let mut uplink = Self { handle, nftables, address, gate, policy: sender, _services: services };
+        uplink.set_policy(policy)?;
+        Ok((uplink, tap))
+    }
+
+    /// Puts `policy` in force, for open connections too. On an error the former one stays.
+    pub fn set_policy(&mut self, policy: &Policy) -> Result<(), Error> {
+        let reachable = &self.gate.reachable;
+        let sets = [("open", policy.open(reachable)), ("by_name", policy.by_name(reachable))];
+        self.nftables.fill_sets("aenv", &sets).map_err(failed("apply a network policy"))?;
+        self.policy.send_replace(policy.clone());
+        Ok(())
+    }
+
+    /// The address that the host sees the sandbox's packets come from.
+    pub fn address(&self) -> Ipv4Addr {
+        self.address
+    }
+
+    /// A path by which other programs can enter the namespace.
+    pub fn namespace_path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()).into()
+    }
+}
+
+/// Serves up to `limit` connections at once. They end when this future is dropped.
+async fn accept<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = io::Result<()>> + Send + 'static,
+{
+    let mut connections = JoinSet::new();
+    loop {
+        let Ok((guest, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        // Closing now resets, which tells the guest at once and leaves no socket to hold the namespace.
+        let _ = rustix::net::sockopt::set_socket_linger(&guest, Some(Duration::ZERO));
+        while connections.try_join_next().is_some() {}
+        if connections.len() < limit {
+            connections.spawn(serve(guest));
+        }
+    }
+}
