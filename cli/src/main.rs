@@ -1,6 +1,8 @@
 //! `aenv`: the command line. Its client commands build anywhere; those that manage a node need Linux.
 
 #[cfg(target_os = "linux")]
+mod layer;
+#[cfg(target_os = "linux")]
 mod node;
 
 use std::path::PathBuf;
@@ -24,12 +26,18 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(flatten)]
     Node(node::Command),
+    /// Look into OverlayBD layers
+    #[cfg(target_os = "linux")]
+    #[command(subcommand)]
+    Layer(layer::Command),
 }
 
 async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     match arguments.command {
         #[cfg(target_os = "linux")]
         Command::Node(command) => command.run(arguments.data_dir.as_deref()).await,
+        #[cfg(target_os = "linux")]
+        Command::Layer(command) => command.run(),
     }
 }
 

@@ -29,5 +29,5 @@ dd if="$image" iflag=skip_bytes,count_bytes bs=1M status=none \
 find lib/modules -name '*.ko.xz' -print0 | xargs -0 -n 64 -P "$(nproc)" xz -d
 depmod -b . "$(ls lib/modules)"
 copy_modules "$PWD" guest-modules \
-    virtio_mmio virtio_blk vmw_vsock_virtio_transport virtio_net virtio_balloon virtio_rng vmgenid ext4
+    virtio_mmio virtio_blk vmw_vsock_virtio_transport virtio_net virtio_balloon virtio_rng tcp_diag vmgenid ext4
 rm -rf packages packages.tar fetch.sh

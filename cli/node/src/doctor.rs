@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::path::Path;
 
 use serde::Serialize;
 
@@ -38,8 +39,15 @@ pub fn examine(own_kernel: bool) -> Report {
     let images = tools("image tools", programs::require_image_tools());
     let emulator = tools("emulator", programs::require(programs::EMULATOR_TOOLS));
     let ready = images.remedy.is_none() && (mode == Mode::Native || emulator.remedy.is_none());
-    let checks =
-        vec![linux(&linux_release()), virtualization(&kvm, own_kernel), ublk(), cgroups(), images, emulator];
+    let checks = vec![
+        linux(&linux_release()),
+        virtualization(&kvm, own_kernel),
+        ublk(),
+        cgroups(),
+        network(),
+        images,
+        emulator,
+    ];
     Report { mode, ready, checks }
 }
 
@@ -93,7 +101,12 @@ fn virtualization(kvm: &Support, own_kernel: bool) -> Check {
 
 fn ublk() -> Check {
     match File::options().read(true).write(true).open("/dev/ublk-control") {
-        Ok(_) => check("ublk", "/dev/ublk-control opens", None),
+        Ok(_) => {
+            let limit = fs::read_to_string("/sys/module/ublk_drv/parameters/ublks_max").unwrap_or_default();
+            let remedy = "Some kernels allow only 64 devices; further layers are mapped as files. To allow more: \
+                          echo 4096 | sudo tee /sys/module/ublk_drv/parameters/ublks_max";
+            check("ublk", "/dev/ublk-control opens", (limit.trim() == "64").then_some(remedy))
+        }
         Err(error) => {
             let remedy = match error.kind() {
                 ErrorKind::PermissionDenied => {
@@ -107,16 +120,20 @@ fn ublk() -> Check {
 }
 
 fn cgroups() -> Check {
-    let remedy = "To bound sandboxes on a native node, boot with systemd.unified_cgroup_hierarchy=1.";
-    let Ok(controllers) = fs::read_to_string("/sys/fs/cgroup/cgroup.controllers") else {
-        return check("cgroups", "the controllers are not on cgroup v2", Some(remedy));
-    };
-    let mut missing = vec!["cpu", "memory", "pids"];
-    missing.retain(|wanted| !controllers.split_whitespace().any(|present| present == *wanted));
-    if missing.is_empty() {
-        check("cgroups", "v2, with the cpu, memory and pids controllers", None)
-    } else {
-        check("cgroups", format_args!("v2 lacks controllers: {}", missing.join(", ")), Some(remedy))
+    let support = aenv_jailer::cgroup_support();
+    check("cgroups", support.found, support.remedy)
+}
+
+fn network() -> Check {
+    let has_nft = ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft"].iter().any(|path| Path::new(path).exists());
+    match (has_nft, Path::new("/dev/net/tun").exists()) {
+        (true, true) => check("network", "nft and /dev/net/tun are there", None),
+        (false, _) => {
+            check("network", "nft is missing", Some("A native node needs it: sudo apt-get install nftables"))
+        }
+        (_, false) => {
+            check("network", "/dev/net/tun is missing", Some("A native node needs it: sudo modprobe tun"))
+        }
     }
 }
 

@@ -78,6 +78,11 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
             if let Some(machine) = &daemon.machine {
                 machine.set_clock(init.unix_time_ns)?;
                 machine.reseed(init.entropy)?;
+                if machine.has_network
+                    && let Err(error) = crate::system::outbound::abort_all()
+                {
+                    eprintln!("aenv-guest: outbound connections are reset only when they next send: {error}");
+                }
             }
             daemon.identity.replace(Some(Rc::new(init.into())));
             Ok(Reply::Ready { version: VERSION })

@@ -54,10 +54,10 @@ impl Hierarchy {
 /// How far this host lets a VMM be bounded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CgroupSupport {
-    /// Whether nothing is missing.
-    pub complete: bool,
-    /// What the host has, what is missing, and how to mend that.
-    pub description: String,
+    /// What the host has, and what it lacks.
+    pub found: String,
+    /// How to mend what it lacks, if anything.
+    pub remedy: Option<&'static str>,
 }
 
 /// Looks at the host's cgroups, and changes nothing.
@@ -69,15 +69,16 @@ pub fn describe(found: &[Hierarchy]) -> CgroupSupport {
     let has = |name: &&str| found.iter().any(|hierarchy| hierarchy.controllers.contains(name));
     let missing = CONTROLLERS.into_iter().filter(|name| !has(name)).collect::<Vec<_>>().join(", ");
     let v1 = found.iter().any(|hierarchy| !hierarchy.v2);
-    let description = match (missing.as_str(), v1) {
-        ("", false) => "version 2 bounds each VMM's CPU, memory and tasks".into(),
-        ("", true) => "version 1 bounds each VMM's CPU, memory and tasks, but a VMM that is out of memory is not \
-                       killed as a whole, and starts may be slower; boot with systemd.unified_cgroup_hierarchy=1"
-            .into(),
-        _ => format!(
-            "VMMs run without a bound on {missing}: no such controller under {MOUNT} is ours to use; run as root on \
-             cgroup version 2, and in a container with the host's cgroup namespace"
+    let (found, remedy) = match (missing.as_str(), v1) {
+        ("", false) => ("v2 bounds each VMM's CPU, memory and tasks".into(), None),
+        ("", true) => (
+            "v1 bounds each VMM's CPU, memory and tasks, but lacks the kill of a whole cgroup, and starts more slowly".into(),
+            Some("For cgroup v2, boot with systemd.unified_cgroup_hierarchy=1."),
+        ),
+        _ => (
+            format!("nothing bounds a VMM's {missing}: no such controller in {MOUNT} is ours to use"),
+            Some("Run as root on cgroup v2; in a container, with the host's cgroup namespace."),
         ),
     };
-    CgroupSupport { complete: missing.is_empty() && !v1, description }
+    CgroupSupport { found, remedy }
 }

@@ -62,8 +62,8 @@ impl Parents {
                 .is_ok()
         });
         let support = hierarchy::describe(&hierarchies);
-        if !support.complete {
-            tracing::warn!("cgroups: {}", support.description);
+        if let Some(remedy) = support.remedy {
+            tracing::warn!("cgroups: {}. {remedy}", support.found);
         }
         Self { hierarchies, next: AtomicU64::new(0) }
     }

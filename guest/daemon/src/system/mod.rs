@@ -3,6 +3,7 @@
 mod cgroup;
 mod mounts;
 mod network;
+pub mod outbound;
 pub mod socket;
 
 use std::fs::{self, File};

@@ -206,7 +206,9 @@ impl Rig {
 }
 
 async fn pump(from: OwnedFd, to: OwnedFd) {
-    let (from, mut frame) = (AsyncFd::new(from).unwrap(), vec![0; 1 << 16]);
+    // SAFETY: the descriptor is owned, and is not replaced.
+    let from = unsafe { AsyncFd::register(from) }.unwrap();
+    let mut frame = vec![0; 1 << 16];
     let readable = tokio::io::Interest::READABLE;
     while let Ok(len) = from.async_io(readable, |from| Ok(rustix::io::read(from, &mut frame[..])?)).await {
         let _ = rustix::io::write(&to, &frame[..len]);
