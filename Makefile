@@ -6,7 +6,7 @@ VENV := $(TARGET)/venv
 CARGO_FLAGS := --release --workspace --locked
 
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
-	patchelf python3-venv qemu-system-x86 uidmap xz-utils zstd
+	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 TEST_PACKAGES := shellcheck
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node
 TYPED_PYTHON := $(wildcard bench/*.py examples/*.py)

@@ -1,13 +1,15 @@
 """`aenv up`, `down`, `env`, `doctor` and `debug`, on an emulated node that runs no server."""
 
 import asyncio
+import fcntl
 import json
 import os
+import select
 import shutil
 import signal
 import socket
+import struct
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -50,11 +52,12 @@ class Host:
         return json.loads((self.directory / "node.json").read_text())["port"]
 
     def processes(self):
-        """The IDs of the supervisor and of QEMU, whose standard error is the node's log."""
-        log = str(self.directory / "node.log")
-        links = [Path("/proc", pid, "fd/2") for pid in os.listdir("/proc") if pid.isdigit()]
-        ours = [link.parents[1] for link in links if os.path.realpath(link) == log]
-        return {(process / "comm").read_text().strip(): int(process.name) for process in ours}
+        """The IDs of the supervisor, which holds the node's lock, and of its one child, QEMU."""
+        layout = "hhqqi4x"
+        with open(self.directory / "node.lock") as lock:
+            holder = fcntl.fcntl(lock, fcntl.F_GETLK, struct.pack(layout, fcntl.F_WRLCK, 0, 0, 0, 0))
+        supervisor = struct.unpack(layout, holder)[-1]
+        return supervisor, int(subprocess.check_output(["pgrep", "--parent", str(supervisor)]))
 
 
 @pytest.fixture(scope="module")
@@ -158,14 +161,16 @@ def test_a_burst_of_connections_all_get_through_past_a_stalled_one(host):
 
 def test_data_survives_down_and_a_killed_supervisor(host):
     host.shell("echo first >/var/lib/aenv/kept; touch /root/discarded")
+    _, qemu = host.processes()
     host.aenv("down")
-    assert host.processes() == {}
+    assert not Path(f"/proc/{qemu}").exists()
     host.aenv(*UP)
     host.shell("echo second >>/var/lib/aenv/kept; test ! -e /root/discarded")
 
-    os.kill(host.processes()["aenv"], signal.SIGKILL)
-    while host.processes():
-        time.sleep(0.1)
+    supervisor, qemu = host.processes()
+    with os.fdopen(os.pidfd_open(qemu)) as ended:
+        os.kill(supervisor, signal.SIGKILL)
+        select.select([ended], [], [])
     assert host.aenv("debug", "shell", "--", "true", check=False).returncode == 1
     host.aenv(*UP)
     assert host.shell("cat /var/lib/aenv/kept").stdout == b"first\nsecond\n"

@@ -99,3 +99,33 @@ pub mod network {
     /// The hardware address of the host's end. A restored guest still has it in its ARP cache.
     pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x01];
 }
+
+/// The `status` of a process that a signal ended, in envd's words. Signals have Linux's numbers.
+pub mod signal_status {
+    const NAMES: [(i32, &str); 11] = [
+        (1, "hangup"),
+        (2, "interrupt"),
+        (3, "quit"),
+        (4, "illegal instruction"),
+        (6, "aborted"),
+        (7, "bus error"),
+        (8, "floating point exception"),
+        (9, "killed"),
+        (11, "segmentation fault"),
+        (13, "broken pipe"),
+        (15, "terminated"),
+    ];
+
+    /// The status for `signal`.
+    pub fn describe(signal: i32) -> String {
+        match NAMES.iter().find(|(number, _)| *number == signal) {
+            Some((_, name)) => format!("signal: {name}"),
+            None => format!("signal: signal {signal}"),
+        }
+    }
+
+    /// The signal that `status` describes.
+    pub fn parse(status: &str) -> Option<i32> {
+        (1..=64).find(|signal| describe(*signal) == status)
+    }
+}

@@ -2,6 +2,7 @@
 //!
 //! `aenv upload` and `aenv download` use it, so they work in images that have no `tar`.
 
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
@@ -38,12 +39,24 @@ pub async fn pack(directory: PathBuf) -> Result<Response> {
 fn append_contents(archive: &mut tar::Builder<impl Write>, directory: &Path) -> io::Result<()> {
     archive.follow_symlinks(false);
     for (path, kind) in Walk::below(directory, u32::MAX) {
-        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
-            archive.append_path_with_name(&path, path.strip_prefix(directory).map_err(io::Error::other)?)?;
+        let name = path.strip_prefix(directory).map_err(io::Error::other)?;
+        if kind.is_file() {
+            append_file(archive, &path, name)?;
+        } else if kind.is_dir() || kind.is_symlink() {
+            archive.append_path_with_name(&path, name)?;
         }
     }
     archive.finish()?;
     archive.get_mut().flush()
+}
+
+/// Exactly as many bytes as the header says, even if the file changes meanwhile.
+fn append_file(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    let mut header = tar::Header::new_gnu();
+    header.set_metadata(&metadata);
+    archive.append_data(&mut header, name, file.chain(io::repeat(0)).take(metadata.len()))
 }
 
 pub async fn unpack(request: &mut Request, caller: &Caller, path: &str) -> Result<Response> {

@@ -113,6 +113,9 @@ impl Input {
 pub struct SendSignal {
     pub process: Selector,
     pub signal: SignalName,
+    /// Not in envd: signals the whole process group, as Ctrl-C does.
+    #[serde(default)]
+    pub group: bool,
 }
 
 /// A name or a number. envd has only SIGKILL and SIGTERM; any other is reached by its number.

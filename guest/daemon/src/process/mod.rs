@@ -50,8 +50,9 @@ pub async fn call(
             table.running(&process)?.close_stdin().await?;
         }
         "SendSignal" => {
-            let SendSignal { process, signal } = message(request).await?;
-            table.running(&process)?.signal(signal.try_into()?)?;
+            let SendSignal { process, signal, group } = message(request).await?;
+            let send = if group { Process::signal_group } else { Process::signal };
+            send(table.running(&process)?.as_ref(), signal.try_into()?)?;
         }
         "Update" => {
             let Update { process, pty } = message(request).await?;

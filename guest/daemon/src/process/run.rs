@@ -8,6 +8,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use aenv_guest_protocol::signal_status;
 use futures_util::future::join_all;
 use rustix::process::{Pid, Signal, WaitStatus};
 use serde_json::json;
@@ -133,6 +134,10 @@ impl Process {
         Ok(rustix::process::kill_process(self.pid, signal).map_err(io::Error::from)?)
     }
 
+    pub fn signal_group(&self, signal: Signal) -> Result<()> {
+        Ok(rustix::process::kill_process_group(self.pid, signal).map_err(io::Error::from)?)
+    }
+
     fn input(&self) -> Result<Channel> {
         let input = self.input.take();
         self.input.set(input.clone());
@@ -209,12 +214,11 @@ async fn write(channel: &Channel, bytes: &[u8]) -> io::Result<usize> {
     }
 }
 
-/// In the words of Go's `os.ProcessState`, which clients may match.
 fn end_event(exit: Exit) -> serde_json::Value {
     let code = exit.status.exit_status();
     let status = match code {
         Some(code) => format!("exit status {code}"),
-        None => format!("signal: {}", signal_name(exit.status.terminating_signal().unwrap_or_default())),
+        None => signal_status::describe(exit.status.terminating_signal().unwrap_or_default()),
     };
     let mut end = json!({ "exitCode": code.unwrap_or(-1), "exited": code.is_some(), "status": status });
     if code != Some(0) {
@@ -222,21 +226,4 @@ fn end_event(exit: Exit) -> serde_json::Value {
             if exit.was_out_of_memory { format!("{status} (out of memory)") } else { status }.into();
     }
     json!({ "event": { "end": end } })
-}
-
-fn signal_name(signal: i32) -> String {
-    match signal {
-        libc::SIGHUP => "hangup".into(),
-        libc::SIGINT => "interrupt".into(),
-        libc::SIGQUIT => "quit".into(),
-        libc::SIGILL => "illegal instruction".into(),
-        libc::SIGABRT => "aborted".into(),
-        libc::SIGBUS => "bus error".into(),
-        libc::SIGFPE => "floating point exception".into(),
-        libc::SIGKILL => "killed".into(),
-        libc::SIGSEGV => "segmentation fault".into(),
-        libc::SIGPIPE => "broken pipe".into(),
-        libc::SIGTERM => "terminated".into(),
-        other => format!("signal {other}"),
-    }
 }

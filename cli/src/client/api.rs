@@ -1,0 +1,183 @@
+//! The node's API, and finding sandboxes and snapshots by the start of their IDs.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use hyper::body::Incoming;
+use hyper::{Method, Response, StatusCode};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use super::http::{Http, Refusal, read_json, whole_body};
+use super::{Credentials, Guest};
+
+/// What the commands use of the API's various descriptions of a sandbox.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Sandbox {
+    #[serde(rename = "sandboxID")]
+    pub id: String,
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    pub alias: Option<String>,
+    pub envd_access_token: Option<String>,
+    pub state: String,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u64,
+    pub started_at: String,
+    pub end_at: String,
+    pub metadata: BTreeMap<String, String>,
+}
+
+impl Sandbox {
+    pub fn is_paused(&self) -> bool {
+        self.state == "paused"
+    }
+
+    /// The path of one of its routes: `rest` is empty or starts with a slash.
+    pub fn path(&self, rest: &str) -> String {
+        format!("/sandboxes/{}{rest}", Api::segment(&self.id))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Snapshot {
+    #[serde(rename = "snapshotID")]
+    pub id: String,
+    pub names: Vec<String>,
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    pub own_bytes: u64,
+    pub shared_bytes: u64,
+    pub created_at: String,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    http: Http,
+    key: String,
+}
+
+impl Api {
+    pub fn new(credentials: &Credentials) -> Result<Self> {
+        Ok(Self { http: Http::new(&credentials.url)?, key: credentials.api_key.clone() })
+    }
+
+    /// `text` as one segment of a path.
+    pub fn segment(text: &str) -> String {
+        form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        query: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Result<Response<Incoming>> {
+        let request = self.http.request(method, path, query).header("x-api-key", &self.key);
+        let sent = match body {
+            Some(body) => self.http.send_json(request, body).await,
+            None => self.http.send(request, whole_body("")).await,
+        };
+        sent.map_err(|error| {
+            let is_refused = Refusal::has_status(&error, StatusCode::UNAUTHORIZED);
+            if is_refused {
+                anyhow!("the node refuses the API key; set E2B_API_KEY, or run `aenv auth`")
+            } else {
+                error
+            }
+        })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<T> {
+        read_json(self.send(Method::GET, path, query, None).await?).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
+        read_json(self.send(Method::POST, path, &[], Some(body)).await?).await
+    }
+
+    /// A POST whose answer does not matter.
+    pub async fn act(&self, path: &str, body: &Value) -> Result<()> {
+        self.post::<IgnoredAny>(path, body).await.map(drop)
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        self.send(Method::DELETE, path, &[], None).await.map(drop)
+    }
+
+    /// Every page of a list.
+    pub async fn list<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+        let (mut items, mut token) = (Vec::new(), None::<String>);
+        loop {
+            let mut query = query.to_vec();
+            query.extend(token.as_deref().map(|token| ("nextToken", token)));
+            let response = self.send(Method::GET, path, &query, None).await?;
+            token = response
+                .headers()
+                .get("x-next-token")
+                .and_then(|token| Some(token.to_str().ok()?.to_owned()));
+            items.extend(read_json::<Vec<T>>(response).await?);
+            if token.is_none() {
+                return Ok(items);
+            }
+        }
+    }
+
+    /// The sandbox whose ID is, or starts with, `reference`.
+    pub async fn sandbox(&self, reference: &str) -> Result<Sandbox> {
+        let reference = reference.trim().to_ascii_lowercase();
+        let id = |sandbox: Sandbox| sandbox.id;
+        self.find("sandbox", "/sandboxes", "/v2/sandboxes", &reference, id, "aenv list").await
+    }
+
+    /// The snapshot or template that `reference` names, or whose ID starts with it.
+    pub async fn snapshot(&self, reference: &str) -> Result<Snapshot> {
+        let id = |snapshot: Snapshot| snapshot.id;
+        self.find("snapshot", "/snapshots", "/snapshots", reference.trim(), id, "aenv tree").await
+    }
+
+    async fn find<T: DeserializeOwned>(
+        &self,
+        noun: &str,
+        route: &str,
+        list_route: &str,
+        reference: &str,
+        id_of: fn(T) -> String,
+        listing_command: &str,
+    ) -> Result<T> {
+        ensure!(!reference.is_empty(), "the {noun}'s ID is empty");
+        let fetch = async |id: &str| self.get(&format!("{route}/{}", Self::segment(id)), &[]).await;
+        let mut refusal = match fetch(reference).await {
+            Err(error) if Refusal::is_not_found(&error) => error.downcast::<Refusal>()?,
+            found => return found,
+        };
+        let mut ids: Vec<_> = self.list(list_route, &[]).await?.into_iter().map(id_of).collect();
+        ids.retain(|id| id.starts_with(reference));
+        match ids.as_slice() {
+            [id] => fetch(id).await,
+            [] => {
+                refusal.message += &format!("; `{listing_command}` shows what there is");
+                Err(refusal.into())
+            }
+            [a, b, ..] => bail!(
+                "{} IDs start with {reference}, such as {a} and {b}; give more of the {noun}'s",
+                ids.len()
+            ),
+        }
+    }
+
+    /// Resumes it if it is paused, and has it live for at least `seconds`.
+    pub async fn connect(&self, sandbox: &Sandbox, seconds: u32) -> Result<Sandbox> {
+        self.post(&format!("/v2{}", sandbox.path("/connect")), &json!({ "timeout": seconds })).await
+    }
+
+    /// The daemon of a running sandbox, acting as `user`.
+    pub fn guest(&self, sandbox: &Sandbox, user: Option<String>) -> Guest {
+        Guest::new(self.http.clone(), sandbox, user)
+    }
+}

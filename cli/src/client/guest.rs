@@ -1,0 +1,106 @@
+//! A sandbox's daemon, reached through the node's proxy. Nothing that it answers is trusted.
+
+use std::io;
+
+use aenv_guest_protocol::ENVD_PORT;
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::TryStreamExt;
+use http_body_util::BodyExt;
+use hyper::Method;
+use hyper::body::Incoming;
+use hyper::http::request::Builder;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::io::AsyncRead;
+use tokio_util::io::StreamReader;
+
+use super::Sandbox;
+use super::http::{Body, Http, read_json, whole_body};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    r#type: String,
+    size: String,
+    pub mode: u32,
+}
+
+impl Entry {
+    pub fn is_directory(&self) -> bool {
+        self.r#type == "FILE_TYPE_DIRECTORY"
+    }
+
+    pub fn size(&self) -> Option<u64> {
+        self.size.parse().ok()
+    }
+}
+
+pub struct Guest {
+    http: Http,
+    sandbox_id: String,
+    token: Option<String>,
+    user: Option<String>,
+}
+
+pub(super) fn reader(body: Incoming) -> impl AsyncRead + Send + Unpin {
+    StreamReader::new(body.into_data_stream().map_err(io::Error::other))
+}
+
+impl Guest {
+    pub(super) fn new(http: Http, sandbox: &Sandbox, user: Option<String>) -> Self {
+        Self { http, sandbox_id: sandbox.id.clone(), token: sandbox.envd_access_token.clone(), user }
+    }
+
+    fn request(&self, method: Method, path: &str, query: &[(&str, &str)]) -> Builder {
+        let credentials =
+            self.user.as_ref().map(|user| format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:"))));
+        let request = self.http.request(method, path, query);
+        let mut request =
+            request.header("e2b-sandbox-id", &self.sandbox_id).header("e2b-sandbox-port", ENVD_PORT);
+        for (name, value) in [("x-access-token", &self.token), ("authorization", &credentials)] {
+            if let Some(value) = value {
+                request = request.header(name, value);
+            }
+        }
+        request
+    }
+
+    pub(super) async fn call<T: DeserializeOwned>(&self, method: &str, message: &Value) -> Result<T> {
+        read_json(self.http.send_json(self.request(Method::POST, method, &[]), message).await?).await
+    }
+
+    pub(super) async fn call_streaming(&self, method: &str, frames: Body) -> Result<Incoming> {
+        let request =
+            self.request(Method::POST, method, &[]).header("content-type", "application/connect+json");
+        Ok(self.http.send(request, frames).await?.into_body())
+    }
+
+    pub async fn stat(&self, path: &str) -> Result<Entry> {
+        #[derive(Deserialize)]
+        struct Answer {
+            entry: Entry,
+        }
+        Ok(self.call::<Answer>("/filesystem.Filesystem/Stat", &json!({ "path": path })).await?.entry)
+    }
+
+    async fn transfer(&self, method: Method, route: &str, path: &str, body: Body) -> Result<Incoming> {
+        let query = [("path", path), ("username", self.user.as_deref().unwrap_or_default())];
+        Ok(self.http.send(self.request(method, route, &query), body).await?.into_body())
+    }
+
+    pub async fn read_file(&self, path: &str) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+        self.transfer(Method::GET, "/files", path, whole_body("")).await.map(reader)
+    }
+
+    /// A tar stream of what is in `directory`.
+    pub async fn read_archive(&self, directory: &str) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+        self.transfer(Method::GET, "/archive", directory, whole_body("")).await.map(reader)
+    }
+
+    /// Unpacks a tar stream into `directory`, which is made if it is missing.
+    pub async fn write_archive(&self, directory: &str, archive: Body) -> Result<()> {
+        self.transfer(Method::POST, "/archive", directory, archive).await.map(drop)
+    }
+}

@@ -1,0 +1,13 @@
+//! A client of a node's API, and through its proxy, of sandboxes' daemons.
+
+mod api;
+mod credentials;
+mod guest;
+mod http;
+mod process;
+
+pub use self::api::{Api, Sandbox, Snapshot};
+pub use self::credentials::Credentials;
+pub use self::guest::{Entry, Guest};
+pub use self::http::{Refusal, streamed_body};
+pub use self::process::{Event, Events, Invocation, Process, TerminalSize};

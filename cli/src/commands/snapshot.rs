@@ -1,0 +1,104 @@
+//! `aenv snapshot` and `aenv rewind`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::{for_each, id_even_if_gone, running_sandbox};
+use crate::client::{Api, Snapshot};
+use crate::output::{self, Format};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Take a snapshot of a sandbox, which runs on, and print its ID
+    Create {
+        /// The sandbox's ID
+        sandbox: String,
+        /// A name for it, which `aenv start` and `aenv rewind` take too
+        #[arg(long)]
+        name: Option<String>,
+        /// Keep only the disk, so that its sandboxes boot
+        #[arg(long)]
+        no_memory: bool,
+    },
+    /// List snapshots
+    #[command(visible_alias = "ls")]
+    List {
+        /// Only those of this sandbox
+        #[arg(long, value_name = "ID")]
+        sandbox_id: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete snapshots; what descends from them stays whole
+    #[command(visible_alias = "rm")]
+    Delete {
+        /// Their IDs or names
+        #[arg(required = true)]
+        snapshots: Vec<String>,
+    },
+}
+
+impl Command {
+    pub async fn run(self, api: &Api) -> Result<ExitCode> {
+        match self {
+            Self::Create { sandbox, name, no_memory } => {
+                let path = running_sandbox(api, &sandbox).await?.path("/snapshots");
+                let snapshot: Snapshot =
+                    api.post(&path, &json!({ "name": name, "memory": !no_memory })).await?;
+                output::line(output::inert(&snapshot.id))?;
+            }
+            Self::List { sandbox_id, format } => list(api, sandbox_id, &format).await?,
+            Self::Delete { snapshots } => {
+                let delete = async |reference: &str| {
+                    let id = api.snapshot(reference).await?.id;
+                    api.delete(&format!("/templates/{}", Api::segment(&id)))
+                        .await
+                        .map(|()| format!("Deleted {id}."))
+                };
+                return Ok(for_each(&snapshots, delete).await);
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+async fn list(api: &Api, sandbox: Option<String>, format: &Format) -> Result<()> {
+    let sandbox = match sandbox {
+        Some(reference) => Some(id_even_if_gone(api, reference).await?),
+        None => None,
+    };
+    let query = Vec::from_iter(sandbox.as_deref().map(|id| ("sandboxID", id)));
+    if format.is_json() {
+        return Ok(output::json(&api.list::<Value>("/snapshots", &query).await?)?);
+    }
+    let snapshots: Vec<Snapshot> = api.list("/snapshots", &query).await?;
+    if snapshots.is_empty() {
+        output::tell("No snapshots. Take one with `aenv snapshot create SANDBOX`.");
+        return Ok(());
+    }
+    let row = |Snapshot { id, names, sandbox_id, own_bytes, shared_bytes, created_at }| {
+        let (own, shared) = (output::bytes(own_bytes), output::bytes(shared_bytes));
+        [id, names.join(" "), sandbox_id, own, shared, output::relative_time(&created_at)]
+    };
+    Ok(output::table(["ID", "NAME", "SANDBOX", "OWN", "SHARED", "CREATED"], snapshots.into_iter().map(row))?)
+}
+
+#[derive(Args)]
+pub struct Rewind {
+    /// The sandbox's ID
+    sandbox: String,
+    /// The snapshot's ID or name
+    snapshot: String,
+}
+
+impl Rewind {
+    pub async fn run(self, api: &Api) -> Result<()> {
+        let (sandbox, snapshot) = tokio::try_join!(api.sandbox(&self.sandbox), api.snapshot(&self.snapshot))?;
+        api.act(&sandbox.path("/rewind"), &json!({ "snapshotID": snapshot.id })).await?;
+        output::tell(format!("Rewound {} to {}.", sandbox.id, snapshot.id));
+        Ok(())
+    }
+}
