@@ -188,3 +188,63 @@ impl Device for Net {
         self.held = None;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+    use crate::devices::virtio::driver::{Driver, survives_noise};
+
+    /// A datagram socket stands in for the tap.
+    fn device(bytes_per_second: Option<u64>) -> (Net, UnixDatagram) {
+        let (host, tap) = UnixDatagram::pair().unwrap();
+        host.set_nonblocking(true).and(tap.set_nonblocking(true)).unwrap();
+        let limits = IoLimits { network_bytes_per_second: bytes_per_second, ..IoLimits::default() };
+        let net = Net::new(None, Timer::new().unwrap(), limits).unwrap();
+        let tap_features = Some(net.features() | 1 << 32);
+        (Net { tap: Some(OwnedFd::from(tap).into()), tap_features, ..net }, host)
+    }
+
+    #[test]
+    fn a_frame_waits_for_enough_buffers_and_then_spans_them() {
+        let (net, host) = device(None);
+        let mut driver = Driver::new(net);
+        host.send(&[5; 250]).unwrap();
+        for _ in 0..3 {
+            assert!(driver.completed(RECEIVE).is_empty());
+            let room = driver.room(100);
+            driver.offer(RECEIVE, &[room]);
+            driver.mmio.serve();
+        }
+        let mut expected = [5; 250];
+        expected[10..12].copy_from_slice(&[3, 0]);
+        assert_eq!(driver.completed(RECEIVE).concat(), expected);
+    }
+
+    #[test]
+    fn frames_over_the_rate_limit_wait_in_both_directions() {
+        let (net, host) = device(Some(1));
+        let mut driver = Driver::new(net);
+        for _ in 0..2 {
+            let (frame, room) = (driver.buffer(&[1; 4000]), driver.room(4000));
+            driver.offer(TRANSMIT, &[frame]);
+            driver.offer(RECEIVE, &[room]);
+            host.send(&[2; 4000]).unwrap();
+        }
+        driver.mmio.serve();
+        assert_eq!((driver.completed(TRANSMIT).len(), driver.completed(RECEIVE).len()), (1, 1));
+        assert_eq!(host.recv(&mut [0; 5000]).unwrap(), 4000);
+        assert!(host.recv(&mut [0; 5000]).is_err());
+    }
+
+    #[test]
+    fn noise() {
+        survives_noise(|| {
+            let (net, host) = device(None);
+            host.send(&[1; 100]).unwrap();
+            net
+        });
+    }
+}

@@ -1,1 +1,103 @@
+use super::*;
+use crate::devices::virtio::driver::{Driver, Segment, survives_noise};
 
+const BLOCK: usize = PAGE as usize;
+const OK: u8 = VIRTIO_BLK_S_OK as u8;
+const FAILED: u8 = VIRTIO_BLK_S_IOERR as u8;
+
+fn upper() -> UpperFiles {
+    let writer = tempfile::tempfile().unwrap();
+    UpperFiles { reader: writer.try_clone().unwrap(), writer }
+}
+
+/// Eight blocks, of which the first four hold sevens.
+fn disk(upper: UpperFiles, limits: IoLimits) -> Block {
+    let (mut raw, lower) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+    io::Write::write_all(&mut raw, &[[7; 4 * BLOCK], [0; 4 * BLOCK]].concat()).unwrap();
+    aenv_overlaybd::import_raw(&raw, &lower).unwrap();
+    Block::new(DriveWiring::new().unwrap(), &[lower], upper, limits).unwrap()
+}
+
+/// The request's status, or 0xFF if the device has not answered.
+fn request(driver: &mut Driver<Block>, kind: u32, sector: u64, data: &[Segment]) -> u8 {
+    let header = driver.buffer(&[u64::from(kind).to_le_bytes(), sector.to_le_bytes()].concat());
+    let (status, ..) = driver.buffer(&[0xFF]);
+    driver.offer(0, &[&[header], data, &[(status, 1, true)]].concat());
+    driver.mmio.serve();
+    driver.mmio.drain();
+    driver.bytes(status, 1)[0]
+}
+
+fn read_all(driver: &mut Driver<Block>) -> Vec<u8> {
+    let (address, len, _) = driver.buffer(&[0xEE; 8 * BLOCK + 512]);
+    // Cut where no block ends, as a guest's direct I/O may be.
+    let parts = [(address + 512, 1024, true), (address + 1536, len - 1536, true)];
+    assert_eq!(request(driver, VIRTIO_BLK_T_IN, 0, &parts), OK);
+    let bytes = driver.bytes(address + 512, 8 * BLOCK);
+    assert!(bytes.chunks(BLOCK).all(|block| block.iter().all(|byte| *byte == block[0])));
+    bytes.chunks(BLOCK).map(|block| block[0]).collect()
+}
+
+#[test]
+fn a_read_joins_lowers_upper_and_zeros_before_and_after_sealing() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    let aligned = driver.buffer(&[1; 2 * BLOCK]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 3 * 8, &[aligned]), OK);
+    let (address, ..) = driver.buffer(&[2; 2 * BLOCK]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 7 * 8, &[(address + 100, 4096, false)]), OK);
+    let range = driver.buffer(&[8u64.to_le_bytes(), 8u64.to_le_bytes()].concat());
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_DISCARD, 0, &[range]), OK);
+    assert_eq!(read_all(&mut driver), [7, 0, 7, 1, 1, 0, 0, 2]);
+
+    assert!(driver.mmio.with_device(|block| block.seal(upper())).unwrap());
+    assert!(!driver.mmio.with_device(|block| block.seal(upper())).unwrap());
+    assert_eq!(read_all(&mut driver), [7, 0, 7, 1, 1, 0, 0, 2]);
+    assert_eq!(driver.interrupts(), 5);
+}
+
+#[test]
+fn bad_requests_fail_and_change_nothing() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    let block = driver.buffer(&[1; BLOCK]);
+    for sector in [1, 8 * 8, u64::MAX / 512, u64::MAX] {
+        assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, sector, &[block]), FAILED, "sector {sector}");
+    }
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 0, &[(block.0, 512, false)]), FAILED);
+    assert_eq!(request(&mut driver, 99, 0, &[]), VIRTIO_BLK_S_UNSUPP as u8);
+    assert_eq!(read_all(&mut driver), [7, 7, 7, 7, 0, 0, 0, 0]);
+}
+
+#[test]
+fn a_write_that_the_host_refuses_leaves_the_old_bytes_visible() {
+    let read_only = UpperFiles { writer: File::open("/dev/null").unwrap(), ..upper() };
+    let mut driver = Driver::new(disk(read_only, IoLimits::default()));
+    let block = driver.buffer(&[1; BLOCK]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 0, &[block]), FAILED);
+    assert_eq!(read_all(&mut driver), [7, 7, 7, 7, 0, 0, 0, 0]);
+}
+
+#[test]
+fn requests_over_the_rate_limit_stay_in_the_queue_and_survive_a_restore() {
+    // The first block uses up more than an hour's allowance.
+    let mut driver =
+        Driver::new(disk(upper(), IoLimits { disk_bytes_per_second: Some(1), ..IoLimits::default() }));
+    let (first, second) = (driver.room(BLOCK), driver.room(BLOCK));
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_IN, 0, &[first]), OK);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_IN, 0, &[second]), 0xFF);
+    driver.restore(disk(upper(), IoLimits::default()));
+    driver.mmio.serve();
+    driver.mmio.drain();
+    assert_eq!(driver.bytes(second.0, BLOCK), [7; BLOCK]);
+}
+
+#[test]
+fn a_buffer_outside_memory_stops_the_device_until_it_is_reset() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_IN, 0, &[(1 << 40, 4096, true)]), 0xFF);
+    assert_eq!(driver.status(), 15 | 0x40);
+}
+
+#[test]
+fn noise() {
+    survives_noise(|| disk(upper(), IoLimits::default()));
+}

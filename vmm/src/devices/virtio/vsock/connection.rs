@@ -95,8 +95,12 @@ impl Connection {
         !matches!(self.stage, Stage::New | Stage::Closed)
     }
 
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
     pub fn is_finished(&self) -> bool {
-        self.stage == Stage::Closed && self.backlog.is_empty()
+        self.stage == Stage::Closed && !self.has_backlog()
     }
 
     pub fn on_stream_event(&mut self, hung_up: bool) {

@@ -1,0 +1,7 @@
+//! The VMM's tests on this machine's own KVM, with memory mapped from files.
+
+mod suite;
+
+const BACKING: aenv_store::MemoryBacking = aenv_store::MemoryBacking::Files;
+/// How many random sequences the model test runs.
+const SEQUENCES: u32 = 24;
