@@ -1,0 +1,88 @@
+//! The E2B API, AgentENV's additions to it, and the proxy into sandboxes.
+//!
+//! Every listener serves both: a request that names a sandbox by its host name or its headers goes to
+//! that guest, and any other to the API. The SDKs retry 429, 502, 503 and 504, so the API never answers
+//! with one of those after a side effect.
+
+mod error;
+mod extract;
+mod host_info;
+mod idempotency;
+mod keys;
+mod listen;
+mod paging;
+mod proxy;
+mod routes;
+mod tls;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_sandbox::{Node, Seconds};
+use axum::Router;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use tower_service::Service;
+
+pub use keys::Keys;
+pub use listen::{bind, serve};
+pub use tls::{Tls, TlsError};
+
+/// How the API behaves.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The node's data directory, whose file system `/nodes` reports.
+    pub data_dir: PathBuf,
+    /// Domains whose subdomains `{port}-{id}` lead here; clients are told the first.
+    pub domains: Vec<String>,
+    /// Whether a lifetime's end pauses, for requests that do not say; if absent, their route decides.
+    pub pause_on_timeout: Option<bool>,
+    /// The longest lifetime that one request may ask for.
+    pub max_timeout: Option<Seconds>,
+    /// The node's name.
+    pub node_id: String,
+    /// Its cluster's name.
+    pub cluster_id: String,
+}
+
+/// What all handlers share.
+struct Context {
+    node: Node,
+    keys: Keys,
+    config: Config,
+    instance_id: String,
+    replays: idempotency::Replays,
+    scan_budget: proxy::ScanBudget,
+    cpu_meter: host_info::CpuMeter,
+}
+
+/// The node's HTTP service.
+#[derive(Clone)]
+pub struct Api {
+    context: Arc<Context>,
+    router: Router,
+}
+
+impl Api {
+    /// The service for `node`.
+    pub fn new(node: Node, keys: Keys, config: Config) -> Api {
+        let context = Arc::new(Context {
+            node,
+            keys,
+            config,
+            instance_id: aenv_sandbox::new_id(),
+            replays: Default::default(),
+            scan_budget: Default::default(),
+            cpu_meter: Default::default(),
+        });
+        Api { router: routes::router(context.clone()), context }
+    }
+
+    async fn handle(mut self, request: Request, client: listen::Client) -> Response {
+        match proxy::route(&self.context.config.domains, request.uri(), request.headers()) {
+            Ok(Some(route)) => proxy::forward(&self.context, route, request, client).await,
+            Ok(None) => self.router.call(request).await.into_response(),
+            Err(error) => error.into_response(),
+        }
+    }
+}

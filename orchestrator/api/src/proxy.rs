@@ -1,0 +1,100 @@
+//! The proxy into sandboxes: HTTP, server-sent events and WebSockets, to the guest daemon or any port.
+//!
+//! Bodies stream in both directions, and a slow reader slows its writer. The guest may be hostile, so
+//! tokens are checked here, before a sandbox is woken or reached, and the node's own keys never pass.
+
+mod access;
+mod frames;
+mod headers;
+mod refusal;
+mod signature;
+mod target;
+
+use aenv_guest_protocol::ENVD_PORT;
+use aenv_sandbox::{Link, LinkError};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+use self::refusal::Refusal;
+pub(crate) use self::signature::ScanBudget;
+use self::target::Route;
+pub(crate) use self::target::route;
+use crate::Context;
+use crate::listen::Client;
+
+/// The port of the guest daemon.
+const DAEMON_PORT: u16 = ENVD_PORT as u16;
+
+/// Passes a request to its sandbox, or says why not.
+pub(crate) async fn forward(context: &Context, route: Route, request: Request, client: Client) -> Response {
+    let (port, is_rpc) = (route.port, route.is_rpc());
+    let sandbox = match &route.sandbox_id {
+        Some(id) => context.node.sandbox(id).map_err(Refusal::from),
+        None => signature::find_signer(context, &route.uri, request.method().clone()).await,
+    };
+    let sandbox_id =
+        sandbox.as_ref().map(|sandbox| sandbox.record().id.clone()).ok().or_else(|| route.sandbox_id.clone());
+    let response = async { pass(context, &sandbox?, route, request, client).await };
+    response.await.unwrap_or_else(|refusal| refusal.respond(sandbox_id, port, is_rpc))
+}
+
+async fn pass(
+    context: &Context,
+    sandbox: &aenv_sandbox::Sandbox,
+    route: Route,
+    request: Request,
+    client: Client,
+) -> Result<Response, Refusal> {
+    let record = sandbox.record();
+    let (mut head, body) = request.into_parts();
+    let may_wake = access::check(&context.keys, &record.ingress, &route, &mut head)?;
+    let link = sandbox.link(may_wake).await?;
+
+    let downstream = head.extensions.remove::<OnUpgrade>();
+    context.keys.withhold(&mut head.headers);
+    headers::prepare_request(&mut head, &route, &record.ingress, client, downstream.is_some());
+    let mut response = match link.send(route.port, Request::from_parts(head, body)).await {
+        Ok(response) => response,
+        Err(error) => return Err(explain(error, link).await),
+    };
+
+    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if is_upgrade {
+        let downstream = downstream.ok_or_else(|| Refusal::Broken("it switched protocols unasked".into()))?;
+        tokio::spawn(splice(downstream, hyper::upgrade::on(&mut response)));
+    }
+    let (mut head, body) = response.into_parts();
+    headers::prepare_response(&mut head, is_upgrade);
+    let is_rpc_stream = route.port == DAEMON_PORT
+        && head.status == StatusCode::OK
+        && !head.headers.contains_key(CONTENT_LENGTH)
+        && head
+            .headers
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"application/connect+"));
+    let body = if is_rpc_stream { frames::ending_cleanly(body, link) } else { Body::new(body) };
+    Ok((head, body).into_response())
+}
+
+async fn explain(error: LinkError, link: Link) -> Refusal {
+    match error {
+        LinkError::PortClosed => Refusal::PortClosed,
+        LinkError::Unresponsive => Refusal::Broken(error.to_string()),
+        error => {
+            link.ending().await.map_or_else(|| Refusal::Broken(aenv_sandbox::describe(&error)), Refusal::from)
+        }
+    }
+}
+
+/// Joins the two sides of an upgraded connection, until both have closed or one breaks.
+async fn splice(client: OnUpgrade, guest: OnUpgrade) {
+    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+        // Either side's failure closes the other, which is all that it can be told.
+        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+    }
+}

@@ -1,0 +1,104 @@
+//! Ends a Connect stream properly when its guest goes away in the middle.
+//!
+//! A stream is a run of frames: a flag byte, a big-endian length, a message. The SDKs raise a useful
+//! error only from a well-formed last frame, so a frame is passed on only once it is whole.
+
+use std::io;
+
+use aenv_sandbox::Link;
+use axum::body::Body;
+use bytes::{Bytes, BytesMut};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde_json::json;
+
+use super::refusal::stream_error;
+
+const HEADER_BYTES: usize = 5;
+const END_OF_STREAM: u8 = 0x02;
+/// A longer frame is passed on in pieces, so that a guest cannot make the server hold it.
+const MAX_HELD_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+struct Framer {
+    /// The start of a frame.
+    held: BytesMut,
+    /// What is still to come of a long frame that has been begun.
+    owed: usize,
+    has_ended: bool,
+}
+
+impl Framer {
+    /// Takes the stream's next bytes, and gives those that can be passed on.
+    fn push(&mut self, bytes: &[u8]) -> Bytes {
+        self.held.extend_from_slice(bytes);
+        let mut ready = self.owed.min(self.held.len());
+        self.owed -= ready;
+        while let Some([flags, length @ ..]) = self.held[ready..].first_chunk::<HEADER_BYTES>() {
+            let (whole, present) =
+                (HEADER_BYTES + u32::from_be_bytes(*length) as usize, self.held.len() - ready);
+            if present < whole && whole <= MAX_HELD_BYTES {
+                break;
+            }
+            self.has_ended |= flags & END_OF_STREAM != 0;
+            self.owed = whole.saturating_sub(present);
+            ready += whole.min(present);
+        }
+        self.held.split_to(ready).freeze()
+    }
+}
+
+fn end_frame(message: &str) -> Bytes {
+    let json = json!({ "error": { "code": "unavailable", "message": message } }).to_string();
+    [&[END_OF_STREAM][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
+}
+
+/// The guest's stream, with a last frame of ours if it breaks off without one.
+pub(super) fn ending_cleanly(body: Incoming, link: Link) -> Body {
+    Body::from_stream(futures_util::stream::unfold(Some((body, link, Framer::default())), |state| async {
+        let (mut body, link, mut framer) = state?;
+        while let Some(Ok(frame)) = body.frame().await {
+            let ready = frame.data_ref().map(|bytes| framer.push(bytes)).unwrap_or_default();
+            if !ready.is_empty() {
+                return Some((Ok(ready), Some((body, link, framer))));
+            }
+        }
+        match framer {
+            Framer { owed: 0, has_ended: true, .. } => None,
+            Framer { owed: 0, .. } => Some((Ok(end_frame(&stream_error(link.ending().await))), None)),
+            _ => Some((Err(io::Error::from(io::ErrorKind::UnexpectedEof)), None)),
+        }
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_stream_cut_anywhere_stops_between_frames_unless_one_is_long(
+            lengths in prop::collection::vec(prop_oneof![9 => 0..40usize, 1 => Just(MAX_HELD_BYTES)], 1..8),
+            cuts in prop::collection::vec(any::<prop::sample::Index>(), 1..8),
+        ) {
+            let (mut stream, mut boundaries) = (Vec::new(), vec![0]);
+            for length in lengths {
+                stream.extend([&[0][..], &(length as u32).to_be_bytes(), &vec![END_OF_STREAM; length]].concat());
+                boundaries.push(stream.len());
+            }
+            let mut cuts: Vec<usize> = cuts.iter().map(|cut| cut.index(stream.len())).chain([0, stream.len()]).collect();
+            cuts.sort();
+            let (mut framer, mut passed) = (Framer::default(), Vec::new());
+            for piece in cuts.windows(2) {
+                passed.extend(framer.push(&stream[piece[0]..piece[1]]));
+                prop_assert_eq!(boundaries.contains(&passed.len()), framer.owed == 0);
+                prop_assert!(framer.held.len() < MAX_HELD_BYTES && !framer.has_ended);
+            }
+            prop_assert!(passed == stream);
+            framer.push(&end_frame("over"));
+            prop_assert!(framer.has_ended);
+        }
+    }
+}

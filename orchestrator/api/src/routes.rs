@@ -1,0 +1,240 @@
+//! The API's routes, and the OpenAPI document that describes them.
+//!
+//! A route is listed twice: in [`table`], which serves it, and in [`Document`]. A test keeps the two, and
+//! the tables of `docs/api.md`, the same.
+
+mod create;
+mod extension;
+mod inspect;
+mod keys;
+mod lifetime;
+mod network;
+mod nodes;
+mod observe;
+mod snapshots;
+mod wire;
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::handler::Handler;
+use axum::http::{Method, StatusCode};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, MethodRouter, on};
+use axum::{Json, Router};
+use utoipa::OpenApi;
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+
+pub(crate) use self::wire::SandboxInfo;
+use crate::Context;
+use crate::error::{ApiError, ApiResult};
+use crate::extract::Shared;
+
+/// The paths that need no API key.
+const OPEN: [&str; 2] = ["/health", "/openapi.json"];
+
+type Route = (Method, &'static str, MethodRouter<Arc<Context>>);
+
+fn route<T: 'static>(method: Method, path: &'static str, handler: impl Handler<T, Arc<Context>>) -> Route {
+    let filter = MethodFilter::try_from(method.clone()).expect("the table has only standard methods");
+    (method, path, on(filter, handler))
+}
+
+fn table() -> Vec<Route> {
+    use Method as M;
+    vec![
+        route(M::GET, "/health", health),
+        route(M::GET, "/openapi.json", openapi),
+        route(M::POST, "/sandboxes", create::create_v1),
+        route(M::POST, "/v2/sandboxes", create::create),
+        route(M::POST, "/sandboxes/{sandboxID}/fork", create::fork),
+        route(M::GET, "/sandboxes", inspect::list_running),
+        route(M::GET, "/v2/sandboxes", inspect::list),
+        route(M::GET, "/sandboxes/{sandboxID}", inspect::detail),
+        route(M::DELETE, "/sandboxes/{sandboxID}", lifetime::kill),
+        route(M::POST, "/sandboxes/{sandboxID}/pause", lifetime::pause),
+        route(M::POST, "/sandboxes/{sandboxID}/resume", lifetime::resume),
+        route(M::POST, "/sandboxes/{sandboxID}/connect", lifetime::connect_v1),
+        route(M::POST, "/v2/sandboxes/{sandboxID}/connect", lifetime::connect),
+        route(M::POST, "/sandboxes/{sandboxID}/timeout", lifetime::set_timeout),
+        route(M::POST, "/sandboxes/{sandboxID}/refreshes", lifetime::refresh),
+        route(M::PUT, "/sandboxes/{sandboxID}/paused-retention", lifetime::set_retention),
+        route(M::PUT, "/sandboxes/{sandboxID}/network", network::update_network),
+        route(M::GET, "/sandboxes/metrics", observe::latest_metrics),
+        route(M::GET, "/sandboxes/{sandboxID}/metrics", observe::metrics),
+        route(M::GET, "/sandboxes/{sandboxID}/logs", observe::logs_v1),
+        route(M::GET, "/v2/sandboxes/{sandboxID}/logs", observe::logs),
+        route(M::GET, "/sandboxes/{sandboxID}/custom-extension-params", extension::extension_params),
+        route(M::PATCH, "/sandboxes/{sandboxID}/custom-extension-params", extension::patch_extension_params),
+        route(M::POST, "/sandboxes/{sandboxID}/snapshots", snapshots::create_snapshot),
+        route(M::POST, "/sandboxes/{sandboxID}/rewind", snapshots::rewind),
+        route(M::GET, "/snapshots", snapshots::list_snapshots),
+        route(M::GET, "/snapshots/{snapshotID}", snapshots::snapshot),
+        route(M::DELETE, "/templates/{templateID}", snapshots::delete_snapshot),
+        route(M::GET, "/templates/aliases/{alias}", snapshots::alias),
+        route(M::GET, "/lineage", snapshots::lineage),
+        route(M::GET, "/nodes", nodes::list_nodes),
+        route(M::GET, "/nodes/{nodeID}", nodes::node),
+        route(M::GET, "/api-keys", keys::list_keys),
+        route(M::POST, "/api-keys", keys::issue_key),
+        route(M::DELETE, "/api-keys/{apiKeyID}", keys::revoke_key),
+    ]
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "aenv", description = "Linux microVM sandboxes, behind E2B's API"),
+    security(("apiKey" = [])),
+    components(schemas(ApiError)),
+    paths(
+        health,
+        openapi,
+        create::create_v1,
+        create::create,
+        create::fork,
+        inspect::list_running,
+        inspect::list,
+        inspect::detail,
+        lifetime::kill,
+        lifetime::pause,
+        lifetime::resume,
+        lifetime::connect_v1,
+        lifetime::connect,
+        lifetime::set_timeout,
+        lifetime::refresh,
+        lifetime::set_retention,
+        network::update_network,
+        observe::latest_metrics,
+        observe::metrics,
+        observe::logs_v1,
+        observe::logs,
+        extension::extension_params,
+        extension::patch_extension_params,
+        snapshots::create_snapshot,
+        snapshots::rewind,
+        snapshots::list_snapshots,
+        snapshots::snapshot,
+        snapshots::delete_snapshot,
+        snapshots::alias,
+        snapshots::lineage,
+        nodes::list_nodes,
+        nodes::node,
+        keys::list_keys,
+        keys::issue_key,
+        keys::revoke_key,
+    )
+)]
+struct Document;
+
+/// The document, with what all its operations have in common.
+fn document() -> utoipa::openapi::OpenApi {
+    let mut document = Document::openapi();
+    let api_key = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-Key")));
+    document.components.get_or_insert_default().add_security_scheme("apiKey", api_key);
+    let content = Content::new(Some(Ref::from_schema_name("Error")));
+    let error =
+        ResponseBuilder::new().description("The request failed").content("application/json", content).build();
+    for item in document.paths.paths.values_mut() {
+        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
+        for operation in operations.into_iter().flatten() {
+            operation.responses.responses.insert("default".into(), error.clone().into());
+        }
+    }
+    document
+}
+
+pub(crate) fn router(context: Arc<Context>) -> Router {
+    let guard = middleware::from_fn_with_state(context.clone(), require_key);
+    let mut router = Router::new();
+    for (_, path, handler) in table() {
+        router = router
+            .route(path, if OPEN.contains(&path) { handler } else { handler.route_layer(guard.clone()) });
+    }
+    let refuse = |status| {
+        move |request: Request| async move {
+            ApiError::new(status, format!("the API has no {} {}", request.method(), request.uri().path()))
+        }
+    };
+    router
+        .fallback(refuse(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .with_state(context)
+}
+
+async fn require_key(State(context): Shared, request: Request, next: Next) -> Response {
+    if context.keys.admit(request.headers()) {
+        return next.run(request).await;
+    }
+    ApiError::new(StatusCode::UNAUTHORIZED, "the header X-API-Key is missing, or is not a key of this node")
+        .into_response()
+}
+
+pub(crate) fn health_of(context: &Context) -> ApiResult<StatusCode> {
+    if context.node.is_draining() {
+        Err(aenv_sandbox::Error::Draining.into())
+    } else {
+        Ok(StatusCode::NO_CONTENT)
+    }
+}
+
+/// Whether the node takes work
+#[utoipa::path(get, path = "/health", security(()), responses((status = 204, description = "It does")))]
+async fn health(State(context): Shared) -> ApiResult<StatusCode> {
+    health_of(&context)
+}
+
+/// This document
+#[utoipa::path(get, path = "/openapi.json", security(()), responses((status = 200, description = "The document", body = Object)))]
+async fn openapi() -> Json<utoipa::openapi::OpenApi> {
+    Json(document())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn served() -> BTreeSet<String> {
+        table().into_iter().map(|(method, path, _)| format!("{method} {path}")).collect()
+    }
+
+    #[test]
+    fn the_document_describes_exactly_the_routes() {
+        let document = serde_json::to_value(document()).unwrap();
+        let mut described = BTreeSet::new();
+        for (path, item) in document["paths"].as_object().unwrap() {
+            for (method, operation) in item.as_object().unwrap() {
+                described.insert(format!("{} {path}", method.to_uppercase()));
+                assert_eq!(operation.get("security").is_some(), OPEN.contains(&path.as_str()), "{path}");
+                let parameters = operation["parameters"].as_array().into_iter().flatten();
+                let in_path: Vec<_> =
+                    parameters.filter(|p| p["in"] == "path").map(|p| p["name"].as_str().unwrap()).collect();
+                let expected: Vec<_> =
+                    path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')).collect();
+                assert_eq!(in_path, expected, "{path}");
+            }
+        }
+        assert_eq!(described, served());
+    }
+
+    #[test]
+    fn every_schema_that_the_document_names_is_in_it() {
+        let document = serde_json::to_value(document()).unwrap();
+        for reference in document.to_string().split("#/components/schemas/").skip(1) {
+            let name = reference.split('"').next().unwrap();
+            assert!(document["components"]["schemas"].get(name).is_some(), "{name}");
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_route() {
+        let manual = include_str!("../../../docs/api.md");
+        for route in served() {
+            let shortened = route.replace("{sandboxID}", "{id}");
+            assert!(manual.contains(&format!("`{shortened}`")), "docs/api.md lacks `{shortened}`");
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! New sandboxes: from a template or a snapshot, and by forking.
+
+use std::collections::BTreeMap;
+
+use aenv_sandbox::{ExtensionParams, Kept, NewSandbox, OnTimeout, Secret, Timings};
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::network::{NetworkConfig, has_content};
+use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
+use crate::Context;
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{Body, Domain, Found, Shared};
+use crate::idempotency::fingerprint;
+
+const MAX_FORKS: usize = 100;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct AutoResume {
+    enabled: Option<bool>,
+}
+
+/// Fields that are not listed here are ignored.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CreateRequest {
+    /// The ID or name of a template or a snapshot.
+    #[serde(rename = "templateID")]
+    template_id: String,
+    /// Its lifetime in seconds, from when its guest is ready.
+    timeout: Option<u32>,
+    /// A size other than the template's boots the template's disk, once for all callers.
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    /// Whether the end of its lifetime pauses it; otherwise that kills it.
+    auto_pause: Option<bool>,
+    /// False makes that pause keep only the disk.
+    auto_pause_memory: Option<bool>,
+    /// Whether traffic resumes it.
+    auto_resume: Option<AutoResume>,
+    /// How long it may stay paused.
+    paused_retention_seconds: Option<u32>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    /// On `/sandboxes` only: false leaves the guest daemon without a token.
+    secure: Option<bool>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_snake: Option<bool>,
+    /// The same as `allow_internet_access`. False in either closes the internet.
+    allow_internet_access: Option<bool>,
+    network: Option<NetworkConfig>,
+    /// Passed to the operator's extension.
+    #[schema(value_type = Option<Object>)]
+    custom_extension_params: Option<ExtensionParams>,
+    /// Refused unless empty.
+    volume_mounts: Option<Value>,
+    /// Refused unless it names no tokens.
+    iam: Option<Value>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Generation {
+    Current,
+    /// `/sandboxes`, which keeps AgentENV's defaults.
+    Legacy,
+}
+
+impl CreateRequest {
+    fn check(self, context: &Context, generation: Generation) -> ApiResult<NewSandbox> {
+        if has_content(self.volume_mounts.as_ref()) {
+            return Err(ApiError::unsupported("volumeMounts"));
+        }
+        if has_content(self.iam.as_ref().map(|iam| iam.get("tokens").unwrap_or(iam))) {
+            return Err(ApiError::unsupported("iam"));
+        }
+        let is_legacy = generation == Generation::Legacy;
+        let auto_resume = self.auto_resume.is_some_and(|config| config.enabled == Some(true));
+        let kept = wire::kept(self.auto_pause_memory);
+        if auto_resume && kept == Kept::Disks {
+            return Err(ApiError::invalid("autoResume needs autoPauseMemory: traffic never causes a reboot"));
+        }
+        let pauses = self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(is_legacy);
+        let env = self.env_vars.unwrap_or_default();
+        let is_unfit =
+            |name: &str, value: &str| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
+        if let Some((name, _)) = env.iter().find(|(name, value)| is_unfit(name, value)) {
+            return Err(ApiError::invalid(format!(
+                "envVars: {name:?} needs a name without '=', and no NUL anywhere"
+            )));
+        }
+        let access_token = (!is_legacy || self.secure != Some(false)).then(Secret::generate);
+        let (ingress, egress) = self
+            .network
+            .unwrap_or_default()
+            .check(access_token, [self.allow_internet_snake, self.allow_internet_access])?;
+        Ok(NewSandbox {
+            template: self.template_id,
+            size: wire::size(self.cpu_count, self.memory_mb),
+            ttl: wire::ttl(context, self.timeout, if is_legacy { LEGACY_TTL } else { DEFAULT_TTL })?,
+            on_timeout: if pauses { OnTimeout::Pause(kept) } else { OnTimeout::Kill },
+            auto_resume,
+            retention: wire::retention(self.paused_retention_seconds)?,
+            metadata: self.metadata.unwrap_or_default(),
+            env,
+            ingress,
+            egress,
+            extension_params: self.custom_extension_params,
+        })
+    }
+}
+
+/// Create a sandbox
+///
+/// By default it lives for 300 seconds, and is then killed.
+#[utoipa::path(post, path = "/v2/sandboxes", request_body = CreateRequest,
+    params(("Idempotency-Key" = Option<String>, Header, description = "Repeats get the first success")),
+    responses((status = 201, description = "Its guest is ready", body = SandboxInfo)))]
+pub async fn create(
+    State(context): Shared,
+    Domain(domain): Domain,
+    headers: HeaderMap,
+    Body(request): Body<CreateRequest>,
+) -> ApiResult<Response> {
+    create_once(&context, Generation::Current, &domain, &headers, request).await
+}
+
+/// Create a sandbox, with the older defaults
+///
+/// By default it lives for 15 seconds, and is then paused.
+#[utoipa::path(post, path = "/sandboxes", request_body = CreateRequest,
+    params(("Idempotency-Key" = Option<String>, Header, description = "Repeats get the first success")),
+    responses((status = 201, description = "Its guest is ready", body = SandboxInfo)))]
+pub async fn create_v1(
+    State(context): Shared,
+    Domain(domain): Domain,
+    headers: HeaderMap,
+    Body(request): Body<CreateRequest>,
+) -> ApiResult<Response> {
+    create_once(&context, Generation::Legacy, &domain, &headers, request).await
+}
+
+async fn create_once(
+    context: &Context,
+    generation: Generation,
+    domain: &str,
+    headers: &HeaderMap,
+    request: CreateRequest,
+) -> ApiResult<Response> {
+    let mut timings = Timings::start();
+    let mut replay = None;
+    if let Some(key) = headers.get("idempotency-key").filter(|key| !key.is_empty()) {
+        let asked = fingerprint(&serde_json::to_vec(&request).unwrap_or_default());
+        let slot = context.replays.turn(key.as_bytes()).await;
+        match &*slot {
+            Some((first, sandbox)) if *first == asked => return Ok(created(sandbox.clone(), &timings)),
+            Some(_) => {
+                return Err(ApiError::new(
+                    StatusCode::CONFLICT,
+                    "this Idempotency-Key was used for a different request",
+                ));
+            }
+            None => replay = Some((slot, asked)),
+        }
+    }
+    let sandbox = context.node.create(request.check(context, generation)?, &mut timings).await?;
+    let sandbox = SandboxInfo::new(context, &sandbox.record(), domain);
+    if let Some((mut slot, asked)) = replay {
+        *slot = Some((asked, sandbox.clone()));
+    }
+    Ok(created(sandbox, &timings))
+}
+
+fn created(sandbox: SandboxInfo, timings: &Timings) -> Response {
+    let id = [("x-agentenv-sandbox-id", sandbox.identity.sandbox_id.clone())];
+    (StatusCode::CREATED, id, server_timing(timings), Json(sandbox)).into_response()
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ForkRequest {
+    /// How many children; 1 by default.
+    #[schema(minimum = 1, maximum = 100)]
+    count: Option<usize>,
+    /// Their lifetime in seconds; 300 by default.
+    timeout: Option<u32>,
+}
+
+/// One child, or why it did not start.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ForkResult {
+    Sandbox(SandboxInfo),
+    Error(ApiError),
+}
+
+/// Fork a sandbox
+///
+/// It is captured once and runs on. Each child continues its processes, under a new ID and new tokens.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/fork", params(SandboxPath), request_body = ForkRequest,
+    responses((status = 201, description = "A result for each child", body = Vec<ForkResult>)))]
+pub async fn fork(
+    State(context): Shared,
+    Found(parent): Found,
+    Domain(domain): Domain,
+    Body(request): Body<ForkRequest>,
+) -> ApiResult<Response> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(ApiError::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")));
+    }
+    let ttl = wire::ttl(&context, request.timeout, DEFAULT_TTL)?;
+    let (children, timings) = context.node.fork(&parent, count, ttl).await?;
+    let show = |child: aenv_sandbox::Result<aenv_sandbox::Sandbox>| match child {
+        Ok(child) => ForkResult::Sandbox(SandboxInfo::new(&context, &child.record(), &domain)),
+        Err(error) => ForkResult::Error(error.into()),
+    };
+    let results: Vec<_> = children.into_iter().map(show).collect();
+    Ok((StatusCode::CREATED, server_timing(&timings), Json(results)).into_response())
+}

@@ -1,0 +1,250 @@
+//! Snapshots: taking, finding and deleting them, rewinding to one, and the tree that they form.
+
+use aenv_sandbox::{Kept, Kind, Name, Size, SnapshotRecord};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::wire::{self, Ancestry, SandboxInfo, SandboxPath, SandboxState, server_timing};
+use crate::Context;
+use crate::error::ApiResult;
+use crate::extract::{Body, Domain, Found, PathId, Query, Shared};
+use crate::paging::Paging;
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SnapshotInfo {
+    /// It also serves as a `templateID`.
+    #[serde(rename = "snapshotID")]
+    snapshot_id: String,
+    /// Its `name:tag`, unless a newer snapshot has taken that over.
+    names: Vec<String>,
+    /// The sandbox that it was taken of.
+    #[serde(rename = "sandboxID", skip_serializing_if = "Option::is_none")]
+    sandbox_id: Option<String>,
+    /// False if it holds only the disk.
+    memory: bool,
+    cpu_count: u8,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u64,
+    created_at: DateTime<Utc>,
+    /// The same: a snapshot never changes.
+    updated_at: DateTime<Utc>,
+    #[serde(flatten)]
+    ancestry: Ancestry,
+}
+
+fn source_of(record: &SnapshotRecord) -> Option<&String> {
+    if let Kind::Snapshot { sandbox_id } = &record.kind { Some(sandbox_id) } else { None }
+}
+
+impl SnapshotInfo {
+    fn new(context: &Context, record: &SnapshotRecord) -> SnapshotInfo {
+        SnapshotInfo {
+            snapshot_id: record.id.clone(),
+            names: context.node.catalog().current_name(record).iter().map(ToString::to_string).collect(),
+            sandbox_id: source_of(record).cloned(),
+            memory: record.kept == Kept::Everything,
+            cpu_count: record.size.vcpus,
+            memory_mb: record.size.memory_mib,
+            disk_size_mb: record.disk_bytes >> 20,
+            created_at: record.created_at,
+            updated_at: record.created_at,
+            ancestry: context.node.descent_of_snapshot(record).into(),
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct SnapshotRequest {
+    /// `name` or `name:tag`. A name means the newest snapshot that was given it.
+    name: Option<String>,
+    /// False keeps only the disk, so that its sandboxes boot.
+    memory: Option<bool>,
+}
+
+/// Take a snapshot of a sandbox, which runs on
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/snapshots", params(SandboxPath), request_body = SnapshotRequest,
+    responses((status = 201, description = "It is saved", body = SnapshotInfo)))]
+pub async fn create_snapshot(
+    State(context): Shared,
+    Found(sandbox): Found,
+    Body(request): Body<SnapshotRequest>,
+) -> ApiResult<Response> {
+    let name = request.name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?;
+    let (entry, timings) = sandbox.snapshot(name, wire::kept(request.memory)).await?;
+    Ok((StatusCode::CREATED, server_timing(&timings), Json(SnapshotInfo::new(&context, &entry.record)))
+        .into_response())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct SnapshotFilter {
+    /// Only those taken of this sandbox.
+    #[serde(rename = "sandboxID")]
+    sandbox_id: Option<String>,
+    /// Only those that were given this name, or have this ID.
+    name: Option<String>,
+}
+
+/// List snapshots
+#[utoipa::path(get, path = "/snapshots", params(SnapshotFilter, Paging),
+    responses((status = 200, description = "A page", body = Vec<SnapshotInfo>,
+        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+pub async fn list_snapshots(
+    State(context): Shared,
+    Query(filter): Query<SnapshotFilter>,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Response> {
+    let catalog = context.node.catalog();
+    let mut entries = match &filter.name {
+        Some(name) => catalog.matching(&Name::parse(name)?),
+        None => catalog.entries(),
+    };
+    entries.retain(|entry| {
+        source_of(&entry.record)
+            .is_some_and(|source| filter.sandbox_id.as_ref().is_none_or(|asked| asked == source))
+    });
+    paging.respond(
+        entries,
+        |entry| (entry.record.created_at, entry.record.id.as_str()),
+        |entry| SnapshotInfo::new(&context, &entry.record),
+    )
+}
+
+/// Describe a snapshot
+#[utoipa::path(get, path = "/snapshots/{snapshotID}", params(("snapshotID" = String, Path, description = "An ID or a name")),
+    responses((status = 200, description = "The snapshot", body = SnapshotInfo)))]
+pub async fn snapshot(State(context): Shared, PathId(reference): PathId) -> ApiResult<Json<SnapshotInfo>> {
+    Ok(Json(SnapshotInfo::new(&context, &context.node.catalog().resolve(&reference)?.record)))
+}
+
+/// Delete a snapshot, or all that were given a name
+///
+/// Sandboxes and snapshots that descend from it stay whole.
+#[utoipa::path(delete, path = "/templates/{templateID}", params(("templateID" = String, Path, description = "An ID or a name")),
+    responses((status = 204, description = "It is deleted")))]
+pub async fn delete_snapshot(State(context): Shared, PathId(reference): PathId) -> ApiResult<StatusCode> {
+    context.node.delete_snapshot(&reference).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TemplateAlias {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    public: bool,
+}
+
+/// The ID that a name stands for
+#[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path)),
+    responses((status = 200, description = "The ID", body = TemplateAlias)))]
+pub async fn alias(State(context): Shared, PathId(name): PathId) -> ApiResult<Json<TemplateAlias>> {
+    Ok(Json(TemplateAlias {
+        template_id: context.node.catalog().resolve(&name)?.record.id.clone(),
+        public: false,
+    }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct RewindRequest {
+    /// The ID or name of any snapshot or template.
+    #[serde(rename = "snapshotID")]
+    snapshot_id: String,
+    /// A new lifetime in seconds. Without it a running sandbox keeps its deadline.
+    timeout: Option<u32>,
+}
+
+/// Put a sandbox back to a snapshot
+///
+/// It keeps its ID, tokens, variables, metadata and policies, and runs afterwards even if it was paused.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/rewind", params(SandboxPath), request_body = RewindRequest,
+    responses((status = 200, description = "Its guest is ready", body = SandboxInfo)))]
+pub async fn rewind(
+    State(context): Shared,
+    Found(sandbox): Found,
+    Domain(domain): Domain,
+    Body(request): Body<RewindRequest>,
+) -> ApiResult<Response> {
+    let ttl = request.timeout.map(|asked| wire::ttl(&context, Some(asked), 0)).transpose()?;
+    let outcome = sandbox.rewind(context.node.catalog().resolve(&request.snapshot_id)?, ttl).await?;
+    Ok((server_timing(&outcome.timings), Json(SandboxInfo::new(&context, &outcome.record, &domain)))
+        .into_response())
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LineageItem {
+    id: String,
+    /// `template`, `snapshot` or `sandbox`.
+    kind: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state: Option<SandboxState>,
+    created_at: DateTime<Utc>,
+    cpu_count: u8,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(flatten)]
+    ancestry: Ancestry,
+}
+
+impl LineageItem {
+    fn new(
+        id: &str,
+        kind: &'static str,
+        created_at: DateTime<Utc>,
+        size: Size,
+        ancestry: Ancestry,
+    ) -> LineageItem {
+        let (cpu_count, memory_mb) = (size.vcpus, size.memory_mib);
+        LineageItem {
+            id: id.to_owned(),
+            kind,
+            name: None,
+            state: None,
+            created_at,
+            cpu_count,
+            memory_mb,
+            ancestry,
+        }
+    }
+}
+
+/// The tree of all templates, snapshots and sandboxes
+#[utoipa::path(get, path = "/lineage", responses((status = 200, description = "Oldest first", body = Vec<LineageItem>)))]
+pub async fn lineage(State(context): Shared) -> Json<Vec<LineageItem>> {
+    let (node, mut items) = (&context.node, Vec::new());
+    for entry in node.catalog().entries() {
+        let record = &entry.record;
+        let kind = if source_of(record).is_some() { "snapshot" } else { "template" };
+        let item = LineageItem::new(
+            &record.id,
+            kind,
+            record.created_at,
+            record.size,
+            node.descent_of_snapshot(record).into(),
+        );
+        items
+            .push(LineageItem { name: node.catalog().current_name(record).map(ToString::to_string), ..item });
+    }
+    for record in node.sandboxes().iter().map(|sandbox| sandbox.record()) {
+        let item = LineageItem::new(
+            &record.id,
+            "sandbox",
+            record.started_at,
+            record.size,
+            node.descent_of_sandbox(&record).into(),
+        );
+        items.push(LineageItem { state: Some(SandboxState::of(&record)), ..item });
+    }
+    items.sort_by_key(|item| item.created_at);
+    Json(items)
+}

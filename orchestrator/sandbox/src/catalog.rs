@@ -1,0 +1,214 @@
+//! The node's templates and snapshots, by ID and by name.
+//!
+//! An entry never changes. A name means the newest entry that was given it, so taking a name over is
+//! one atomic write. Look-ups are served from memory; layers are opened at an entry's first use.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use aenv_store::{Snapshot, Store};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use crate::archive::Archive;
+use crate::error::{Error, Result};
+use crate::hooks::ExtensionParams;
+use crate::lifecycle::Kept;
+use crate::lineage::Lineage;
+use crate::lock;
+use crate::name::Name;
+use crate::record::{GuestSetup, Size, Time};
+
+/// How an entry came to be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// The node booted its base disk.
+    Base {
+        /// Identifies the files and the size that it was made from.
+        inputs: String,
+    },
+    /// A client captured a sandbox.
+    Snapshot {
+        /// Which.
+        sandbox_id: String,
+    },
+    /// The node booted another entry's disks at another size. This is a cache.
+    Resized {
+        /// That entry's ID.
+        origin: String,
+    },
+}
+
+/// What is stored about an entry. Fields are never removed or renamed, and a new one has a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotRecord {
+    /// Its ID.
+    pub id: String,
+    /// How it came to be.
+    pub kind: Kind,
+    /// The name that it was given, which a newer entry may have taken over.
+    pub name: Option<Name>,
+    /// When it was captured.
+    pub created_at: Time,
+    /// Its guest's processors and memory.
+    pub size: Size,
+    /// The size of its root disk.
+    pub disk_bytes: u64,
+    /// What it holds.
+    pub kept: Kept,
+    /// How its sandboxes run commands, unless they say otherwise.
+    pub guest: GuestSetup,
+    /// What the operator's extension is told about its sandboxes, unless they say otherwise.
+    pub extension_params: ExtensionParams,
+    pub(crate) lineage: Lineage,
+}
+
+/// A template or a snapshot.
+pub struct Entry {
+    /// What is known about it.
+    pub record: SnapshotRecord,
+    snapshot: OnceCell<Snapshot>,
+}
+
+type Groups = HashMap<String, Vec<Arc<Entry>>>;
+
+#[derive(Default)]
+struct Index {
+    by_id: HashMap<String, Arc<Entry>>,
+    /// By the name without its tag; oldest first.
+    by_stem: Groups,
+    /// By their origin's ID; oldest first.
+    resized: Groups,
+}
+
+impl Index {
+    fn group_of<'a>(&mut self, record: &'a SnapshotRecord) -> Option<(&mut Groups, &'a str)> {
+        match (&record.kind, &record.name) {
+            (Kind::Resized { origin }, _) => Some((&mut self.resized, origin)),
+            (_, Some(name)) => Some((&mut self.by_stem, &name.stem)),
+            _ => None,
+        }
+    }
+
+    fn insert(&mut self, entry: Arc<Entry>) {
+        if let Some((groups, key)) = self.group_of(&entry.record) {
+            let group = groups.entry(key.to_owned()).or_default();
+            let place = group.partition_point(|other| other.record.created_at <= entry.record.created_at);
+            group.insert(place, entry.clone());
+        }
+        self.by_id.insert(entry.record.id.clone(), entry);
+    }
+
+    fn remove(&mut self, record: &SnapshotRecord) {
+        self.by_id.remove(&record.id);
+        if let Some((groups, key)) = self.group_of(record)
+            && let Some(group) = groups.get_mut(key)
+        {
+            group.retain(|other| other.record.id != record.id);
+            if group.is_empty() {
+                groups.remove(key);
+            }
+        }
+    }
+}
+
+/// The node's templates and snapshots.
+pub struct Catalog {
+    archive: Archive,
+    index: Mutex<Index>,
+}
+
+impl Catalog {
+    /// Blocks.
+    pub(crate) fn open(data_dir: &Path, store: Store) -> Result<Catalog> {
+        let (archive, records) = Archive::open(data_dir, "snapshots", store)?;
+        let mut index = Index::default();
+        for record in records {
+            index.insert(Arc::new(Entry { record, snapshot: OnceCell::new() }));
+        }
+        Ok(Catalog { archive, index: Mutex::new(index) })
+    }
+
+    /// The entry with this exact ID.
+    pub fn get(&self, id: &str) -> Option<Arc<Entry>> {
+        lock(&self.index).by_id.get(id).cloned()
+    }
+
+    /// Every entry, in no order.
+    pub fn entries(&self) -> Vec<Arc<Entry>> {
+        lock(&self.index).by_id.values().cloned().collect()
+    }
+
+    /// The entry that a client means by an ID or a name.
+    pub fn resolve(&self, reference: &str) -> Result<Arc<Entry>> {
+        let found =
+            Name::parse(reference).ok().and_then(|name| self.get(&name.stem).or_else(|| self.named(&name)));
+        found.ok_or_else(|| Error::NoSnapshot(reference.to_owned()))
+    }
+
+    fn named(&self, name: &Name) -> Option<Arc<Entry>> {
+        let has_tag =
+            |entry: &&Arc<Entry>| entry.record.name.as_ref().is_some_and(|own| own.tag() == name.tag());
+        lock(&self.index).by_stem.get(&name.stem)?.iter().rev().find(has_tag).cloned()
+    }
+
+    /// The entry's name, unless a newer one has taken it over.
+    pub fn current_name<'a>(&self, record: &'a SnapshotRecord) -> Option<&'a Name> {
+        record
+            .name
+            .as_ref()
+            .filter(|name| self.named(name).is_some_and(|newest| newest.record.id == record.id))
+    }
+
+    /// The entry with this ID, or all that were ever given this name.
+    pub fn matching(&self, pattern: &Name) -> Vec<Arc<Entry>> {
+        let index = lock(&self.index);
+        if let Some(entry) = index.by_id.get(&pattern.stem) {
+            return vec![entry.clone()];
+        }
+        let group = index.by_stem.get(&pattern.stem).into_iter().flatten();
+        group
+            .filter(|entry| entry.record.name.as_ref().is_some_and(|name| pattern.covers(name)))
+            .cloned()
+            .collect()
+    }
+
+    /// The cached boots of an entry at other sizes, oldest first.
+    pub(crate) fn resized(&self, origin: &str) -> Vec<Arc<Entry>> {
+        lock(&self.index).resized.get(origin).cloned().unwrap_or_default()
+    }
+
+    pub(crate) async fn snapshot(&self, entry: &Entry) -> Result<Snapshot> {
+        let id = &entry.record.id;
+        match entry.snapshot.get_or_try_init(|| self.archive.snapshot(id)).await {
+            Ok(snapshot) => Ok(snapshot.clone()),
+            Err(_) if self.get(id).is_none() => Err(Error::NoSnapshot(id.clone())),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Must run to its end.
+    pub(crate) async fn add(&self, mut record: SnapshotRecord, snapshot: Snapshot) -> Result<Arc<Entry>> {
+        record.lineage.captured(&snapshot);
+        self.archive.add(&record.id, record.clone(), snapshot.clone()).await?;
+        let entry = Arc::new(Entry { record, snapshot: snapshot.into() });
+        lock(&self.index).insert(entry.clone());
+        Ok(entry)
+    }
+
+    /// Removes an entry and its cached sizes; descendants keep the layers they use. Must run to its end.
+    pub(crate) async fn remove(&self, entry: Arc<Entry>) -> Result<()> {
+        let mut doomed = vec![entry];
+        while let Some(entry) = doomed.pop() {
+            lock(&self.index).remove(&entry.record);
+            if let Err(error) = self.archive.remove(&entry.record.id).await {
+                lock(&self.index).insert(entry);
+                return Err(error);
+            }
+            doomed.extend(self.resized(&entry.record.id));
+        }
+        Ok(())
+    }
+}

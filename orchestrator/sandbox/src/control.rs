@@ -1,0 +1,51 @@
+//! One request to the guest daemon's control port, and its reply.
+
+use std::io;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use aenv_guest_protocol::{CONTROL_PORT, Init, MAX_LINE_BYTES, Reply, Request};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+
+use crate::machine::Dialer;
+use crate::record::Record;
+use crate::secret::random_bytes;
+
+/// The most characters of a guest's complaint that are passed on.
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+/// Tells a guest the time and who it is; one that is being made into a template is nobody.
+pub(crate) fn init(sandbox: Option<&Record>) -> Request {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let nobody =
+        Init { unix_time_ns: since_epoch.as_nanos() as u64, entropy: random_bytes(), ..Init::default() };
+    Request::Init(match sandbox {
+        None => nobody,
+        Some(record) => Init {
+            sandbox_id: record.id.clone(),
+            template_id: record.template_id.clone(),
+            access_token: record.ingress.access_token.as_ref().map(|token| token.expose().to_owned()),
+            env: record.guest.env.clone(),
+            default_user: record.guest.default_user.clone(),
+            default_workdir: record.guest.default_workdir.clone(),
+            ..nobody
+        },
+    })
+}
+
+/// Succeeds if the daemon carried the request out.
+pub(crate) async fn ask(dialer: &Dialer, request: &Request) -> io::Result<()> {
+    let mut line = serde_json::to_vec(request)?;
+    line.push(b'\n');
+    let mut stream = dialer.connect(CONTROL_PORT).await?;
+    stream.write_all(&line).await?;
+    line.clear();
+    if BufReader::new(stream.take(MAX_LINE_BYTES as u64)).read_until(b'\n', &mut line).await? == 0 {
+        return Err(io::Error::other("its daemon closed the connection without an answer"));
+    }
+    let complaint = match (request, serde_json::from_slice(&line)) {
+        (Request::Init(_), Ok(Reply::Ready { .. })) | (Request::Sync, Ok(Reply::Done)) => return Ok(()),
+        (_, Ok(Reply::Failed { message })) => message,
+        _ => "its daemon's answer makes no sense".to_owned(),
+    };
+    Err(io::Error::other(complaint.chars().take(MAX_MESSAGE_CHARS).collect::<String>()))
+}

@@ -1,0 +1,213 @@
+//! The task that owns one sandbox.
+//!
+//! It alone holds the sandbox's machine or saved snapshot, and runs one operation at a time, each to its
+//! end whether or not its caller still waits. Every operation works on a copy of the record, which is
+//! published only when the last thing that can fail has succeeded.
+
+mod actions;
+
+use std::future::pending;
+use std::sync::Arc;
+
+use aenv_store::Snapshot;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::catalog::Entry;
+use crate::egress::Egress;
+use crate::error::{Error, Result, describe};
+use crate::hooks::ExtensionParams;
+use crate::journal::Level;
+use crate::launcher::Instance;
+use crate::lifecycle::{Cause, Event, Kept, Refusal, Seconds, State};
+use crate::name::Name;
+use crate::node::Services;
+use crate::record::{Record, Time, now};
+use crate::sandbox::{Access, Connect, Outcome, Sandbox, Shared, Status};
+use crate::timings::Timings;
+
+/// An [`Event`] with what it takes to carry it out.
+pub(crate) enum Operation {
+    Plain(Event),
+    Pause {
+        kept: Kept,
+        require_healthy: bool,
+    },
+    Connect(Connect),
+    /// Capture for a fork.
+    Capture,
+    Snapshot {
+        name: Option<Name>,
+        kept: Kept,
+    },
+    Rewind {
+        entry: Arc<Entry>,
+        ttl: Option<Seconds>,
+    },
+    SetEgress(Egress),
+    PatchParams(ExtensionParams),
+    ReadConsole,
+}
+
+impl Operation {
+    fn event(&self) -> Event {
+        match self {
+            Operation::Plain(event) => event.clone(),
+            Operation::Pause { kept, .. } => Event::Pause(*kept),
+            Operation::Connect(connect) => Event::Connect { ttl: connect.ttl, reboot: connect.reboot },
+            Operation::Capture => Event::Capture(Kept::Everything),
+            Operation::Snapshot { kept, .. } => Event::Capture(*kept),
+            Operation::Rewind { ttl, .. } => Event::Rewind { ttl: *ttl },
+            Operation::SetEgress(_) | Operation::PatchParams(_) | Operation::ReadConsole => Event::Amend,
+        }
+    }
+}
+
+pub(crate) struct Command {
+    pub operation: Operation,
+    pub timings: Timings,
+    pub reply: oneshot::Sender<Result<Outcome>>,
+}
+
+struct Driver {
+    services: Arc<Services>,
+    shared: Arc<Shared>,
+    record: Arc<Record>,
+    /// Present exactly while the sandbox runs.
+    instance: Option<Instance>,
+    /// A paused sandbox's snapshot, unless the node has restarted since and not yet needed it.
+    saved: Option<Snapshot>,
+}
+
+/// Makes a sandbox known to the node, and gives it its task. Without an instance it is paused.
+pub(crate) fn spawn(services: &Arc<Services>, record: Record, instance: Option<Instance>) -> Result<Sandbox> {
+    let record = Arc::new(record);
+    let (sandbox, mailbox) =
+        Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
+    services.registry.add(&sandbox)?;
+    let driver =
+        Driver { services: services.clone(), shared: sandbox.shared.clone(), record, instance, saved: None };
+    if driver.instance.is_some() {
+        let record = &driver.record;
+        driver.log(
+            Level::Info,
+            &match &record.lineage.forked_from {
+                Some(parent) => format!("forked from {parent}"),
+                None => format!(
+                    "created from {} ({})",
+                    record.alias.as_ref().unwrap_or(&record.template_id),
+                    record.size
+                ),
+            },
+        );
+    }
+    tokio::spawn(driver.run(mailbox));
+    Ok(sandbox)
+}
+
+fn access(instance: Option<&Instance>) -> Access {
+    instance.map_or(Access::Closed, |instance| Access::Open(instance.link.clone()))
+}
+
+async fn sleep_until(alarm: Option<Time>) {
+    match alarm.map(|due| (due - now()).to_std()) {
+        Some(Ok(wait)) => tokio::time::sleep(wait).await,
+        Some(Err(_overdue)) => {}
+        None => pending().await,
+    }
+}
+
+async fn exit_of(instance: Option<&mut Instance>) -> String {
+    match instance {
+        Some(instance) => instance.machine.exited().await.to_string(),
+        None => pending().await,
+    }
+}
+
+impl Driver {
+    async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<Command>) {
+        while self.record.lifecycle.state != State::Gone {
+            tokio::select! {
+                biased;
+                why = exit_of(self.instance.as_mut()) => self.react(Event::Crash(why)).await,
+                () = sleep_until(self.record.lifecycle.alarm()) => self.react(Event::Alarm).await,
+                Some(command) = mailbox.recv() => self.serve(command).await,
+            }
+        }
+    }
+
+    /// Handles what no client asked for.
+    async fn react(&mut self, event: Event) {
+        if self.perform(Operation::Plain(event), Timings::start()).await.is_err() {
+            Arc::make_mut(&mut self.record).lifecycle.snooze(now());
+        }
+    }
+
+    async fn serve(&mut self, Command { operation, timings, reply }: Command) {
+        let result = self.perform(operation, timings).await;
+        // Nobody would ever learn the ID of a nameless snapshot whose caller has left.
+        if let Err(Ok(Outcome { entry: Some(entry), .. })) = reply.send(result)
+            && entry.record.name.is_none()
+            && let Err(error) = self.services.catalog.remove(entry).await
+        {
+            self.log(Level::Warn, &format!("an abandoned snapshot stays: {}", describe(&error)));
+        }
+    }
+
+    async fn perform(&mut self, operation: Operation, mut timings: Timings) -> Result<Outcome> {
+        timings.lap("queue");
+        let step = self.record.lifecycle.plan(operation.event(), now()).map_err(|refusal| match refusal {
+            Refusal::Gone => self.shared.not_found(),
+            Refusal::Paused => Error::Paused(self.record.id.clone()),
+            Refusal::DisksNotSynced => Error::Conflict(
+                "the sandbox was paused with its memory, so its disk may lack recent writes: resume it first"
+                    .into(),
+            ),
+        })?;
+        let mut outcome =
+            Outcome { record: self.record.clone(), resumed: false, timings, source: None, entry: None };
+        if let Err(error) = self.act(&step, operation, &mut outcome).await {
+            self.publish(self.record.clone());
+            if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_)) {
+                self.log(Level::Warn, &format!("could not {}: {}", step.action, describe(&error)));
+            }
+            return Err(error);
+        }
+        let was_paused = matches!(outcome.record.lifecycle.state, State::Paused { .. });
+        Ok(Outcome { record: self.record.clone(), resumed: was_paused && self.instance.is_some(), ..outcome })
+    }
+
+    fn publish(&mut self, record: impl Into<Arc<Record>>) {
+        self.record = record.into();
+        self.shared
+            .status
+            .send_replace(Status { record: self.record.clone(), access: access(self.instance.as_ref()) });
+    }
+
+    /// Makes new traffic wait for the next [`Self::publish`].
+    fn hold_traffic(&self) {
+        self.shared.status.send_modify(|status| status.access = Access::Changing);
+    }
+
+    fn log(&self, level: Level, message: &str) {
+        self.shared.journal.add(level, message);
+        // The text may come from the guest, so it is escaped.
+        let (sandbox, message) = (&self.record.id, message.escape_debug());
+        if level >= Level::Warn {
+            tracing::warn!(sandbox, "{message}");
+        } else {
+            tracing::debug!(sandbox, "{message}");
+        }
+    }
+}
+
+impl Drop for Driver {
+    /// A driver that panicked has taken its machine with it, so nobody may go on waiting for it.
+    fn drop(&mut self) {
+        let cause = self.shared.cause.get_or_init(|| Cause::Crashed("the server failed".into()));
+        self.services.registry.bury(&self.record.id, cause.clone());
+        self.shared.status.send_modify(|status| {
+            Arc::make_mut(&mut status.record).lifecycle.state = State::Gone;
+            status.access = Access::Closed;
+        });
+    }
+}

@@ -1,0 +1,306 @@
+//! How the driver carries out each [`Action`].
+
+use std::sync::Arc;
+
+use aenv_guest_protocol::Request;
+use aenv_store::Snapshot;
+
+use super::{Driver, Operation};
+use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::error::{Error, Result, describe};
+use crate::journal::Level;
+use crate::launcher::{Instance, Source};
+use crate::lifecycle::{Action, Cause, Kept, OnTimeout, State, Step};
+use crate::link::Ending;
+use crate::machine::AfterCapture;
+use crate::name::Name;
+use crate::record::{Record, disks_only, now};
+use crate::sandbox::{Connect, Outcome, Shared};
+use crate::secret::new_id;
+use crate::templates::BASE;
+use crate::timings::Timings;
+
+/// Waits for something that is safe to drop, unless a kill arrives first.
+async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut doomed = shared.doomed.subscribe();
+    tokio::select! {
+        result = work => result,
+        _ = doomed.wait_for(|doomed| *doomed) => {
+            Err(Error::NoSandbox { id: shared.status.borrow().record.id.clone(), cause: Some(Cause::Killed) })
+        }
+    }
+}
+
+impl Driver {
+    pub(super) async fn act(
+        &mut self,
+        step: &Step,
+        operation: Operation,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let timings = &mut outcome.timings;
+        match (&step.action, operation) {
+            (Action::Destroy(cause), _) => self.destroy(step, cause.clone()).await,
+            (Action::Suspend(kept), operation) => {
+                if let (Operation::Pause { require_healthy: true, .. }, Some(instance)) =
+                    (operation, &self.instance)
+                {
+                    unless_killed(&self.shared, instance.link.get("/health", None)).await?;
+                    timings.lap("health");
+                }
+                self.suspend(step, *kept, timings).await
+            }
+            (Action::Resume { reboot }, operation) => {
+                let connect =
+                    if let Operation::Connect(connect) = operation { connect } else { Connect::default() };
+                self.resume(step, Connect { reboot: *reboot, ..connect }, timings).await
+            }
+            (_, Operation::Rewind { entry, .. }) => self.rewind(step, &entry, timings).await,
+            (_, Operation::Capture) => {
+                outcome.source = Some(self.fork_point(timings).await?);
+                Ok(())
+            }
+            (_, Operation::Snapshot { name, .. }) => {
+                outcome.entry = Some(self.snapshot(step, name, timings).await?);
+                Ok(())
+            }
+            (_, operation) => self.note(step, operation).await,
+        }
+    }
+
+    fn draft(&self) -> Record {
+        (*self.record).clone()
+    }
+
+    fn running(&mut self) -> Result<&mut Instance> {
+        self.instance.as_mut().ok_or_else(|| Error::Paused(self.record.id.clone()))
+    }
+
+    async fn saved(&self) -> Result<Snapshot> {
+        match &self.saved {
+            Some(snapshot) => Ok(snapshot.clone()),
+            None => self.services.paused.snapshot(&self.record.id).await,
+        }
+    }
+
+    async fn forget_saved(&mut self) -> Result<()> {
+        if matches!(self.record.lifecycle.state, State::Paused { .. }) {
+            self.services.paused.remove(&self.record.id).await?;
+            self.saved = None;
+        }
+        Ok(())
+    }
+
+    /// Publishes a change that leaves the sandbox running or paused as it was.
+    async fn amend(&mut self, next: Record) -> Result<()> {
+        if self.instance.is_none() {
+            self.services.paused.update(&next.id, next.clone()).await?;
+        }
+        self.publish(next);
+        Ok(())
+    }
+
+    async fn note(&mut self, step: &Step, operation: Operation) -> Result<()> {
+        let mut next = self.draft();
+        next.lifecycle = step.finish(now());
+        match operation {
+            Operation::SetEgress(egress) => next.egress = egress,
+            Operation::PatchParams(patch) => {
+                self.running()?;
+                next.extension_params =
+                    unless_killed(&self.shared, self.services.hooks()?.patch(&next.id, patch)).await?;
+            }
+            Operation::Connect(connect)
+                if connect.size.resolve(next.size, self.services.max_size)? != next.size =>
+            {
+                return Err(Error::Conflict(
+                    "a running sandbox cannot change its size: pause it first".into(),
+                ));
+            }
+            Operation::ReadConsole => {
+                self.read_console();
+                return Ok(());
+            }
+            _ if next.lifecycle == self.record.lifecycle => return Ok(()),
+            _ => {}
+        }
+        self.amend(next).await
+    }
+
+    fn read_console(&self) {
+        if let Some(instance) = &self.instance {
+            self.shared.journal.add_console(&instance.machine.console_tail());
+        }
+    }
+
+    async fn capture(&mut self, kept: Kept, after: AfterCapture, timings: &mut Timings) -> Result<Snapshot> {
+        let shared = self.shared.clone();
+        let instance = self.running()?;
+        if kept == Kept::Disks {
+            unless_killed(&shared, instance.ask(&Request::Sync)).await?;
+            timings.lap("sync");
+        }
+        let snapshot = instance.capture(kept, after).await?;
+        timings.lap("capture");
+        Ok(snapshot)
+    }
+
+    async fn suspend(&mut self, step: &Step, kept: Kept, timings: &mut Timings) -> Result<()> {
+        self.hold_traffic();
+        let snapshot = self.capture(kept, AfterCapture::StayFrozen, timings).await?;
+        let mut next = self.draft();
+        next.lifecycle = step.finish(now());
+        next.lineage.captured(&snapshot);
+        if let Err(error) = self.services.paused.add(&next.id, next.clone(), snapshot.clone()).await {
+            // Only a VMM that has died fails to resume, and its exit is the next thing that the driver sees.
+            self.running()?.machine.resume().await?;
+            return Err(error);
+        }
+        timings.lap("save");
+        self.saved = Some(snapshot);
+        self.log(Level::Info, if kept == Kept::Disks { "paused, keeping only the disk" } else { "paused" });
+        self.switch(next, None, Ending::Paused).await;
+        timings.lap("stop");
+        Ok(())
+    }
+
+    /// Publishes `next`, and only then stops the old guest: whoever sees a stream break finds the new state.
+    async fn switch(&mut self, next: Record, instance: Option<Instance>, ending: Ending) {
+        self.read_console();
+        let old = std::mem::replace(&mut self.instance, instance);
+        self.publish(next);
+        if let Some(old) = old {
+            old.stop(ending).await;
+        }
+    }
+
+    /// Starts a guest beside whatever the sandbox holds, and gives that up only once the guest is ready.
+    async fn start(
+        &mut self,
+        step: &Step,
+        mut next: Record,
+        from: Snapshot,
+        timings: &mut Timings,
+    ) -> Result<()> {
+        let launcher = &self.services.launcher;
+        let seat = self.instance.as_ref().map_or_else(|| launcher.take_seat(), |old| Ok(old.seat.clone()))?;
+        self.hold_traffic();
+        let instance =
+            unless_killed(&self.shared, launcher.start(from.into(), Some(&next), seat, timings)).await?;
+        self.forget_saved().await?;
+        let on_timeout = next.lifecycle.on_timeout;
+        next.lifecycle = step.finish(now());
+        next.lifecycle.on_timeout = on_timeout;
+        self.switch(next, Some(instance), Ending::Rewound).await;
+        timings.lap("release");
+        Ok(())
+    }
+
+    async fn resume(&mut self, step: &Step, connect: Connect, timings: &mut Timings) -> Result<()> {
+        let mut next = self.draft();
+        next.size = connect.size.resolve(next.size, self.services.max_size)?;
+        if next.size != self.record.size && !connect.reboot {
+            return Err(Error::Invalid(
+                "only a reboot can change cpuCount or memoryMB: add \"memory\": false".into(),
+            ));
+        }
+        next.lifecycle.on_timeout = match (connect.auto_pause, next.lifecycle.on_timeout) {
+            (Some(false), _) => OnTimeout::Kill,
+            (Some(true), OnTimeout::Kill) => OnTimeout::Pause(Kept::Everything),
+            (_, unchanged) => unchanged,
+        };
+        let saved = self.saved().await?;
+        let from = if connect.reboot { disks_only(saved, next.size) } else { saved };
+        next.lineage.captured(&from);
+        timings.lap("load");
+        self.start(step, next, from, timings).await?;
+        self.log(Level::Info, if connect.reboot { "resumed by a reboot" } else { "resumed" });
+        Ok(())
+    }
+
+    async fn rewind(&mut self, step: &Step, entry: &Entry, timings: &mut Timings) -> Result<()> {
+        let (from, target) = (self.services.catalog.snapshot(entry).await?, &entry.record);
+        timings.lap("load");
+        let mut next = self.draft();
+        (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
+        next.guest = target.guest.with_env(next.guest.env);
+        next.lineage = target.lineage.child_of(&target.id);
+        self.start(step, next, from, timings).await?;
+        self.log(Level::Info, &format!("rewound to {}", target.id));
+        Ok(())
+    }
+
+    /// The sandbox's present state, as soon as children can start from it.
+    async fn fork_point(&mut self, timings: &mut Timings) -> Result<Source> {
+        let Some(instance) = &mut self.instance else { return Ok(self.saved().await?.into()) };
+        let point = instance.machine.fork_point().await?;
+        timings.lap("capture");
+        let (mut next, unfinished) = (self.draft(), point.clone());
+        next.lineage.will_capture(async move { unfinished.snapshot().await.ok() });
+        self.publish(next);
+        Ok(Source::Memory(point))
+    }
+
+    /// The sandbox's present state, whole.
+    async fn share(&mut self, step: &Step, timings: &mut Timings) -> Result<Snapshot> {
+        let Action::Capture(kept) = step.action else { return self.saved().await };
+        let snapshot = self.capture(kept, AfterCapture::Resume, timings).await?;
+        let mut next = self.draft();
+        next.lineage.captured(&snapshot);
+        self.publish(next);
+        Ok(snapshot)
+    }
+
+    async fn snapshot(
+        &mut self,
+        step: &Step,
+        name: Option<Name>,
+        timings: &mut Timings,
+    ) -> Result<Arc<Entry>> {
+        if let Some(Name { stem, .. }) = &name
+            && (stem == BASE || self.services.catalog.get(stem).is_some())
+        {
+            return Err(Error::Conflict(format!("'{stem}' is taken by the node's own template or by an ID")));
+        }
+        let snapshot = self.share(step, timings).await?;
+        let mut next = self.draft();
+        let record = SnapshotRecord {
+            id: new_id(),
+            kind: Kind::Snapshot { sandbox_id: next.id.clone() },
+            name,
+            created_at: now(),
+            size: next.size,
+            disk_bytes: next.disk_bytes,
+            kept: if snapshot.machine_state.is_empty() { Kept::Disks } else { Kept::Everything },
+            guest: next.guest.clone(),
+            extension_params: next.extension_params.clone(),
+            lineage: next.lineage.among_snapshots(),
+        };
+        let entry = self.services.catalog.add(record, snapshot).await?;
+        self.log(Level::Info, &format!("captured as snapshot {}", entry.record.id));
+        next.lineage = entry.record.lineage.child_of(&entry.record.id);
+        if let Err(error) = self.amend(next).await {
+            // The snapshot is whole; the sandbox only stays where it was in the tree.
+            self.log(Level::Warn, &describe(&error));
+        }
+        timings.lap("save");
+        Ok(entry)
+    }
+
+    async fn destroy(&mut self, step: &Step, cause: Cause) -> Result<()> {
+        if let Err(error) = self.forget_saved().await {
+            self.shared.doomed.send_replace(false);
+            return Err(error);
+        }
+        self.read_console();
+        self.log(
+            if matches!(cause, Cause::Crashed(_)) { Level::Error } else { Level::Info },
+            &cause.to_string(),
+        );
+        self.shared.cause.get_or_init(|| cause.clone());
+        self.services.registry.bury(&self.record.id, cause.clone());
+        let next = Record { lifecycle: step.finish(now()), ..self.draft() };
+        self.switch(next, None, Ending::Gone(cause)).await;
+        Ok(())
+    }
+}

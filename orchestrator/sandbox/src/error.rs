@@ -1,0 +1,89 @@
+//! Why an operation on a node or a sandbox failed.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::lifecycle::Cause;
+use crate::machine;
+
+/// The result of an operation on a node or a sandbox.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed. Clients see the messages, and match on "was not found", "does not exist"
+/// and "maximum number of concurrent".
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// No such sandbox is alive.
+    #[error("sandbox {id} was not found{}", cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default())]
+    NoSandbox {
+        /// The ID that was asked for.
+        id: String,
+        /// How it ended, while the node remembers.
+        cause: Option<Cause>,
+    },
+    /// No snapshot or template goes by this reference.
+    #[error("template or snapshot '{0}' does not exist")]
+    NoSnapshot(String),
+    /// The operation needs a running sandbox.
+    #[error("sandbox {0} is paused")]
+    Paused(String),
+    /// The request is wrong in itself.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request does not fit the present state.
+    #[error("{0}")]
+    Conflict(String),
+    /// The node has no room.
+    #[error("the node has reached its maximum number of concurrent sandboxes: {0}")]
+    Full(String),
+    /// The node starts nothing any more.
+    #[error("the node is shutting down")]
+    Draining,
+    /// The guest daemon stayed silent.
+    #[error("the guest did not answer within {0} s")]
+    Unresponsive(u64),
+    /// The guest died, or its daemon refused.
+    #[error("the guest failed: {0}")]
+    Guest(String),
+    /// The operator's extension refused or could not be reached.
+    #[error("the extension's {hook} hook failed: {reason}")]
+    Hook {
+        /// Which hook.
+        hook: &'static str,
+        /// What went wrong.
+        reason: String,
+    },
+    /// A record or an input file cannot be read or written.
+    #[error("{}: {source}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What went wrong.
+        source: io::Error,
+    },
+    /// The VMM failed.
+    #[error(transparent)]
+    Machine(#[from] machine::Error),
+    /// The layer store failed.
+    #[error(transparent)]
+    Store(#[from] aenv_store::Error),
+}
+
+impl Error {
+    /// Names the file of an I/O error.
+    pub fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {
+        move |source| Error::File { path: path.into(), source }
+    }
+}
+
+/// An error's message, followed by those of its causes that it does not already repeat.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    let mut message = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()) {
+        let cause = cause.to_string();
+        if !message.contains(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}

@@ -1,0 +1,174 @@
+//! A stand-in for `aenv-machine` in this crate's tests: its guests hold one number, and fail on demand.
+
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+
+use aenv_guest_protocol::{CONTROL_PORT, Init, Reply, Request};
+pub use aenv_machine::{AfterCapture, Attachments, BootSpec, Shape};
+use aenv_store::Snapshot;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+
+use crate::lock;
+
+#[derive(Debug, thiserror::Error)]
+#[error("an injected fault")]
+pub struct Error;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Start,
+    Capture,
+    /// Daemons refuse every request.
+    Refusal,
+    /// Daemons never answer.
+    Silence,
+}
+
+#[derive(Default)]
+pub struct World {
+    pub fault: Option<Fault>,
+    pub boots: usize,
+    pub captures: usize,
+    guests: Vec<Weak<Mutex<Guest>>>,
+}
+
+#[derive(Default)]
+pub struct Guest {
+    /// All that its memory holds; a boot gives 0.
+    pub value: u8,
+    pub is_frozen: bool,
+    pub identity: Init,
+    pub death: watch::Sender<bool>,
+}
+
+#[derive(Clone, Default)]
+pub struct Host(pub Arc<Mutex<World>>);
+
+#[derive(Clone)]
+pub struct ForkPoint(Snapshot);
+
+impl From<Snapshot> for ForkPoint {
+    fn from(snapshot: Snapshot) -> ForkPoint {
+        ForkPoint(snapshot)
+    }
+}
+
+impl ForkPoint {
+    pub async fn snapshot(&self) -> Result<Snapshot, Error> {
+        Ok(self.0.clone())
+    }
+}
+
+pub struct Machine {
+    host: Host,
+    guest: Arc<Mutex<Guest>>,
+    snapshot: Snapshot,
+}
+
+#[derive(Clone)]
+pub struct Dialer(Host, Weak<Mutex<Guest>>);
+
+impl Host {
+    /// The guests whose machines exist.
+    pub fn guests(&self) -> Vec<Arc<Mutex<Guest>>> {
+        lock(&self.0).guests.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    async fn fails(&self, fault: Fault) -> Result<(), Error> {
+        tokio::task::yield_now().await;
+        if lock(&self.0).fault == Some(fault) { Err(Error) } else { Ok(()) }
+    }
+
+    pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
+        lock(&self.0).boots += 1;
+        let BootSpec { vcpus, memory_bytes, disks, .. } = spec;
+        let snapshot = Snapshot { vcpus, memory_bytes, memory: vec![], disks, machine_state: [0].into() };
+        self.fork(&snapshot.into(), attachments).await
+    }
+
+    pub async fn keep_warm(&self, _: Shape, _: usize) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub async fn fork(&self, ForkPoint(snapshot): &ForkPoint, _: Attachments) -> Result<Machine, Error> {
+        self.fails(Fault::Start).await?;
+        let guest = Arc::new(Mutex::new(Guest { value: snapshot.machine_state[0], ..Guest::default() }));
+        lock(&self.0).guests.push(Arc::downgrade(&guest));
+        Ok(Machine { host: self.clone(), guest, snapshot: snapshot.clone() })
+    }
+}
+
+impl Machine {
+    pub async fn wait_for_guest(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub async fn capture(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
+        self.host.fails(Fault::Capture).await?;
+        lock(&self.host.0).captures += 1;
+        let mut guest = lock(&self.guest);
+        guest.is_frozen = matches!(after, AfterCapture::StayFrozen);
+        Ok(Snapshot { machine_state: [guest.value].into(), ..self.snapshot.clone() })
+    }
+
+    pub async fn capture_disks(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
+        Ok(Snapshot { machine_state: [].into(), ..self.capture(after).await? })
+    }
+
+    pub async fn fork_point(&mut self) -> Result<ForkPoint, Error> {
+        self.capture(AfterCapture::Resume).await.map(ForkPoint)
+    }
+
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        lock(&self.guest).is_frozen = false;
+        Ok(())
+    }
+
+    pub async fn exited(&mut self) -> &'static str {
+        let mut death = lock(&self.guest).death.subscribe();
+        let _ = death.wait_for(|dead| *dead).await;
+        "Kernel panic"
+    }
+
+    pub async fn kill(self) {}
+
+    pub fn dialer(&self) -> Dialer {
+        Dialer(self.host.clone(), Arc::downgrade(&self.guest))
+    }
+
+    pub fn console_tail(&self) -> String {
+        String::new()
+    }
+}
+
+impl Dialer {
+    /// Only the control port listens.
+    pub async fn connect(&self, port: u32) -> io::Result<UnixStream> {
+        let (near, far) = UnixStream::pair()?;
+        if port == CONTROL_PORT {
+            tokio::spawn(self.clone().answer(BufReader::new(far)));
+        }
+        Ok(near)
+    }
+
+    async fn answer(self, mut stream: BufReader<UnixStream>) -> io::Result<()> {
+        let mut line = String::new();
+        stream.read_line(&mut line).await?;
+        let fault = lock(&self.0.0).fault;
+        let reply = match (fault, serde_json::from_str(&line)?, self.1.upgrade()) {
+            (Some(Fault::Silence), ..) => None,
+            (Some(Fault::Refusal), ..) | (.., None) => Some(Reply::Failed { message: "refused".into() }),
+            (_, Request::Init(init), Some(guest)) => {
+                lock(&guest).identity = init;
+                Some(Reply::Ready { version: 1 })
+            }
+            _ => Some(Reply::Done),
+        };
+        match reply {
+            Some(reply) => stream.write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes()).await,
+            None => stream.read_line(&mut line).await.map(drop),
+        }
+    }
+}

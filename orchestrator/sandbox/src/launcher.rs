@@ -1,0 +1,203 @@
+//! The one way to start a guest, and the guest that comes of it.
+//!
+//! Creating, resuming, forking and rewinding differ only in the snapshot and the record that they pass.
+//! Dropping a start, or the [`Instance`] that it gave, leaves nothing behind.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_guest_protocol::Request;
+use aenv_machine::IoLimits;
+use aenv_store::Snapshot;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::timeout;
+
+use crate::control;
+use crate::error::{Error, Result};
+use crate::hooks::{Announced, Hooks};
+use crate::lifecycle::Kept;
+use crate::link::{Ending, Link};
+use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machine};
+use crate::node::Config;
+use crate::record::Record;
+use crate::timings::Timings;
+
+/// A cold boot may take this many times as long as an answer.
+const BOOT_PATIENCE: u32 = 4;
+/// How long a failed exchange waits to hear that the guest has died, which explains it better.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+
+/// A running sandbox's place on the node. A rewind's two guests share one.
+pub(crate) type Seat = Arc<OwnedSemaphorePermit>;
+
+/// What a guest starts from.
+#[derive(Clone)]
+pub(crate) enum Source {
+    Disks(Snapshot),
+    /// A capture, which may not have finished copying its memory.
+    Memory(ForkPoint),
+}
+
+impl From<Snapshot> for Source {
+    fn from(snapshot: Snapshot) -> Source {
+        if snapshot.machine_state.is_empty() {
+            Source::Disks(snapshot)
+        } else {
+            Source::Memory(snapshot.into())
+        }
+    }
+}
+
+pub(crate) struct Launcher {
+    host: Host,
+    kernel: PathBuf,
+    initramfs: Option<PathBuf>,
+    pub hooks: Option<Hooks>,
+    io_limits: IoLimits,
+    patience: Duration,
+    max_running: usize,
+    seats: Arc<Semaphore>,
+    /// Queues a burst, so that each start has the processor time to meet its timeout.
+    turns: Semaphore,
+}
+
+/// A guest that has taken on its identity.
+pub(crate) struct Instance {
+    pub machine: Machine,
+    pub link: Link,
+    pub seat: Seat,
+    ending: watch::Sender<Option<Ending>>,
+    _announced: Option<Announced>,
+}
+
+impl Launcher {
+    pub fn new(host: Host, config: &Config) -> Launcher {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let max_running = config.max_running.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
+        Launcher {
+            host,
+            kernel: config.kernel.clone(),
+            initramfs: config.initramfs.clone(),
+            hooks: config.hooks.clone(),
+            io_limits: config.io_limits,
+            patience: config.guest_timeout,
+            max_running,
+            seats: Arc::new(Semaphore::new(max_running)),
+            turns: Semaphore::new((4 * cores).max(16)),
+        }
+    }
+
+    pub fn take_seat(&self) -> Result<Seat> {
+        match self.seats.clone().try_acquire_owned() {
+            Ok(seat) => Ok(Arc::new(seat)),
+            Err(_) if self.seats.is_closed() => Err(Error::Draining),
+            Err(_) => Err(Error::Full(format!("{} are running", self.max_running))),
+        }
+    }
+
+    /// Seats that are taken, by running guests and by those that are starting.
+    pub fn seats_taken(&self) -> usize {
+        self.max_running - self.seats.available_permits()
+    }
+
+    /// Refuses every start from now on.
+    pub fn drain(&self) {
+        self.seats.close();
+        self.turns.close();
+    }
+
+    /// Restores or boots a guest, and waits until it is ready to serve as `sandbox`.
+    pub async fn start(
+        &self,
+        source: Source,
+        sandbox: Option<&Record>,
+        seat: Seat,
+        timings: &mut Timings,
+    ) -> Result<Instance> {
+        let _turn = self.turns.acquire().await.map_err(|_| Error::Draining)?;
+        timings.lap("queue");
+        let boots = matches!(source, Source::Disks(_));
+        let mut announced = None;
+        if let (Some(hooks), Some(sandbox)) = (&self.hooks, sandbox) {
+            announced = Some(hooks.start(sandbox, boots).await?);
+            timings.lap("hook");
+        }
+        let attachments = Attachments { tap: None, limits: self.io_limits };
+        let machine = match &source {
+            Source::Disks(snapshot) => {
+                let extra_cmdline = announced.as_ref().map(|hook| hook.extra_boot_args.clone());
+                self.boot(snapshot, extra_cmdline.unwrap_or_default(), attachments).await?
+            }
+            Source::Memory(point) => self.host.fork(point, attachments).await?,
+        };
+        timings.lap(if boots { "boot" } else { "restore" });
+
+        let (ending, ended) = watch::channel(None);
+        let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience };
+        let mut instance = Instance { machine, link, seat, ending, _announced: announced };
+        if let Err(error) = instance.ask(&control::init(sandbox)).await {
+            instance.machine.kill().await;
+            return Err(error);
+        }
+        timings.lap("ready");
+        Ok(instance)
+    }
+
+    async fn boot(
+        &self,
+        snapshot: &Snapshot,
+        extra_cmdline: String,
+        attachments: Attachments,
+    ) -> Result<Machine> {
+        let spec = BootSpec {
+            kernel: self.kernel.clone(),
+            initramfs: self.initramfs.clone(),
+            extra_cmdline,
+            vcpus: snapshot.vcpus,
+            memory_bytes: snapshot.memory_bytes,
+            disks: snapshot.disks.clone(),
+        };
+        let mut machine = self.host.boot(spec, attachments).await?;
+        let patience = self.patience * BOOT_PATIENCE;
+        match timeout(patience, machine.wait_for_guest()).await {
+            Ok(booted) => Ok(booted.map(|()| machine)?),
+            Err(_) => Err(Error::Guest(format!(
+                "it did not boot within {} s; its console ends:\n{}",
+                patience.as_secs(),
+                machine.console_tail()
+            ))),
+        }
+    }
+}
+
+impl Instance {
+    /// Has the guest daemon carry out a request. Safe to drop.
+    pub async fn ask(&mut self, request: &Request) -> Result<()> {
+        let patience = self.link.patience;
+        let error = tokio::select! {
+            exit = self.machine.exited() => return Err(Error::Guest(exit.to_string())),
+            answer = timeout(patience, control::ask(&self.link.dialer, request)) => match answer {
+                Ok(Ok(())) => return Ok(()),
+                Ok(Err(error)) => error,
+                Err(_) => return Err(Error::Unresponsive(patience.as_secs())),
+            },
+        };
+        let exit = timeout(EXIT_GRACE, self.machine.exited()).await;
+        Err(Error::Guest(exit.map_or_else(|_| error.to_string(), |exit| exit.to_string())))
+    }
+
+    /// Captures the guest. If only its disks are kept, it should have been asked to sync first.
+    pub async fn capture(&mut self, kept: Kept, after: AfterCapture) -> Result<Snapshot> {
+        Ok(match kept {
+            Kept::Everything => self.machine.capture(after).await?,
+            Kept::Disks => self.machine.capture_disks(after).await?,
+        })
+    }
+
+    /// Tells open streams why they are about to break, and returns once the VMM is gone.
+    pub async fn stop(self, ending: Ending) {
+        self.ending.send_replace(Some(ending));
+        self.machine.kill().await;
+    }
+}

@@ -1,0 +1,86 @@
+//! The lifecycle of a node's sandboxes, and the snapshots that they start from.
+//!
+//! A [`Node`] creates sandboxes and finds them. One task owns each sandbox: it takes operations from
+//! the [`Sandbox`] handles one at a time, asks the pure [`Lifecycle`] what each one means, and carries
+//! that out. Three rules hold throughout:
+//!
+//! - A failed operation leaves the sandbox as it was.
+//! - Any future of this crate may be dropped. An operation on a sandbox then still runs to its end,
+//!   and a sandbox that its caller never learned of is destroyed.
+//! - Whatever a guest sends is bounded in size and time.
+
+mod archive;
+mod catalog;
+mod control;
+mod driver;
+mod egress;
+mod error;
+mod hooks;
+mod http;
+mod journal;
+mod launcher;
+mod lifecycle;
+mod lineage;
+mod link;
+mod metrics;
+mod name;
+mod node;
+mod record;
+mod record_dir;
+mod registry;
+mod sandbox;
+mod secret;
+mod templates;
+mod timings;
+
+#[cfg(test)]
+mod fake_machine;
+#[cfg(test)]
+mod tests;
+
+// The tests of this crate put a machine that fails on demand in the real one's place.
+#[cfg(not(test))]
+use aenv_machine as machine;
+#[cfg(test)]
+use fake_machine as machine;
+
+pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
+pub use egress::Egress;
+pub use error::{Error, Result, describe};
+pub use hooks::{ExtensionParams, Hooks};
+pub use journal::{Journal, Level, LogEntry};
+pub use lifecycle::{Cause, Kept, Lifecycle, OnTimeout, Seconds, State};
+pub use lineage::Descent;
+pub use link::{Ending, Link, LinkError};
+pub use metrics::Sample;
+pub use name::Name;
+pub use node::{Config, Counts, NewSandbox, Node};
+pub use record::{GuestSetup, Ingress, Record, Size, SizeRequest, Time, now};
+pub use record_dir::RecordDir;
+pub use sandbox::{Connect, Outcome, Sandbox};
+pub use secret::{ID_LEN, Secret, new_id};
+pub use timings::Timings;
+
+/// Runs file I/O off the runtime's threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    joined(tokio::task::spawn_blocking(work).await).await
+}
+
+/// Runs `work` to its end, even if the returned future is dropped.
+async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    joined(tokio::spawn(work).await).await
+}
+
+async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
+    match result.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // Only a runtime that is shutting down cancels the task, and it drops this one next.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+/// Locks data that no holder leaves half-changed, so that one panic does not spread.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

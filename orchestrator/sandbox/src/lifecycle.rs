@@ -1,0 +1,299 @@
+//! The sandbox state machine. It does no I/O and reads no clock.
+//!
+//! ```text
+//!             pause, expiry, shutdown
+//!    Running ------------------------> Paused
+//!       |    <------------------------    |
+//!       |     connect, traffic, rewind    |
+//!       | kill, expiry, crash             | kill, end of retention
+//!       +------------> Gone <-------------+
+//! ```
+//!
+//! A change takes two moves. [`Lifecycle::plan`] says what must be done; once that has succeeded,
+//! [`Step::finish`] gives the next state. A step that fails is dropped, so nothing needs undoing.
+
+use chrono::TimeDelta;
+use serde::{Deserialize, Serialize};
+
+use crate::record::Time;
+
+/// A span of time, as the API gives it.
+pub type Seconds = u32;
+
+/// The least lifetime of a sandbox that was resumed without being given one.
+const MIN_IMPLIED_TTL: Seconds = 300;
+/// How long a failed expiry waits for its next attempt.
+const EXPIRY_RETRY: Seconds = 10;
+
+/// What a capture keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kept {
+    /// Memory, devices and disks: the guest carries on where it was.
+    Everything,
+    /// The disks alone: the guest boots anew.
+    Disks,
+}
+
+/// What happens when a sandbox's lifetime ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTimeout {
+    /// It is destroyed.
+    Kill,
+    /// It is paused.
+    Pause(Kept),
+}
+
+/// Why a sandbox is gone.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    /// A client asked.
+    #[error("it was killed")]
+    Killed,
+    /// Its deadline passed.
+    #[error("its timeout ran out")]
+    Expired,
+    /// It stayed paused for too long.
+    #[error("its paused retention ran out")]
+    RetentionEnded,
+    /// Its guest or VMM ended.
+    #[error("it died: {0}")]
+    Crashed(String),
+}
+
+/// Where a sandbox is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It has a VMM.
+    Running {
+        /// When its lifetime ends.
+        deadline: Time,
+    },
+    /// It is a saved snapshot.
+    Paused {
+        /// When it was paused.
+        since: Time,
+        /// What the snapshot holds.
+        kept: Kept,
+    },
+    /// Nothing is left of it.
+    Gone,
+}
+
+/// A sandbox's state, and the policy that moves it on by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lifecycle {
+    /// The present state.
+    pub state: State,
+    /// What the deadline brings.
+    pub on_timeout: OnTimeout,
+    /// Whether traffic resumes it.
+    pub auto_resume: bool,
+    /// How long it may stay paused; for ever if absent.
+    pub retention: Option<Seconds>,
+    /// The lifetime that it was created with.
+    ttl: Seconds,
+    #[serde(skip)]
+    retry_at: Option<Time>,
+}
+
+/// Something that a sandbox is asked to do, or that happens to it.
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    Pause(Kept),
+    /// Run for at least `ttl`; if paused, `reboot` ignores the saved memory.
+    Connect {
+        ttl: Seconds,
+        reboot: bool,
+    },
+    /// Traffic has arrived.
+    Wake,
+    SetTimeout(Seconds),
+    Extend(Seconds),
+    SetRetention(Option<Seconds>),
+    /// A change to something that the lifecycle does not hold.
+    Amend,
+    Capture(Kept),
+    Rewind {
+        ttl: Option<Seconds>,
+    },
+    Kill,
+    Crash(String),
+    Alarm,
+    Shutdown,
+}
+
+/// What the driver must do for an event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    /// The machine is left alone.
+    Note,
+    /// Capture, save, and stop the machine.
+    Suspend(Kept),
+    /// Start a machine on the saved snapshot.
+    Resume {
+        reboot: bool,
+    },
+    /// Capture the machine, which runs on.
+    Capture(Kept),
+    /// Hand out the saved snapshot.
+    ShareSaved,
+    /// Start a machine on another snapshot, in place of whatever there is.
+    Replace,
+    Destroy(Cause),
+}
+
+impl std::fmt::Display for Action {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Action::Note => "update",
+            Action::Suspend(_) => "pause",
+            Action::Resume { .. } => "resume",
+            Action::Capture(_) | Action::ShareSaved => "capture",
+            Action::Replace => "rewind",
+            Action::Destroy(_) => "delete",
+        })
+    }
+}
+
+/// Why an event does not apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Gone,
+    Paused,
+    /// The disks of a pause that kept memory lack whatever the guest had not written back.
+    DisksNotSynced,
+}
+
+/// A planned change.
+#[derive(Clone, Debug)]
+pub(crate) struct Step {
+    pub action: Action,
+    event: Event,
+    from: Lifecycle,
+}
+
+fn after(time: Time, seconds: Seconds) -> Time {
+    time + TimeDelta::seconds(seconds.into())
+}
+
+impl Lifecycle {
+    /// A sandbox whose guest became ready at `now`.
+    pub(crate) fn new(
+        now: Time,
+        ttl: Seconds,
+        on_timeout: OnTimeout,
+        auto_resume: bool,
+        retention: Option<Seconds>,
+    ) -> Self {
+        let state = State::Running { deadline: after(now, ttl) };
+        Lifecycle { state, on_timeout, auto_resume, retention, ttl, retry_at: None }
+    }
+
+    /// The same policy for a sandbox that became ready at `now`.
+    pub(crate) fn restarted(&self, now: Time, ttl: Seconds) -> Self {
+        Lifecycle::new(now, ttl, self.on_timeout, self.auto_resume, self.retention)
+    }
+
+    /// When a paused sandbox will be deleted.
+    pub fn expires_at(&self) -> Option<Time> {
+        match self.state {
+            State::Paused { since, .. } => self.retention.map(|seconds| after(since, seconds)),
+            _ => None,
+        }
+    }
+
+    /// Whether traffic would resume the sandbox now. It never causes a reboot.
+    pub(crate) fn wakes_on_traffic(&self) -> bool {
+        self.auto_resume && matches!(self.state, State::Paused { kept: Kept::Everything, .. })
+    }
+
+    /// When [`Event::Alarm`] next has something to do.
+    pub(crate) fn alarm(&self) -> Option<Time> {
+        let due = match self.state {
+            State::Running { deadline } => deadline,
+            _ => self.expires_at()?,
+        };
+        Some(self.retry_at.map_or(due, |retry_at| retry_at.max(due)))
+    }
+
+    /// Puts off an alarm whose step failed. A sandbox that cannot be paused runs on: it is not lost.
+    pub(crate) fn snooze(&mut self, now: Time) {
+        self.retry_at = Some(after(now, EXPIRY_RETRY));
+    }
+
+    pub(crate) fn plan(&self, event: Event, now: Time) -> Result<Step, Refusal> {
+        use State::{Gone, Paused, Running};
+        let action = match (self.state, &event) {
+            (Gone, _) => return Err(Refusal::Gone),
+            (_, Event::Kill) => Action::Destroy(Cause::Killed),
+            (_, Event::Rewind { .. }) => Action::Replace,
+            (_, Event::SetRetention(_) | Event::Amend) => Action::Note,
+            (_, Event::Alarm) if self.alarm().is_none_or(|due| now < due) => Action::Note,
+
+            (Running { .. }, Event::Alarm) => match self.on_timeout {
+                OnTimeout::Kill => Action::Destroy(Cause::Expired),
+                OnTimeout::Pause(kept) => Action::Suspend(kept),
+            },
+            (Running { .. }, Event::Pause(kept)) => Action::Suspend(*kept),
+            (Running { .. }, Event::Shutdown) => Action::Suspend(Kept::Everything),
+            (Running { .. }, Event::Capture(kept)) => Action::Capture(*kept),
+            (Running { .. }, Event::Crash(why)) => Action::Destroy(Cause::Crashed(why.clone())),
+            (
+                Running { .. },
+                Event::Connect { .. } | Event::Wake | Event::SetTimeout(_) | Event::Extend(_),
+            ) => Action::Note,
+
+            (Paused { .. }, Event::Alarm) => Action::Destroy(Cause::RetentionEnded),
+            (Paused { kept, .. }, Event::Connect { reboot, .. }) => {
+                Action::Resume { reboot: *reboot || kept == Kept::Disks }
+            }
+            (Paused { .. }, Event::Wake) if self.wakes_on_traffic() => Action::Resume { reboot: false },
+            (Paused { kept: Kept::Everything, .. }, Event::Capture(Kept::Disks)) => {
+                return Err(Refusal::DisksNotSynced);
+            }
+            (Paused { .. }, Event::Capture(_)) => Action::ShareSaved,
+            (Paused { .. }, Event::Shutdown | Event::Crash(_)) => Action::Note,
+            (Paused { .. }, Event::Wake | Event::Pause(_) | Event::SetTimeout(_) | Event::Extend(_)) => {
+                return Err(Refusal::Paused);
+            }
+        };
+        Ok(Step { action, event, from: *self })
+    }
+}
+
+impl Step {
+    /// The state after the action succeeded at `now`. Lifetimes count from then, not from the request.
+    pub fn finish(&self, now: Time) -> Lifecycle {
+        let mut next = self.from;
+        if let Event::SetRetention(retention) = self.event {
+            next.retention = retention;
+        }
+        let implied_ttl = next.ttl.max(MIN_IMPLIED_TTL);
+        next.state = match (&self.action, self.from.state, &self.event) {
+            (Action::Destroy(_), ..) => State::Gone,
+            (Action::Suspend(kept), ..) => State::Paused { since: now, kept: *kept },
+            (_, State::Running { deadline }, Event::Connect { ttl, .. } | Event::Extend(ttl)) => {
+                State::Running { deadline: deadline.max(after(now, *ttl)) }
+            }
+            (
+                _,
+                _,
+                Event::Connect { ttl, .. } | Event::SetTimeout(ttl) | Event::Rewind { ttl: Some(ttl) },
+            ) => State::Running { deadline: after(now, *ttl) },
+            (Action::Resume { .. } | Action::Replace, State::Paused { .. }, _) => {
+                State::Running { deadline: after(now, implied_ttl) }
+            }
+            (_, unchanged, _) => unchanged,
+        };
+        if next.state != self.from.state {
+            next.retry_at = None;
+        }
+        next
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,340 @@
+//! One node: it creates and forks sandboxes, finds them, and pauses them all when it stops.
+//!
+//! A new sandbox becomes known in one synchronous move after its guest is ready. Until then it belongs
+//! to its caller's future, and goes when that is dropped. Creating writes no record.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use aenv_machine::{IoLimits, Shape};
+use aenv_store::{MemoryMap, Store};
+use tokio::task::JoinSet;
+
+use crate::archive::Archive;
+use crate::catalog::{Catalog, Kind, SnapshotRecord};
+use crate::driver::{self, Operation};
+use crate::egress::Egress;
+use crate::error::{Error, Result, describe};
+use crate::hooks::{ExtensionParams, Hooks};
+use crate::journal::Journal;
+use crate::launcher::{Instance, Launcher};
+use crate::lifecycle::{Event, Kept, Lifecycle, OnTimeout, Seconds, State};
+use crate::lineage::{Descent, Lineage};
+use crate::machine::Host;
+use crate::name::Name;
+use crate::record::{Ingress, Record, Size, SizeRequest, disks_only, now};
+use crate::registry::Registry;
+use crate::sandbox::Sandbox;
+use crate::secret::new_id;
+use crate::templates::{self, Resizer};
+use crate::timings::Timings;
+use crate::{blocking, to_the_end};
+
+/// How a node is set up.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where its records are.
+    pub data_dir: PathBuf,
+    /// The guests' kernel.
+    pub kernel: PathBuf,
+    /// The guests' initramfs, which holds their daemon.
+    pub initramfs: Option<PathBuf>,
+    /// The layer that the template `base` boots.
+    pub base_disk: PathBuf,
+    /// The size of `base`.
+    pub default_size: Size,
+    /// The largest size that a client may choose.
+    pub max_size: Size,
+    /// How many sandboxes may run at once.
+    pub max_running: Option<usize>,
+    /// How long a guest may take to answer.
+    pub guest_timeout: Duration,
+    /// Bounds on each guest's I/O.
+    pub io_limits: IoLimits,
+    /// How many VMMs of the default size are kept ready.
+    pub warm_pool: usize,
+    /// The operator's extension.
+    pub hooks: Option<Hooks>,
+}
+
+/// What a client asks of a new sandbox.
+#[derive(Clone, Debug)]
+pub struct NewSandbox {
+    /// The ID or name of a template or a snapshot.
+    pub template: String,
+    /// Its size, where that differs from the template's.
+    pub size: SizeRequest,
+    /// Its lifetime, from when its guest is ready.
+    pub ttl: Seconds,
+    /// What the end of that brings.
+    pub on_timeout: OnTimeout,
+    /// Whether traffic resumes it.
+    pub auto_resume: bool,
+    /// How long it may stay paused.
+    pub retention: Option<Seconds>,
+    /// The client's labels.
+    pub metadata: BTreeMap<String, String>,
+    /// Variables on top of the template's.
+    pub env: BTreeMap<String, String>,
+    /// Who may reach it.
+    pub ingress: Ingress,
+    /// What it may reach.
+    pub egress: Egress,
+    /// What the extension is told, in place of the template's parameters.
+    pub extension_params: Option<ExtensionParams>,
+}
+
+/// How a node's starts have gone since it was opened.
+#[derive(Clone, Copy, Debug)]
+pub struct Counts {
+    /// Sandboxes that run or are paused.
+    pub sandboxes: usize,
+    /// Guests that run or are starting.
+    pub guests: usize,
+    /// Sandboxes created or forked.
+    pub created: u64,
+    /// Those that failed to start.
+    pub failed: u64,
+}
+
+/// What the node and every sandbox's driver share.
+pub(crate) struct Services {
+    pub launcher: Launcher,
+    pub catalog: Catalog,
+    pub paused: Archive,
+    pub registry: Registry,
+    pub resizer: Resizer,
+    pub max_size: Size,
+    /// Keeps the pages of `base` cached while no sandbox uses them.
+    base_memory: OnceLock<Arc<MemoryMap>>,
+    created: AtomicU64,
+    failed: AtomicU64,
+}
+
+impl Services {
+    pub fn hooks(&self) -> Result<&Hooks> {
+        let missing =
+            || Error::Invalid("customExtensionParams need an extension, and this node has none".into());
+        self.launcher.hooks.as_ref().ok_or_else(missing)
+    }
+}
+
+/// A handle to the node.
+#[derive(Clone)]
+pub struct Node(Arc<Services>);
+
+impl Node {
+    /// Takes up the paused sandboxes and the snapshots in the data directory, and sees that `base` exists.
+    pub async fn open(config: Config, store: Store, host: Host) -> Result<Node> {
+        let (data_dir, layers) = (config.data_dir.clone(), store.clone());
+        let (catalog, (paused, records)) = blocking(move || {
+            Ok::<_, Error>((
+                Catalog::open(&data_dir, layers.clone())?,
+                Archive::open(&data_dir, "paused", layers)?,
+            ))
+        })
+        .await?;
+        let services = Arc::new(Services {
+            launcher: Launcher::new(host.clone(), &config),
+            catalog,
+            paused,
+            registry: Registry::default(),
+            resizer: Resizer::default(),
+            max_size: config.max_size,
+            base_memory: OnceLock::new(),
+            created: AtomicU64::new(0),
+            failed: AtomicU64::new(0),
+        });
+        templates::ensure_base(&services, store.clone(), &config).await?;
+        let base = services.catalog.snapshot(&*services.catalog.resolve(templates::BASE)?).await?;
+        let base_memory = blocking(move || store.memory_map(&base.memory)).await?;
+        services.base_memory.get_or_init(|| base_memory);
+        let size = config.default_size;
+        let shape = Shape { vcpus: size.vcpus, memory_bytes: size.memory_bytes(), drives: 1 };
+        host.keep_warm(shape, config.warm_pool).await?;
+        templates::sweep_sizes(&services).await?;
+        for record in records {
+            driver::spawn(&services, record, None)?;
+        }
+        Ok(Node(services))
+    }
+
+    /// The templates and snapshots.
+    pub fn catalog(&self) -> &Catalog {
+        &self.0.catalog
+    }
+
+    /// The running or paused sandbox with this ID.
+    pub fn sandbox(&self, id: &str) -> Result<Sandbox> {
+        self.0.registry.get(id)
+    }
+
+    /// Every running or paused sandbox, in no order.
+    pub fn sandboxes(&self) -> Vec<Sandbox> {
+        self.0.registry.all()
+    }
+
+    /// A sandbox's log, with its console up to date. It outlives the sandbox for a while.
+    pub async fn journal(&self, id: &str) -> Result<Arc<Journal>> {
+        match self.sandbox(id) {
+            Ok(sandbox) => {
+                // This fails only if the sandbox has just ended, and then the log is complete.
+                let _ = sandbox.run(Operation::ReadConsole).await;
+                Ok(sandbox.shared.journal.clone())
+            }
+            Err(error) => self.0.registry.journal_of_dead(id).ok_or(error),
+        }
+    }
+
+    /// Creates a sandbox, and returns when its guest is ready.
+    pub async fn create(&self, new: NewSandbox, timings: &mut Timings) -> Result<Sandbox> {
+        let services = &self.0;
+        new.egress.check()?;
+        if new.extension_params.as_ref().is_some_and(|params| !params.is_empty()) {
+            services.hooks()?;
+        }
+        let template = services.catalog.resolve(&new.template)?;
+        let source = &template.record;
+        let size = new.size.resolve(source.size, services.max_size)?;
+        let seat = services.launcher.take_seat()?;
+        let start = async {
+            let entry = match source.kept {
+                Kept::Everything if size != source.size => {
+                    templates::resized(services, template.clone(), size, seat.clone()).await?
+                }
+                _ => template.clone(),
+            };
+            let snapshot = services.catalog.snapshot(&entry).await?;
+            let snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
+            timings.lap("template");
+            let record = Record {
+                id: new_id(),
+                template_id: source.id.clone(),
+                alias: source.name.as_ref().map(|name| name.stem.clone()),
+                started_at: now(),
+                size,
+                disk_bytes: source.disk_bytes,
+                metadata: new.metadata,
+                guest: source.guest.with_env(new.env),
+                ingress: new.ingress,
+                egress: new.egress,
+                extension_params: new.extension_params.unwrap_or_else(|| source.extension_params.clone()),
+                lifecycle: Lifecycle::new(now(), new.ttl, new.on_timeout, new.auto_resume, new.retention),
+                lineage: entry.record.lineage.child_of(&entry.record.id),
+            };
+            let instance = services.launcher.start(snapshot.into(), Some(&record), seat, timings).await?;
+            Ok((record, instance))
+        };
+        self.admit(start.await, new.ttl)
+    }
+
+    /// Starts the lifetime of a guest that is ready, and makes it known.
+    fn admit(&self, started: Result<(Record, Instance)>, ttl: Seconds) -> Result<Sandbox> {
+        let admitted = started.and_then(|(mut record, instance)| {
+            record.started_at = now();
+            record.lifecycle = record.lifecycle.restarted(record.started_at, ttl);
+            driver::spawn(&self.0, record, Some(instance))
+        });
+        if let Err(error) = &admitted {
+            tracing::warn!("a sandbox did not start: {}", describe(error).escape_debug());
+        }
+        (if admitted.is_ok() { &self.0.created } else { &self.0.failed }).fetch_add(1, Ordering::Relaxed);
+        admitted
+    }
+
+    /// Captures `parent` once and starts `count` children on that, all at once. Each succeeds or fails alone.
+    pub async fn fork(
+        &self,
+        parent: &Sandbox,
+        count: usize,
+        ttl: Seconds,
+    ) -> Result<(Vec<Result<Sandbox>>, Timings)> {
+        // A full node refuses before the parent is disturbed.
+        let mut seats = vec![Ok(self.0.launcher.take_seat()?)];
+        seats.extend((1..count).map(|_| self.0.launcher.take_seat()));
+        let mut outcome = parent.run(Operation::Capture).await?;
+        let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
+        let mut starts = JoinSet::new();
+        for seat in seats {
+            let (services, source, record) = (self.0.clone(), source.clone(), outcome.record.forked());
+            starts.spawn(async move {
+                let instance =
+                    services.launcher.start(source, Some(&record), seat?, &mut Timings::start()).await?;
+                Ok((record, instance))
+            });
+        }
+        let children = starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)).collect();
+        outcome.timings.lap("children");
+        Ok((children, outcome.timings))
+    }
+
+    /// Deletes the snapshot with this ID, or all that were given this name. Their descendants stay whole.
+    pub async fn delete_snapshot(&self, reference: &str) -> Result<()> {
+        let entries =
+            Name::parse(reference).map(|pattern| self.0.catalog.matching(&pattern)).unwrap_or_default();
+        if entries.is_empty() {
+            return Err(Error::NoSnapshot(reference.to_owned()));
+        }
+        if entries.iter().any(|entry| matches!(entry.record.kind, Kind::Base { .. })) {
+            return Err(Error::Conflict("the node's own template cannot be deleted".into()));
+        }
+        let services = self.0.clone();
+        to_the_end(async move { templates::remove_all(&services, entries).await }).await
+    }
+
+    /// A sandbox's place in the tree.
+    pub fn descent_of_sandbox(&self, record: &Record) -> Descent {
+        self.descent(&record.lineage)
+    }
+
+    /// A snapshot's place in the tree.
+    pub fn descent_of_snapshot(&self, record: &SnapshotRecord) -> Descent {
+        self.descent(&record.lineage)
+    }
+
+    fn descent(&self, lineage: &Lineage) -> Descent {
+        if let Some(parent) = lineage.forked_from.as_ref().and_then(|id| self.sandbox(id).ok()) {
+            let parent = parent.record();
+            return lineage.descent(Some((&parent.id, &parent.lineage)));
+        }
+        let parent = lineage.ancestors.iter().find_map(|id| self.0.catalog.get(id));
+        lineage.descent(parent.as_ref().map(|entry| (entry.record.id.as_str(), &entry.record.lineage)))
+    }
+
+    /// How starts have gone.
+    pub fn counts(&self) -> Counts {
+        Counts {
+            sandboxes: self.0.registry.count(),
+            guests: self.0.launcher.seats_taken(),
+            created: self.0.created.load(Ordering::Relaxed),
+            failed: self.0.failed.load(Ordering::Relaxed),
+        }
+    }
+
+    /// Whether [`Self::shut_down`] has begun.
+    pub fn is_draining(&self) -> bool {
+        self.0.registry.is_closed()
+    }
+
+    /// Starts nothing more, and pauses every sandbox. Returns the IDs of those that could not be paused.
+    pub async fn shut_down(&self) -> Vec<String> {
+        self.0.launcher.drain();
+        self.0.registry.close();
+        let mut pauses = JoinSet::new();
+        for sandbox in self.sandboxes() {
+            pauses.spawn(async move {
+                // The driver logs a failure; the state tells whether it matters.
+                let _ = sandbox.run(Operation::Plain(Event::Shutdown)).await;
+                sandbox.record()
+            });
+        }
+        let records = pauses.join_all().await.into_iter();
+        records
+            .filter(|record| matches!(record.lifecycle.state, State::Running { .. }))
+            .map(|record| record.id.clone())
+            .collect()
+    }
+}

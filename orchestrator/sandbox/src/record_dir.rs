@@ -1,0 +1,115 @@
+//! A directory of versioned JSON records, one file each.
+//!
+//! A record is replaced atomically, so it survives the death of any process. Records hold tokens, so
+//! only their owner can read them.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    record: T,
+}
+
+/// A directory of records. Its methods block, and each key has one writer at a time.
+#[derive(Clone, Debug)]
+pub struct RecordDir(PathBuf);
+
+impl RecordDir {
+    /// Opens the directory, creating it if need be.
+    pub fn open(dir: PathBuf) -> Result<RecordDir> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).map_err(Error::file(&dir))?;
+        Ok(RecordDir(dir))
+    }
+
+    fn path(&self, key: &str) -> PathBuf {
+        self.0.join(format!("{key}.json"))
+    }
+
+    /// Writes a record; on an error the old one stays.
+    pub fn save(&self, key: &str, record: &impl Serialize) -> Result<()> {
+        self.write(key, record, false)
+    }
+
+    /// Writes a record, and waits until it would survive a power cut.
+    pub fn save_durably(&self, key: &str, record: &impl Serialize) -> Result<()> {
+        self.write(key, record, true)?;
+        fs::File::open(&self.0).and_then(|dir| dir.sync_all()).map_err(Error::file(&self.0))
+    }
+
+    fn write(&self, key: &str, record: &impl Serialize, sync: bool) -> Result<()> {
+        let path = self.path(key);
+        let draft = path.with_extension("draft");
+        let write = || -> io::Result<()> {
+            let json = serde_json::to_vec(&Versioned { version: VERSION, record })?;
+            let mut file =
+                fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            file.write_all(&json)?;
+            if sync {
+                file.sync_all()?;
+            }
+            fs::rename(&draft, &path)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(Error::file(&path))
+    }
+
+    /// Removes a record, if it is there.
+    pub fn remove(&self, key: &str) -> Result<()> {
+        match fs::remove_file(self.path(key)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::file(self.path(key))(error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the key has a file, readable or not. In doubt it has.
+    pub fn contains(&self, key: &str) -> bool {
+        self.path(key).try_exists().unwrap_or(true)
+    }
+
+    /// Reads a record.
+    pub fn load<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        let read = || -> io::Result<T> {
+            let json = fs::read(self.path(key))?;
+            let Versioned { version, record: IgnoredAny } = serde_json::from_slice(&json)?;
+            if version > VERSION {
+                return Err(io::Error::other(format!(
+                    "a newer release wrote it in version {version}; this one reads up to {VERSION}"
+                )));
+            }
+            Ok(serde_json::from_slice::<Versioned<T>>(&json)?.record)
+        };
+        read().map_err(Error::file(self.path(key)))
+    }
+
+    /// Every key, after clearing away the drafts of writers that died.
+    pub fn keys(&self) -> Result<Vec<String>> {
+        let mut keys = Vec::new();
+        for entry in fs::read_dir(&self.0).map_err(Error::file(&self.0))? {
+            let entry = entry.map_err(Error::file(&self.0))?;
+            match entry.file_name().to_str().and_then(|name| name.rsplit_once('.')) {
+                Some((key, "json")) => keys.push(key.to_owned()),
+                Some((_, "draft")) => fs::remove_file(entry.path()).map_err(Error::file(entry.path()))?,
+                _ => {}
+            }
+        }
+        Ok(keys)
+    }
+
+    /// Every record that can be read. The others are reported and left as they are, with their layers.
+    pub(crate) fn load_readable<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        let load = |key: &String| {
+            self.load(key).inspect_err(|error| tracing::error!("skipping an unreadable record: {error}")).ok()
+        };
+        Ok(self.keys()?.iter().filter_map(load).collect())
+    }
+}

@@ -1,0 +1,80 @@
+//! The node's sandboxes by ID, and for a while what became of the dead ones.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::journal::Journal;
+use crate::lifecycle::Cause;
+use crate::lock;
+use crate::sandbox::Sandbox;
+
+const GRAVE_LIFETIME: Duration = Duration::from_secs(3600);
+const MAX_GRAVES: usize = 2000;
+
+#[derive(Default)]
+struct Tables {
+    alive: HashMap<String, Sandbox>,
+    dead: HashMap<String, (Cause, Arc<Journal>)>,
+    /// Oldest first.
+    deaths: VecDeque<(Instant, String)>,
+    closed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Registry(Mutex<Tables>);
+
+impl Registry {
+    pub fn add(&self, sandbox: &Sandbox) -> Result<()> {
+        let mut tables = lock(&self.0);
+        if tables.closed {
+            return Err(Error::Draining);
+        }
+        tables.alive.insert(sandbox.record().id.clone(), sandbox.clone());
+        Ok(())
+    }
+
+    /// Takes no more sandboxes.
+    pub fn close(&self) {
+        lock(&self.0).closed = true;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.0).closed
+    }
+
+    pub fn get(&self, id: &str) -> Result<Sandbox> {
+        let tables = lock(&self.0);
+        tables.alive.get(id).cloned().ok_or_else(|| Error::NoSandbox {
+            id: id.to_owned(),
+            cause: tables.dead.get(id).map(|(cause, _)| cause.clone()),
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        lock(&self.0).alive.len()
+    }
+
+    pub fn all(&self) -> Vec<Sandbox> {
+        lock(&self.0).alive.values().cloned().collect()
+    }
+
+    pub fn journal_of_dead(&self, id: &str) -> Option<Arc<Journal>> {
+        lock(&self.0).dead.get(id).map(|(_, journal)| journal.clone())
+    }
+
+    /// Moves a sandbox to the dead, unless it is there already.
+    pub fn bury(&self, id: &str, cause: Cause) {
+        let tables = &mut *lock(&self.0);
+        let Some(sandbox) = tables.alive.remove(id) else { return };
+        tables.dead.insert(id.to_owned(), (cause, sandbox.shared.journal.clone()));
+        tables.deaths.push_back((Instant::now(), id.to_owned()));
+        while let Some((died, id)) = tables.deaths.front()
+            && (tables.deaths.len() > MAX_GRAVES || died.elapsed() > GRAVE_LIFETIME)
+        {
+            tables.dead.remove(id);
+            tables.deaths.pop_front();
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A handle to one sandbox. Reading never waits; each operation goes to the task that owns it.
+
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::catalog::Entry;
+use crate::driver::{Command, Operation};
+use crate::egress::Egress;
+use crate::error::{Error, Result};
+use crate::hooks::ExtensionParams;
+use crate::journal::Journal;
+use crate::launcher::Source;
+use crate::lifecycle::{Cause, Event, Kept, Seconds, State};
+use crate::link::Link;
+use crate::metrics::{History, Sample};
+use crate::name::Name;
+use crate::record::{Record, SizeRequest};
+use crate::timings::Timings;
+
+/// Whether traffic can reach the guest.
+#[derive(Clone)]
+pub(crate) enum Access {
+    Open(Link),
+    /// It is being paused or replaced; traffic waits to see how that ends.
+    Changing,
+    Closed,
+}
+
+#[derive(Clone)]
+pub(crate) struct Status {
+    pub record: Arc<Record>,
+    pub access: Access,
+}
+
+/// What the handles and the driver share.
+pub(crate) struct Shared {
+    pub status: watch::Sender<Status>,
+    /// Set while a kill waits its turn, to cut short any wait for the guest.
+    pub doomed: watch::Sender<bool>,
+    pub cause: OnceLock<Cause>,
+    pub journal: Arc<Journal>,
+    metrics: History,
+}
+
+impl Shared {
+    pub fn not_found(&self) -> Error {
+        Error::NoSandbox { id: self.status.borrow().record.id.clone(), cause: self.cause.get().cloned() }
+    }
+}
+
+/// How to connect to a sandbox.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connect {
+    /// The least time that it is to run on for.
+    pub ttl: Seconds,
+    /// If it is paused: boot its disks, and ignore any saved memory.
+    pub reboot: bool,
+    /// Its size from now on. Only a boot can change that.
+    pub size: SizeRequest,
+    /// If it is paused: whether its new deadline pauses it, where that is to change.
+    pub auto_pause: Option<bool>,
+}
+
+/// What came of an operation.
+pub struct Outcome {
+    /// The sandbox just after it.
+    pub record: Arc<Record>,
+    /// Whether it was paused before, and now runs.
+    pub resumed: bool,
+    /// Its stages.
+    pub timings: Timings,
+    pub(crate) source: Option<Source>,
+    pub(crate) entry: Option<Arc<Entry>>,
+}
+
+/// A handle to a sandbox.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(crate) shared: Arc<Shared>,
+    commands: mpsc::UnboundedSender<Command>,
+}
+
+impl Sandbox {
+    pub(crate) fn new(status: Status) -> (Sandbox, mpsc::UnboundedReceiver<Command>) {
+        let (commands, mailbox) = mpsc::unbounded_channel();
+        let shared = Shared {
+            status: watch::Sender::new(status),
+            doomed: watch::Sender::new(false),
+            cause: OnceLock::new(),
+            journal: Arc::default(),
+            metrics: History::default(),
+        };
+        (Sandbox { shared: Arc::new(shared), commands }, mailbox)
+    }
+
+    /// The sandbox as its last finished operation left it.
+    pub fn record(&self) -> Arc<Record> {
+        self.shared.status.borrow().record.clone()
+    }
+
+    pub(crate) async fn run(&self, operation: Operation) -> Result<Outcome> {
+        let (reply, answer) = oneshot::channel();
+        // If the driver has ended, the reply's sender is dropped with the command.
+        let _ = self.commands.send(Command { operation, timings: Timings::start(), reply });
+        answer.await.unwrap_or_else(|_| Err(self.shared.not_found()))
+    }
+
+    /// The way into the guest. With `wake`, a paused sandbox that opted in is resumed first.
+    pub async fn link(&self, wake: bool) -> Result<Link> {
+        let mut statuses = self.shared.status.subscribe();
+        loop {
+            let settled = statuses.wait_for(|status| !matches!(status.access, Access::Changing)).await;
+            let Status { record, access } = settled.map_err(|_| self.shared.not_found())?.clone();
+            match (access, record.lifecycle.state) {
+                (Access::Open(link), _) => return Ok(link),
+                (_, State::Paused { .. }) if wake && record.lifecycle.wakes_on_traffic() => {
+                    self.run(Operation::Plain(Event::Wake)).await?;
+                }
+                (_, State::Paused { .. }) => return Err(Error::Paused(record.id.clone())),
+                _ => return Err(self.shared.not_found()),
+            }
+        }
+    }
+
+    /// Saves the sandbox and stops its VMM. With `require_healthy`, only if its guest answers.
+    pub async fn pause(&self, kept: Kept, require_healthy: bool) -> Result<Outcome> {
+        self.run(Operation::Pause { kept, require_healthy }).await
+    }
+
+    /// Resumes the sandbox if it is paused. It never shortens a lifetime.
+    pub async fn connect(&self, connect: Connect) -> Result<Outcome> {
+        self.run(Operation::Connect(connect)).await
+    }
+
+    /// Makes the lifetime end `ttl` from now.
+    pub async fn set_timeout(&self, ttl: Seconds) -> Result<Outcome> {
+        self.run(Operation::Plain(Event::SetTimeout(ttl))).await
+    }
+
+    /// Makes the lifetime end no sooner than `ttl` from now.
+    pub async fn extend(&self, ttl: Seconds) -> Result<Outcome> {
+        self.run(Operation::Plain(Event::Extend(ttl))).await
+    }
+
+    /// Sets how long the sandbox may stay paused.
+    pub async fn set_retention(&self, retention: Option<Seconds>) -> Result<Outcome> {
+        self.run(Operation::Plain(Event::SetRetention(retention))).await
+    }
+
+    /// Replaces the outbound policy.
+    pub async fn set_egress(&self, egress: Egress) -> Result<Outcome> {
+        egress.check()?;
+        self.run(Operation::SetEgress(egress)).await
+    }
+
+    /// Has the operator's extension apply a patch to the sandbox's parameters.
+    pub async fn patch_extension_params(&self, patch: ExtensionParams) -> Result<Outcome> {
+        self.run(Operation::PatchParams(patch)).await
+    }
+
+    /// Adds the sandbox's present state to the catalog.
+    pub async fn snapshot(&self, name: Option<Name>, kept: Kept) -> Result<(Arc<Entry>, Timings)> {
+        let outcome = self.run(Operation::Snapshot { name, kept }).await?;
+        Ok((outcome.entry.ok_or_else(|| self.shared.not_found())?, outcome.timings))
+    }
+
+    /// Runs `entry` under this sandbox's ID, tokens and policies. Without `ttl` a deadline stays.
+    pub async fn rewind(&self, entry: Arc<Entry>, ttl: Option<Seconds>) -> Result<Outcome> {
+        self.run(Operation::Rewind { entry, ttl }).await
+    }
+
+    /// Destroys the sandbox, and returns once nothing is left of it.
+    pub async fn kill(&self) -> Result<Outcome> {
+        self.shared.doomed.send_replace(true);
+        self.run(Operation::Plain(Event::Kill)).await
+    }
+
+    /// The samples taken so far, oldest first, after taking one if the guest runs.
+    pub async fn metrics(&self) -> Vec<Sample> {
+        let Status { record, access } = self.shared.status.borrow().clone();
+        if let Access::Open(link) = access
+            && let Err(error) = self.shared.metrics.refresh(&link, record.ingress.access_token.as_ref()).await
+        {
+            tracing::debug!(sandbox = record.id, "no metrics: {error}");
+        }
+        self.shared.metrics.samples()
+    }
+}

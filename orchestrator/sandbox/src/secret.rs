@@ -1,0 +1,51 @@
+//! IDs and tokens, from the kernel's random generator.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use subtle::ConstantTimeEq;
+
+/// The length of a sandbox's or a snapshot's ID.
+pub const ID_LEN: usize = 20;
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+    const { assert!(N <= 256, "the kernel fills only this much at once") };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .expect("every supported kernel has getrandom");
+    bytes
+}
+
+/// A new ID with 100 random bits, fit to be part of a host name.
+pub fn new_id() -> String {
+    const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
+    random_bytes::<ID_LEN>().iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
+}
+
+/// A token. It stays out of logs, and is compared in constant time.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    /// A new token of 40 hex digits.
+    pub fn generate() -> Secret {
+        Secret(random_bytes::<20>().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// Whether `offered` is this token.
+    pub fn matches(&self, offered: &[u8]) -> bool {
+        self.0.as_bytes().ct_eq(offered).into()
+    }
+
+    /// The token, for the client or guest that it belongs to.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}

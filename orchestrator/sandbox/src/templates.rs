@@ -1,0 +1,181 @@
+//! The snapshots that the node makes by itself: `base`, and any entry's disks booted at another size.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex, Weak};
+
+use aenv_guest_protocol::Request;
+use aenv_store::{Snapshot, Store};
+use http_body_util::Full;
+use hyper::header::CONTENT_TYPE;
+
+use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::error::{Error, Result, describe};
+use crate::launcher::Seat;
+use crate::lifecycle::Kept;
+use crate::link::{Ending, Link};
+use crate::machine::AfterCapture;
+use crate::name::Name;
+use crate::node::{Config, Services};
+use crate::record::{Size, disks_only, now};
+use crate::secret::new_id;
+use crate::timings::Timings;
+use crate::{blocking, lock};
+
+/// The name of the template that every node has.
+pub(crate) const BASE: &str = "base";
+
+/// How many other sizes of one entry are cached.
+const MAX_SIZES: usize = 16;
+
+/// Makes `base` anew unless the one in the catalog came from the same files, and still loads.
+pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Config) -> Result<()> {
+    let mut inputs = config.default_size.to_string();
+    for path in
+        [Some(&config.kernel), config.initramfs.as_ref(), Some(&config.base_disk)].into_iter().flatten()
+    {
+        let file = tokio::fs::metadata(path).await.map_err(Error::file(path))?;
+        inputs += &format!("; {} bytes at {}.{}", file.len(), file.mtime(), file.mtime_nsec());
+    }
+    let (kind, name, catalog) = (Kind::Base { inputs }, Name::parse(BASE)?, &services.catalog);
+    let mut stale = catalog.matching(&name);
+    if let Some(newest) = stale.last().filter(|newest| newest.record.kind == kind) {
+        match catalog.snapshot(newest).await {
+            Ok(_) => return remove_all(services, stale.drain(..stale.len() - 1).collect()).await,
+            Err(error) => tracing::warn!("the template {BASE} is damaged: {}", describe(&error)),
+        }
+    }
+
+    tracing::info!("booting the template {BASE} ({})", config.default_size);
+    let (path, size) = (config.base_disk.clone(), config.default_size);
+    let disk = blocking(move || store.import_layer(&path)).await?;
+    let record = SnapshotRecord {
+        id: new_id(),
+        kind,
+        name: Some(name),
+        created_at: now(),
+        size,
+        disk_bytes: disk.virtual_size(),
+        kept: Kept::Everything,
+        guest: Default::default(),
+        extension_params: Default::default(),
+        lineage: Default::default(),
+    };
+    let disks = Snapshot {
+        vcpus: size.vcpus,
+        memory_bytes: size.memory_bytes(),
+        memory: Vec::new(),
+        disks: vec![vec![disk]],
+        machine_state: [].into(),
+    };
+    let seat = services.launcher.take_seat()?;
+    catalog.add(record, run_and_capture(services, disks, true, seat).await?).await?;
+    remove_all(services, stale).await
+}
+
+/// Removes the cached sizes of entries whose deletion was cut short.
+pub(crate) async fn sweep_sizes(services: &Services) -> Result<()> {
+    let mut orphans = services.catalog.entries();
+    orphans.retain(|entry| matches!(&entry.record.kind, Kind::Resized { origin } if services.catalog.get(origin).is_none()));
+    remove_all(services, orphans).await
+}
+
+pub(crate) async fn remove_all(services: &Services, entries: Vec<Arc<Entry>>) -> Result<()> {
+    for entry in entries {
+        services.catalog.remove(entry).await?;
+    }
+    Ok(())
+}
+
+/// Starts a guest that is nobody's, and captures it with its disks synced.
+async fn run_and_capture(services: &Services, from: Snapshot, warm: bool, seat: Seat) -> Result<Snapshot> {
+    let mut instance = services.launcher.start(from.into(), None, seat, &mut Timings::start()).await?;
+    if warm && let Err(error) = warm_up(&instance.link).await {
+        tracing::warn!("the template's first command failed: {error}");
+    }
+    instance.ask(&Request::Sync).await?;
+    let snapshot = instance.capture(Kept::Everything, AfterCapture::StayFrozen).await?;
+    instance.stop(Ending::Paused).await;
+    Ok(snapshot)
+}
+
+/// Runs a shell and Python once. Their pages are then in the template's memory, which all its sandboxes
+/// share, and none has to read them from its disk.
+async fn warm_up(link: &Link) -> Result<()> {
+    let start = br#"{"process":{"cmd":"/bin/bash","args":["-l","-c","python3 -c pass"]},"stdin":false}"#;
+    let frame = [&[0][..], &(start.len() as u32).to_be_bytes(), start].concat();
+    let request = hyper::Request::post("/process.Process/Start")
+        .header(CONTENT_TYPE, "application/connect+json")
+        .body(Full::from(frame))
+        .expect("the request is constant");
+    link.ask_daemon(request, None).await.map(drop)
+}
+
+type Turn = tokio::sync::Mutex<()>;
+
+/// The boots at other sizes that are under way, so that a burst of creates causes one.
+#[derive(Default)]
+pub(crate) struct Resizer(Mutex<HashMap<(String, Size), Weak<Turn>>>);
+
+impl Resizer {
+    fn turn(&self, origin: &str, size: Size) -> Arc<Turn> {
+        let mut turns = lock(&self.0);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let slot = turns.entry((origin.to_owned(), size)).or_default();
+        let turn = slot.upgrade().unwrap_or_default();
+        *slot = Arc::downgrade(&turn);
+        turn
+    }
+}
+
+/// The disks of `origin` booted at `size`: cached, or made now for this caller and the next.
+pub(crate) async fn resized(
+    services: &Arc<Services>,
+    origin: Arc<Entry>,
+    size: Size,
+    seat: Seat,
+) -> Result<Arc<Entry>> {
+    let cached =
+        || services.catalog.resized(&origin.record.id).into_iter().find(|entry| entry.record.size == size);
+    if let Some(entry) = cached() {
+        return Ok(entry);
+    }
+    let turn = services.resizer.turn(&origin.record.id, size).lock_owned().await;
+    if let Some(entry) = cached() {
+        return Ok(entry);
+    }
+    let services = services.clone();
+    // A caller that gives up does not waste the boot.
+    crate::to_the_end(async move {
+        let _turn = turn;
+        make_resized(&services, &origin, size, seat).await
+    })
+    .await
+}
+
+async fn make_resized(services: &Services, origin: &Entry, size: Size, seat: Seat) -> Result<Arc<Entry>> {
+    let (catalog, source) = (&services.catalog, &origin.record);
+    let mut from = catalog.snapshot(origin).await?;
+    let is_base = matches!(source.kind, Kind::Base { .. });
+    if !is_base {
+        // The files that its guest had not yet written back are only in its memory.
+        from = run_and_capture(services, from, false, seat.clone()).await?;
+    }
+    let snapshot = run_and_capture(services, disks_only(from, size), is_base, seat).await?;
+    let record = SnapshotRecord {
+        id: new_id(),
+        kind: Kind::Resized { origin: source.id.clone() },
+        name: None,
+        created_at: now(),
+        size,
+        lineage: source.lineage.child_of(&source.id),
+        ..source.clone()
+    };
+    let entry = catalog.add(record, snapshot).await?;
+    let mut surplus = catalog.resized(&source.id);
+    if catalog.get(&source.id).is_some() {
+        surplus.truncate(surplus.len().saturating_sub(MAX_SIZES));
+    }
+    remove_all(services, surplus).await?;
+    Ok(entry)
+}

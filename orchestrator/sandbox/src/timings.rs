@@ -1,0 +1,39 @@
+//! How long each stage of an operation took.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+/// A stopwatch with named laps. It displays as the value of a `Server-Timing` header.
+#[derive(Clone, Debug)]
+pub struct Timings {
+    started: Instant,
+    lap_started: Instant,
+    stages: Vec<(&'static str, Duration)>,
+}
+
+impl Timings {
+    /// Starts the first stage.
+    pub fn start() -> Timings {
+        let now = Instant::now();
+        Timings { started: now, lap_started: now, stages: Vec::new() }
+    }
+
+    /// Ends the present stage under this name, and starts the next.
+    pub fn lap(&mut self, stage: &'static str) {
+        let now = Instant::now();
+        let took = now - std::mem::replace(&mut self.lap_started, now);
+        match self.stages.iter_mut().find(|(name, _)| *name == stage) {
+            Some((_, sum)) => *sum += took,
+            None => self.stages.push((stage, took)),
+        }
+    }
+}
+
+impl fmt::Display for Timings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (stage, took) in &self.stages {
+            write!(f, "{stage};dur={:.3}, ", took.as_secs_f64() * 1e3)?;
+        }
+        write!(f, "total;dur={:.3}", self.started.elapsed().as_secs_f64() * 1e3)
+    }
+}

@@ -1,0 +1,147 @@
+//! `aenv-server`: one node. It puts the store, the machines, the sandboxes and the API together, and
+//! turns signals into their effects.
+
+mod settings;
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use aenv_api::{Api, Keys, Tls};
+use aenv_machine::{Host, HostConfig};
+use aenv_sandbox::Node;
+use aenv_store::{Store, StoreConfig};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use rustix::process::{Resource, Rlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::settings::{LogFormat, Settings};
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let settings = Settings::parse();
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(settings.log_level)
+        .with_target(false);
+    match settings.log_format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().init(),
+    }
+    match run(settings).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("aenv-server: {}", aenv_sandbox::describe(&*error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(settings: Settings) -> Result<()> {
+    // All that can be wrong with the settings shows before anything slow begins.
+    Settings::warn_of_unused_variables();
+    let config = settings.node()?;
+    let certificate = settings.tls_cert.clone().zip(settings.tls_key.clone());
+    let tls = certificate.map(|(chain, key)| Tls::load(chain, key, settings.allow_plaintext)).transpose()?;
+    let claim = claim(&config.data_dir)?;
+    let keys = Keys::open(&config.data_dir, Settings::api_keys().as_deref())?;
+    let bind = |address| aenv_api::bind(address).with_context(|| format!("cannot listen on {address}"));
+    let listeners = settings.addresses()?.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
+    raise_descriptor_limit()?;
+
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = std::pin::pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    tokio::spawn(renew_certificate(signal(SignalKind::hangup())?, tls.clone()));
+    let (store, host) = open_host(&settings)?;
+    let node = tokio::select! {
+        node = Node::open(config, store.clone(), host) => node.context("cannot start the node")?,
+        () = &mut stop => return Ok(()),
+    };
+    let api = Api::new(node.clone(), keys, settings.api());
+    for listener in listeners {
+        tracing::info!("listening on {}", listener.local_addr()?);
+        tokio::spawn(aenv_api::serve(listener, api.clone(), tls.clone()));
+    }
+    if let Some(seconds) = settings.metrics_interval {
+        tokio::spawn(sample_metrics(node.clone(), Duration::from_secs(seconds.into())));
+    }
+
+    stop.await;
+    tracing::info!("pausing every sandbox");
+    let lost = node.shut_down().await;
+    // The host may be about to go down too.
+    store.sync().context("cannot write the layers to their disk")?;
+    rustix::fs::syncfs(&claim).context("cannot write the data directory to its disk")?;
+    ensure!(lost.is_empty(), "these sandboxes could not be paused, and are lost: {}", lost.join(", "));
+    Ok(())
+}
+
+/// Makes the data directory this process's own, for as long as the file stays open. The file holds its ID.
+fn claim(data_dir: &Path) -> Result<File> {
+    let unusable = || format!("cannot use the data directory {}", data_dir.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(data_dir).with_context(unusable)?;
+    let mut lock =
+        File::options().append(true).create(true).open(data_dir.join("server.pid")).with_context(unusable)?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("another server is using {}", data_dir.display()),
+        locked => locked.with_context(unusable)?,
+    }
+    // A full disk must not keep away the server with which room can be made.
+    let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
+    Ok(lock)
+}
+
+/// Each sandbox, layer and stream takes descriptors.
+fn raise_descriptor_limit() -> Result<()> {
+    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .context("cannot raise the limit on open files")
+}
+
+fn open_host(settings: &Settings) -> Result<(Store, Host)> {
+    let server = std::env::current_exe().context("cannot find the server's own binary")?;
+    let store = StoreConfig {
+        dir: settings.data_dir().join("store"),
+        memory_backing: settings.memory_backing,
+        storage_binary: server.with_file_name("aenv-storage"),
+    };
+    let store = Store::open(store).context("cannot open the layer store")?;
+    // The jails' cgroup is named after the data directory, which is this node's alone.
+    let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
+    let jail = (!settings.no_jail).then(|| format!("aenv-{:x}-{:x}", home.dev(), home.ino()));
+    if jail.is_none() {
+        tracing::warn!("VMMs run without a jail");
+    }
+    let host =
+        Host::new(HostConfig { vmm_binary: server.with_file_name("aenv-vmm"), store: store.clone(), jail })?;
+    Ok((store, host))
+}
+
+async fn renew_certificate(mut hangups: tokio::signal::unix::Signal, tls: Option<Tls>) {
+    while hangups.recv().await.is_some() {
+        match tls.as_ref().map(Tls::reload) {
+            Some(Ok(())) => tracing::info!("read the TLS certificate again"),
+            Some(Err(error)) => tracing::error!("keeping the old TLS certificate: {error}"),
+            None => {}
+        }
+    }
+}
+
+async fn sample_metrics(node: Node, interval: Duration) {
+    loop {
+        tokio::time::sleep(interval).await;
+        for sandbox in node.sandboxes() {
+            // A silent guest holds up no other, and is not asked twice at once.
+            tokio::spawn(tokio::time::timeout(interval, async move { sandbox.metrics().await }));
+        }
+    }
+}

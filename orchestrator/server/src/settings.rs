@@ -1,0 +1,266 @@
+//! The server's settings. Each is a flag and an `AENV_*` variable; `docs/configuration.md` lists them.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aenv_machine::IoLimits;
+use aenv_sandbox::{Hooks, Size};
+use aenv_store::MemoryBacking;
+use anyhow::{Context, Result};
+use clap::builder::BoolishValueParser;
+use clap::{Parser, ValueEnum};
+
+const DEFAULT_DATA_DIR: &str = "/var/lib/aenv";
+const DEFAULT_ADDRESS: &str = "127.0.0.1:8000";
+/// Where Docker and Kubernetes put a secret of this name.
+const KEY_SECRET: &str = "/run/secrets/api-key";
+
+/// AgentENV's variables that mean nothing here, and why.
+const UNUSED_VARIABLES: [(&str, &str); 5] = [
+    ("AENV_CONFIG_PATH", "settings are flags and variables"),
+    ("AENV_RUNTIME_PATH", "all state is in the data directory"),
+    ("AENV_DEPS_PATH", "the server downloads nothing"),
+    ("AENV_VIRTUALIZATION_MODE", "KVM and PVM hosts need no setting"),
+    ("AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED", "each token is random, and is stored with its sandbox"),
+];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum OnTimeout {
+    Kill,
+    Pause,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    #[value(aliases = ["compact", "pretty"])]
+    Text,
+    Json,
+}
+
+/// An aenv node: Linux microVM sandboxes behind the E2B API.
+///
+/// The API keys are those in AENV_API_KEY, or else in the data directory's file `api-key`, which the first
+/// start generates. SIGTERM pauses every sandbox and then ends the server.
+#[derive(Parser)]
+#[command(version)]
+pub struct Settings {
+    /// Where layers, snapshots and paused sandboxes are kept [default: AENV_HOME_PATH, or /var/lib/aenv]
+    #[arg(long, env = "AENV_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// An address for the API and sandbox traffic; may be repeated [default: API_ADDR, or 127.0.0.1:8000]
+    #[arg(long, env = "AENV_LISTEN", value_name = "ADDR:PORT", value_delimiter = ',', value_parser = parse_address)]
+    listen: Vec<SocketAddr>,
+
+    /// The guests' kernel, an ELF file
+    #[arg(long, env = "AENV_KERNEL", value_name = "FILE")]
+    kernel: PathBuf,
+    /// The guests' initramfs, with the guest daemon as its init
+    #[arg(long, env = "AENV_INITRAMFS", value_name = "FILE")]
+    initramfs: PathBuf,
+    /// The layer that the template `base` boots
+    #[arg(long, env = "AENV_BASE_DISK", value_name = "FILE")]
+    base_disk: PathBuf,
+    /// Where restored guests' memory is mapped from: auto, ublk or files
+    #[arg(long, env = "AENV_MEMORY_BACKING", value_name = "BACKING", default_value = "auto")]
+    pub memory_backing: MemoryBacking,
+
+    /// The processors of `base`
+    #[arg(long, env = "AENV_DEFAULT_VCPUS", value_name = "N", default_value_t = 2)]
+    default_vcpus: u32,
+    /// The memory of `base`: MiB, or a number with M or G
+    #[arg(long, env = "AENV_DEFAULT_MEMORY", value_name = "SIZE", default_value = "1G", value_parser = parse_mib)]
+    default_memory: u32,
+    /// The most processors that a client may ask for
+    #[arg(long, env = "AENV_MAX_VCPUS", value_name = "N", default_value_t = 32)]
+    max_vcpus: u32,
+    /// The most memory that a client may ask for
+    #[arg(long, env = "AENV_MAX_MEMORY", value_name = "SIZE", default_value = "64G", value_parser = parse_mib)]
+    max_memory: u32,
+    /// The most sandboxes that run at once
+    #[arg(long, env = "AENV_MAX_SANDBOXES", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_sandboxes: Option<u32>,
+    /// The longest lifetime that a request may ask for
+    #[arg(long, env = "AENV_MAX_TIMEOUT", value_name = "SECONDS")]
+    max_timeout: Option<u32>,
+    /// What the end of a lifetime does when the request did not say [default: by the route]
+    #[arg(long, env = "AENV_ON_TIMEOUT", ignore_case = true)]
+    on_timeout: Option<OnTimeout>,
+    /// How long a guest may take to answer; a boot may take four times that
+    #[arg(long, env = "AENV_GUEST_TIMEOUT", value_name = "SECONDS", default_value_t = 120,
+        value_parser = clap::value_parser!(u32).range(1..))]
+    guest_timeout: u32,
+    /// Read every running sandbox's metrics this often, and not only when a client asks
+    #[arg(long, env = "AENV_METRICS_INTERVAL", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    pub metrics_interval: Option<u32>,
+
+    /// How many VMMs of the default size are kept ready to start
+    #[arg(long, env = "AENV_WARM_POOL", value_name = "N", default_value_t = 8)]
+    warm_pool: u16,
+
+    /// Run VMMs under seccomp alone, with no jail. This needs no root, and is not for untrusted code
+    #[arg(long, env = "AENV_NO_JAIL", value_parser = BoolishValueParser::new())]
+    pub no_jail: bool,
+    /// What each disk may read and write in a second; 0 for no limit
+    #[arg(long, env = "AENV_DISK_RATE", value_name = "SIZE", default_value = "2G", value_parser = parse_mib)]
+    disk_rate: u32,
+    /// The requests that each disk may make in a second; 0 for no limit
+    #[arg(long, env = "AENV_DISK_IOPS", value_name = "N", default_value_t = 200_000)]
+    disk_iops: u32,
+    /// What a sandbox may send, and receive, in a second; 0 for no limit
+    #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE", default_value = "1G", value_parser = parse_mib)]
+    network_rate: u32,
+    /// What a sandbox may write to a disk between two captures; 0 for the disk's size
+    #[arg(long, env = "AENV_MAX_UPPER", value_name = "SIZE", default_value = "64G", value_parser = parse_mib)]
+    max_upper: u32,
+
+    /// A domain whose subdomains {port}-{id} lead to this node; clients are told the first
+    #[arg(long, env = "AENV_SANDBOX_PROXY_DOMAINS", value_name = "DOMAIN[:PORT]", value_delimiter = ',')]
+    domain: Vec<String>,
+    /// The certificate chain for TLS: a PEM file, or its text. SIGHUP reads the file again
+    #[arg(long, env = "AENV_TLS_CERT", value_name = "PEM", requires = "tls_key", hide_env_values = true)]
+    pub tls_cert: Option<String>,
+    /// Its private key: a PEM file, or its text
+    #[arg(long, env = "AENV_TLS_KEY", value_name = "PEM", requires = "tls_cert", hide_env_values = true)]
+    pub tls_key: Option<String>,
+    /// With a certificate, serve plain HTTP too
+    #[arg(long, env = "AENV_ALLOW_PLAINTEXT", value_parser = BoolishValueParser::new())]
+    pub allow_plaintext: bool,
+
+    /// An HTTP service that is told of each start and stop of a guest
+    #[arg(long, env = "AENV_CUSTOM_EXTENSION_URL", value_name = "URL")]
+    extension_url: Option<String>,
+    /// The node's name [default: the host's]
+    #[arg(long, env = "AENV_NODE_ID", value_name = "NAME")]
+    node_id: Option<String>,
+    /// Its cluster's name
+    #[arg(long, env = "AENV_CLUSTER_ID", value_name = "NAME", default_value = "local")]
+    cluster_id: String,
+    /// How the log on standard error is written
+    #[arg(long, env = "AENV_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    pub log_format: LogFormat,
+    /// The least level that is logged: error, warn, info or debug
+    #[arg(long, env = "AENV_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    text.trim().parse().map_err(|_| format!("{text:?} is not an address and a port, like {DEFAULT_ADDRESS}"))
+}
+
+fn parse_mib(text: &str) -> Result<u32, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let scale = match unit.trim() {
+        "" | "m" | "mb" | "mib" => Some(1),
+        "g" | "gb" | "gib" => Some(1024),
+        _ => None,
+    };
+    let mib = scale.and_then(|scale| number.parse::<u32>().ok()?.checked_mul(scale));
+    mib.ok_or_else(|| "a size is a whole number of MiB, or one with a unit, like 512M or 4G".into())
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+impl Settings {
+    pub fn data_dir(&self) -> PathBuf {
+        let fallback = || variable("AENV_HOME_PATH").unwrap_or_else(|| DEFAULT_DATA_DIR.into()).into();
+        self.data_dir.clone().unwrap_or_else(fallback)
+    }
+
+    pub fn addresses(&self) -> Result<Vec<SocketAddr>> {
+        if !self.listen.is_empty() {
+            return Ok(self.listen.clone());
+        }
+        let address = parse_address(variable("API_ADDR").as_deref().unwrap_or(DEFAULT_ADDRESS));
+        Ok(vec![address.map_err(anyhow::Error::msg).context("API_ADDR")?])
+    }
+
+    /// The keys that the operator gave, if any. They are never a flag, which other users could read.
+    pub fn api_keys() -> Option<String> {
+        variable("AENV_API_KEY").or_else(|| std::fs::read_to_string(KEY_SECRET).ok())
+    }
+
+    pub fn warn_of_unused_variables() {
+        for (name, why) in UNUSED_VARIABLES.into_iter().filter(|(name, _)| variable(name).is_some()) {
+            tracing::warn!("{name} has no effect: {why}");
+        }
+    }
+
+    pub fn node(&self) -> Result<aenv_sandbox::Config> {
+        for (what, path) in
+            [("kernel", &self.kernel), ("initramfs", &self.initramfs), ("base disk", &self.base_disk)]
+        {
+            std::fs::File::open(path)
+                .with_context(|| format!("cannot open the {what} {}", path.display()))?;
+        }
+        let limit = |value: u32| (value != 0).then_some(u64::from(value));
+        Ok(aenv_sandbox::Config {
+            data_dir: self.data_dir(),
+            kernel: self.kernel.clone(),
+            initramfs: Some(self.initramfs.clone()),
+            base_disk: self.base_disk.clone(),
+            default_size: Size::new(self.default_vcpus, self.default_memory).context("the default size")?,
+            max_size: Size::new(self.max_vcpus, self.max_memory).context("the largest size")?,
+            max_running: self.max_sandboxes.map(|count| count as usize),
+            guest_timeout: Duration::from_secs(self.guest_timeout.into()),
+            io_limits: IoLimits {
+                disk_bytes_per_second: limit(self.disk_rate).map(|mib| mib << 20),
+                disk_requests_per_second: limit(self.disk_iops),
+                network_bytes_per_second: limit(self.network_rate).map(|mib| mib << 20),
+                upper_bytes: limit(self.max_upper).map(|mib| mib << 20),
+            },
+            warm_pool: self.warm_pool.into(),
+            hooks: self
+                .extension_url
+                .as_deref()
+                .filter(|url| !url.trim().is_empty())
+                .map(Hooks::new)
+                .transpose()?,
+        })
+    }
+
+    pub fn api(&self) -> aenv_api::Config {
+        let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let domains = self.domain.iter().map(|domain| domain.trim().to_ascii_lowercase());
+        aenv_api::Config {
+            data_dir: self.data_dir(),
+            domains: domains.filter(|domain| !domain.is_empty()).collect(),
+            pause_on_timeout: self.on_timeout.map(|action| action == OnTimeout::Pause),
+            max_timeout: self.max_timeout,
+            node_id: self.node_id.clone().unwrap_or_else(host_name),
+            cluster_id: self.cluster_id.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_people_write_them() {
+        for text in ["2048", "2048M", "2g", " 2 GiB\r", "2GB"] {
+            assert_eq!(parse_mib(text), Ok(2048), "{text:?}");
+        }
+        for text in ["", "G", "1.5G", "-1", "2T", "4194304G"] {
+            assert!(parse_mib(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_setting() {
+        let manual = include_str!("../../../docs/configuration.md");
+        for setting in Settings::command().get_arguments() {
+            let (flag, variable) = (setting.get_long().unwrap(), setting.get_env().unwrap().display());
+            assert!(
+                manual.contains(&format!("| `--{flag}` | `{variable}` |")),
+                "docs/configuration.md lacks --{flag}"
+            );
+        }
+    }
+}
