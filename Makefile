@@ -3,12 +3,15 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 AENV := $(TARGET)/release/aenv
 VENV := $(TARGET)/venv
+NODEJS := $(abspath $(TARGET))/nodejs
+SDKS := $(VENV)/installed $(VENV)-august/installed $(NODEJS)/installed
 CARGO_FLAGS := --release --workspace --locked
 
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
-TEST_PACKAGES := shellcheck
-SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node
+TEST_PACKAGES := openssl shellcheck
+SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
+	tests/e2e/js/install
 TYPED_PYTHON := $(wildcard bench/*.py examples/*.py)
 
 .PHONY: build demo test test-full lint test-rust packages test-packages
@@ -24,21 +27,22 @@ demo: build $(VENV)/installed
 	@echo 'The node is still running. Point an E2B SDK at it:  eval "$$($(AENV) env)"'
 	@echo 'Stop it:  $(AENV) down'
 
-test: lint test-rust $(VENV)/installed
+test: lint test-rust $(SDKS)
 	$(VENV)/bin/pytest -m 'not full'
 
-test-full: lint test-rust $(VENV)/installed
+test-full: lint test-rust $(SDKS)
 	$(VENV)/bin/pytest
 
 test-rust: build
 	cargo test $(CARGO_FLAGS)
 
-lint: test-packages $(VENV)/installed
+lint: test-packages $(VENV)/installed $(NODEJS)/installed
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
+	cd tests/e2e/js && $(NODEJS)/bin/node node_modules/.bin/eslint --max-warnings 0
 	shellcheck $(SCRIPTS)
 
 packages:
@@ -50,4 +54,13 @@ test-packages: packages
 $(VENV)/installed: tests/requirements.txt | packages
 	python3 -m venv --clear $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+$(VENV)-august/installed: tests/e2e/requirements-august.txt | packages
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+$(NODEJS)/installed: tests/e2e/js/package.json tests/e2e/js/install
+	tests/e2e/js/install $(NODEJS)
 	touch $@

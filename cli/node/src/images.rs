@@ -120,6 +120,11 @@ fn guest_initramfs(daemon: &Path, kernel: &Path) -> Result<Vec<u8>> {
     Ok(archive.finish())
 }
 
+/// Makes those of the emulated node's images that the cache lacks, so that `up` needs no network.
+pub fn prepare_node_images() -> Result<()> {
+    NodeImages::prepare().map(drop)
+}
+
 /// What the emulated node boots from.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct NodeImages {

@@ -73,7 +73,11 @@ pub enum Debug {
         command: Vec<OsString>,
     },
     /// Make sandboxes' kernel, initramfs and base disk, and print their paths as JSON
-    Images,
+    Images {
+        /// Make the emulated node's images too
+        #[arg(long)]
+        node: bool,
+    },
 }
 
 /// The processes that `aenv up` starts.
@@ -98,7 +102,10 @@ impl Command {
             Self::Debug(Debug::Run { command }) => {
                 return Ok(aenv_node::run_local_program(&directory, command).await?.into());
             }
-            Self::Debug(Debug::Images) => {
+            Self::Debug(Debug::Images { node }) => {
+                if node {
+                    aenv_node::prepare_node_images()?;
+                }
                 println!("{}", serde_json::to_string_pretty(&GuestImages::prepare()?)?)
             }
             Self::Internal(Internal::Supervise) => aenv_node::supervise().await?,

@@ -153,7 +153,8 @@ impl Launcher {
         let spec = BootSpec {
             kernel: self.kernel.clone(),
             initramfs: self.initramfs.clone(),
-            extra_cmdline,
+            // Each character on the console is an exit to the VMM.
+            extra_cmdline: format!("quiet {extra_cmdline}"),
             vcpus: snapshot.vcpus,
             memory_bytes: snapshot.memory_bytes,
             disks: snapshot.disks.clone(),

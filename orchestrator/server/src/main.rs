@@ -117,7 +117,7 @@ fn open_host(settings: &Settings) -> Result<(Store, Host)> {
     let store = Store::open(store).context("cannot open the layer store")?;
     // The jails' cgroup is named after the data directory, which is this node's alone.
     let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
-    let jail = (!settings.no_jail).then(|| format!("aenv-{:x}-{:x}", home.dev(), home.ino()));
+    let jail = (!settings.no_jail).then(|| format!("{:x}-{:x}", home.dev(), home.ino()));
     if jail.is_none() {
         tracing::warn!("VMMs run without a jail");
     }

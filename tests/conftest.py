@@ -1,0 +1,40 @@
+"""Moves the whole run into a network namespace of its own, so that nothing it sends can leave the machine.
+
+Whatever a test needs from the network must be fetched before: by `make`, or in `pytest_configure` here.
+"""
+
+import ctypes
+import os
+import subprocess
+import warnings
+from pathlib import Path
+
+import pytest
+
+AENV = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[1] / "target")) / "release/aenv"
+CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
+LOOPBACK_UP = ["ip", "link", "set", "lo", "up"]
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return
+    if AENV.exists():
+        subprocess.run([AENV, "debug", "images", "--node"], stdout=subprocess.DEVNULL, check=True)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("E2B_")]:
+        del os.environ[name]
+
+    # Entering a namespace cannot be undone, so another process tries it first.
+    uid, gid = os.geteuid(), os.getegid()
+    trial = ["unshare", "--net", *(["--map-root-user"] if uid else []), *LOOPBACK_UP]
+    if subprocess.run(trial, capture_output=True).returncode != 0:
+        warnings.warn(
+            pytest.PytestWarning("NOT ISOLATED: this host allows no network namespace"), stacklevel=1
+        )
+        return
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET | (CLONE_NEWUSER if uid else 0)) != 0:
+        raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+    if uid:
+        for name, text in [("uid_map", f"0 {uid} 1"), ("setgroups", "deny"), ("gid_map", f"0 {gid} 1")]:
+            Path("/proc/self", name).write_text(text)
+    subprocess.run(LOOPBACK_UP, check=True)

@@ -1,0 +1,111 @@
+"""One node serves all these tests. A test that needs other settings names a profile, as in
+`@pytest.mark.profile("files")`; tests are grouped by profile, since each change costs a restart.
+"""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from e2b import Sandbox
+from e2e import PATIENCE, PROGRAMS, Node, self_signed, serve
+
+PROFILES = ["ublk", "files", "operated"]
+
+
+def profile_of(item):
+    marker = item.get_closest_marker("profile")
+    return marker.args[0] if marker else PROFILES[0]
+
+
+def pytest_collection_modifyitems(items):
+    places = [place for place, item in enumerate(items) if "node" in getattr(item, "fixturenames", ())]
+    ordered = sorted((items[place] for place in places), key=lambda item: PROFILES.index(profile_of(item)))
+    for place, item in zip(places, ordered, strict=True):
+        items[place] = item
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    return self_signed(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture(scope="session")
+def profiles(certificate):
+    common = {"AENV_GUEST_TIMEOUT": str(PATIENCE), "AENV_WARM_POOL": "2", "AENV_LOG_LEVEL": "debug"}
+    return {
+        "ublk": common | {"AENV_MEMORY_BACKING": "ublk"},
+        "files": common | {"AENV_MEMORY_BACKING": "files"},
+        # Whatever an operator may turn on. The extension is a fixture of its own.
+        "operated": common
+        | {
+            "AENV_TLS_CERT": certificate[0].read_text(),
+            "AENV_TLS_KEY": certificate[1].read_text(),
+            "AENV_ALLOW_PLAINTEXT": "true",
+            "AENV_SANDBOX_PROXY_DOMAINS": "sbx.test",
+            "AENV_CUSTOM_EXTENSION_URL": "http://127.0.0.1:9090/ext",
+            "AENV_MAX_SANDBOXES": "3",
+            "AENV_MAX_TIMEOUT": "3600",
+            "AENV_METRICS_INTERVAL": "1",
+            "AENV_ON_TIMEOUT": "pause",
+            "AENV_NODE_ID": "node-7",
+            "AENV_LOG_FORMAT": "json",
+        },
+    }
+
+
+@pytest.fixture(scope="session")
+def shared_node(tmp_path_factory):
+    node = Node(tmp_path_factory.mktemp("node"))
+    yield node
+    node.stop()
+    shutil.rmtree(node.directory)
+
+
+@pytest.fixture
+def node(request, shared_node, profiles):
+    """The node, which holds no sandbox or snapshot."""
+    shared_node.use(profiles[profile_of(request.node)])
+    logged = len(shared_node.log())
+    yield shared_node
+    shared_node.clear()
+    log = shared_node.log()[logged:]
+    print(log[-20_000:])
+    assert "panicked at" not in log and shared_node.key not in log
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.profile(name)) for name in ["ublk", "files"]])
+def backing(request, node):
+    """Runs a test once with each way of mapping guest memory."""
+    return request.param
+
+
+@pytest.fixture
+def create(node):
+    return lambda template=None, **options: Sandbox.create(
+        template, **({"timeout": 3600, "request_timeout": PATIENCE} | options)
+    )
+
+
+@pytest.fixture
+def sandbox(create):
+    return create()
+
+
+@pytest.fixture
+def subject(sandbox):
+    """A sandbox in which `programs/subject.py` runs."""
+    serve(sandbox, "subject.py")
+    return sandbox
+
+
+@pytest.fixture
+def extension(node):
+    """Runs the extension that the profile "operated" needs; calling this gives the next hook it received."""
+    command = node.command("debug", "shell", "--", "python3", "-c", (PROGRAMS / "extension.py").read_text())
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as service:
+        try:
+            assert service.stdout.readline() == b"null\n"
+            yield lambda: json.loads(service.stdout.readline())
+        finally:
+            service.kill()

@@ -1,0 +1,40 @@
+"""Runs on the node's host, and prints all that a sandbox could leave behind there."""
+
+import collections
+import contextlib
+import glob
+import json
+import os
+import re
+import sys
+
+data = sys.argv[1]
+with open(f"{data}/server.pid") as file:
+    server = int(file.read())
+
+processes, vmms, descriptors = collections.Counter(), [], collections.Counter()
+for pid in filter(str.isdigit, os.listdir("/proc")):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        with open(f"/proc/{pid}/stat") as file:
+            name, _, rest = file.read().partition("(")[2].rpartition(")")
+        if name.startswith("aenv-") or int(rest.split()[1]) == server:
+            processes[name] += 1
+        if name == "aenv-vmm":
+            vmms.append(int(pid))
+
+# Connections of clients come and go.
+with open("/proc/net/tcp") as file:
+    connections = {f"socket:[{line.split()[9]}]" for line in file}
+for link in glob.glob(f"/proc/{server}/fd/*"):
+    with contextlib.suppress(FileNotFoundError):
+        if (target := os.readlink(link)) not in connections:
+            descriptors[target if target.startswith(data) else re.sub(r"\d+", "", target)] += 1
+
+held = {
+    "processes": processes,
+    "descriptors": descriptors,
+    "devices": sorted(glob.glob("/dev/ublk[bc][0-9]*")),
+    "files": sorted(os.path.join(parent, name) for parent, _, names in os.walk(data) for name in names),
+    "cgroups": sum(1 for _ in os.walk("/sys/fs/cgroup")),
+}
+print(json.dumps({"held": held, "server": server, "vmms": vmms}))

@@ -1,0 +1,49 @@
+"""The server does what its own OpenAPI document says."""
+
+import jsonschema
+from e2e import error_of
+
+METHODS = {"get", "post", "put", "patch", "delete"}
+
+
+def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandbox):
+    document = node.anonymous.get("/openapi.json").json()
+    known = {
+        "sandboxID": sandbox.sandbox_id,
+        "snapshotID": "base",
+        "alias": "base",
+        "templateID": sandbox.create_snapshot().snapshot_id,
+        "nodeID": node.get("/nodes")[0]["id"],
+        "apiKeyID": node.post("/api-keys", 201, name="doomed")["id"],
+    }
+    bodies = {
+        "sandboxes": {"templateID": "base"},
+        "timeout": {"timeout": 600},
+        "rewind": {"snapshotID": "base"},
+        "resume": {"timeout": 600},
+    }
+    # A key without a name is refused, and this node has no extension.
+    refused = {("post", "/api-keys"), ("patch", "/sandboxes/{sandboxID}/custom-extension-params")}
+    operations = [(method, path) for path, item in document["paths"].items() for method in item]
+
+    for method, path in sorted(operations, key=lambda operation: operation[0] == "delete"):
+        operation, url = document["paths"][path][method], path.format_map(known)
+        if "security" not in operation:
+            error_of(node.anonymous.request(method, url), 401)
+        body = bodies.get(path.rpartition("/")[2], {}) if "requestBody" in operation else None
+        response = node.api.request(method, url, json=body, params={"sandbox_ids": sandbox.sandbox_id})
+        expected = "default" if (method, path) in refused else str(response.status_code)
+        assert response.is_error == (expected == "default") and expected in operation["responses"], (
+            url,
+            response.text,
+        )
+        content = operation["responses"][expected].get("content")
+        assert bool(content) == bool(response.content)
+        if content:
+            schema = content["application/json"]["schema"] | {"components": document["components"]}
+            jsonschema.Draft202012Validator(schema).validate(response.json())
+
+    for path, item in document["paths"].items():
+        for method in METHODS - set(item):
+            error_of(node.api.request(method, path.format_map(known)), 405)
+    error_of(node.api.get("/sandboxes/x/nothing"), 404)
