@@ -12,9 +12,9 @@ PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iprout
 TEST_PACKAGES := openssl shellcheck
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/e2e/js/install
-TYPED_PYTHON := $(wildcard bench/*.py examples/*.py)
+TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py)
 
-.PHONY: build demo test test-full lint test-rust packages test-packages
+.PHONY: bench build demo test test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -26,6 +26,10 @@ demo: build $(VENV)/installed
 	@echo
 	@echo 'The node is still running. Point an E2B SDK at it:  eval "$$($(AENV) env)"'
 	@echo 'Stop it:  $(AENV) down'
+
+# For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
+bench: build
+	$(TARGET)/release/aenv-bench $(BENCH)
 
 test: lint test-rust $(SDKS)
 	$(VENV)/bin/pytest -m 'not full'

@@ -3,8 +3,6 @@
 //! Whatever fails, the guest runs on, and every change is either in a layer on the books or still
 //! counted as changed by the VMM.
 
-use std::sync::Arc;
-
 use aenv_store::{Snapshot, Stack};
 use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, side_channel};
 
@@ -44,7 +42,7 @@ impl Machine {
                 .await;
         let disks = self.resume_if_failed(after, outcome).await?;
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
-        Ok(Snapshot { vcpus, memory_bytes, memory: Stack::new(), disks, machine_state: Arc::default() })
+        Ok(Snapshot::of_disks(vcpus, memory_bytes, disks))
     }
 
     async fn resume_if_failed<T>(
@@ -75,8 +73,14 @@ impl Machine {
         self.unsettled = Some(Unsettled::Own(copy.clone()));
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
         let disks = self.disk_stacks().await?;
-        let known =
-            Snapshot { vcpus, memory_bytes, memory: parents, disks, machine_state: frozen.state.into() };
+        let known = Snapshot {
+            vcpus,
+            memory_bytes,
+            memory: parents,
+            disks,
+            machine_state: frozen.state.into(),
+            working_set: self.working_set.clone(),
+        };
         Ok(ForkPoint { known, copy: Some(copy) })
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_jailer::Launcher;
-use aenv_store::{MemoryMap, Snapshot, Stack, Store};
+use aenv_store::{MemoryMap, Snapshot, Stack, Store, WorkingSet};
 use aenv_vmm_protocol::{Backends, Boot, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
 use tokio::io::Interest;
 
@@ -19,7 +19,7 @@ use crate::machine::{Disk, Unsettled};
 use crate::pool::Pool;
 use crate::userfaultfd::Userfaultfd;
 use crate::vmm::Vmm;
-use crate::{Error, ForkPoint, Machine, blocking};
+use crate::{Error, ForkPoint, Machine, blocking, working_set};
 
 /// What all of a node's machines have in common.
 pub struct HostConfig {
@@ -137,8 +137,15 @@ impl Host {
             vmm.send(&restore, descriptors).await?;
             vmm.done().await?;
         }
+        // A child of an unfinished layer would only keep the writer from the pages that others need.
+        if let Some(prefetch) = working_set::prefetch(&known.working_set).filter(|_| unsettled.is_none()) {
+            vmm.send(&prefetch, Descriptors::default()).await?;
+            vmm.done().await?;
+        }
         vmm.done().await?;
-        Ok(self.machine(vmm, memory, unsettled, disks))
+        // A descendant runs the same kernel and daemon from the same pages, but writes to other free ones.
+        let working_set = Arc::new(WorkingSet { read: known.working_set.read.clone(), written: Vec::new() });
+        Ok(Machine { working_set, ..self.machine(vmm, memory, unsettled, disks) })
     }
 
     async fn open_backends(
@@ -168,7 +175,15 @@ impl Host {
         let mut memory = Lineage::new(memory, vmm.shape.memory_bytes);
         memory.compact_in_background(&self.store);
         disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store));
-        Machine { vmm, store: self.store.clone(), memory, unsettled, previous_kept: true, disks }
+        Machine {
+            vmm,
+            store: self.store.clone(),
+            memory,
+            unsettled,
+            previous_kept: true,
+            disks,
+            working_set: Arc::default(),
+        }
     }
 }
 

@@ -19,6 +19,7 @@ mod process;
 mod reactor;
 mod userfaultfd;
 mod vmm;
+mod working_set;
 
 pub use aenv_vmm_protocol::{GUEST_MAC, IoLimits, MAX_VCPUS, Shape};
 pub use capture::AfterCapture;

@@ -1,8 +1,9 @@
 //! A running guest.
 
 use std::fs::File;
+use std::sync::Arc;
 
-use aenv_store::{PendingLayer, Stack, Store};
+use aenv_store::{PendingLayer, Stack, Store, WorkingSet};
 use aenv_vmm_protocol::{Descriptors, Drive, Request, Upper};
 
 use crate::fork_point::MemoryCopy;
@@ -23,6 +24,8 @@ pub struct Machine {
     /// Whether the last memory layer that the VMM wrote is in `memory`, or on its way there.
     pub(crate) previous_kept: bool,
     pub(crate) disks: Vec<Disk>,
+    /// What its captures inherit.
+    pub(crate) working_set: Arc<WorkingSet>,
 }
 
 pub(crate) enum Unsettled {

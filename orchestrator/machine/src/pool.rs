@@ -7,13 +7,12 @@ use std::time::Duration;
 use aenv_jailer::Launcher;
 use aenv_vmm_protocol::Shape;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use crate::vmm::Vmm;
 use crate::{Error, lock};
 
-/// Refilling waits for a lull this long, so as not to slow the guests that have just started.
-const LULL: Duration = Duration::from_millis(100);
+/// Refilling waits this long after a start, so as not to slow the guests that have just started.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct Shelf {
@@ -51,8 +50,7 @@ impl Pool {
 
     /// Sets how many VMMs of `shape` are kept, and returns once there are that many.
     pub async fn keep(self: &Arc<Self>, shape: Shape, wanted: usize) -> Result<(), Error> {
-        self.refiller
-            .call_once(|| drop(tokio::spawn(refill_in_lulls(Arc::downgrade(self), self.demand.subscribe()))));
+        self.refiller.call_once(|| drop(tokio::spawn(refill(Arc::downgrade(self), self.demand.subscribe()))));
         let surplus = {
             let mut shelves = lock(&self.shelves);
             let shelf = shelves.entry(shape).or_default();
@@ -84,10 +82,10 @@ impl Pool {
 }
 
 /// A failure is not retried until there is demand again, so a host in trouble is not hammered.
-async fn refill_in_lulls(pool: Weak<Pool>, mut demand: watch::Receiver<()>) {
+async fn refill(pool: Weak<Pool>, mut demand: watch::Receiver<()>) {
     while demand.changed().await.is_ok() {
-        while let Ok(Ok(())) = timeout(LULL, demand.changed()).await {}
-        while let (Ok(false), Some(pool)) = (demand.has_changed(), pool.upgrade()) {
+        tokio::time::sleep(HEAD_START).await;
+        while let Some(pool) = pool.upgrade() {
             match pool.add_one().await {
                 Ok(true) => {}
                 Ok(false) => break,

@@ -28,6 +28,8 @@ pub struct Vmm {
     pub process: Process,
     pub console: Console,
     pub dialer: Dialer,
+    /// Where the guest's RAM lies in the VMM, as it said before it had a guest.
+    pub ram_address: u64,
     /// Absent where the host has none, and once the guest has started.
     pub userfaultfd: Option<Userfaultfd>,
     socket: Watched,
@@ -55,6 +57,7 @@ impl Vmm {
         match vmm.call(&request, descriptors).await? {
             (Reply::Prepared { ram_address, userfaultfd }, mut descriptors) => {
                 let fd: Option<OwnedFd> = userfaultfd.and_then(|fd| descriptors.take(fd).ok());
+                vmm.ram_address = ram_address;
                 vmm.userfaultfd = fd.and_then(|fd| Userfaultfd::new(fd, ram_address).ok());
                 Ok(vmm)
             }
@@ -94,6 +97,7 @@ impl Vmm {
             process: Process::supervise(child, limits, collector).context(ACTION)?,
             console,
             dialer: Dialer::new(dials).context(ACTION)?,
+            ram_address: 0,
             userfaultfd: None,
             socket: watch(socket).context(ACTION)?,
             incoming: Incoming::default(),

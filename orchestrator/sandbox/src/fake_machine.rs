@@ -84,7 +84,8 @@ impl Host {
     pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
         lock(&self.0).boots += 1;
         let BootSpec { vcpus, memory_bytes, disks, .. } = spec;
-        let snapshot = Snapshot { vcpus, memory_bytes, memory: vec![], disks, machine_state: [0].into() };
+        let snapshot =
+            Snapshot { machine_state: [0].into(), ..Snapshot::of_disks(vcpus, memory_bytes, disks) };
         self.fork(&snapshot.into(), attachments).await
     }
 
@@ -119,6 +120,10 @@ impl Machine {
 
     pub async fn fork_point(&mut self) -> Result<ForkPoint, Error> {
         self.capture(AfterCapture::Resume).await.map(ForkPoint)
+    }
+
+    pub async fn working_set(&mut self) -> Result<aenv_store::WorkingSet, Error> {
+        Ok(Default::default())
     }
 
     pub async fn resume(&mut self) -> Result<(), Error> {

@@ -160,11 +160,5 @@ impl Record {
 
 /// The disks of `snapshot`, to be booted anew at `size`.
 pub(crate) fn disks_only(snapshot: Snapshot, size: Size) -> Snapshot {
-    Snapshot {
-        vcpus: size.vcpus,
-        memory_bytes: size.memory_bytes(),
-        memory: Vec::new(),
-        machine_state: [].into(),
-        ..snapshot
-    }
+    Snapshot::of_disks(size.vcpus, size.memory_bytes(), snapshot.disks)
 }

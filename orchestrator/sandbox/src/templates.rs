@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, Weak};
 
 use aenv_guest_protocol::Request;
-use aenv_store::{Snapshot, Store};
+use aenv_store::{Snapshot, Store, WorkingSet};
 use http_body_util::Full;
 use hyper::header::CONTENT_TYPE;
 
@@ -61,13 +61,7 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
         extension_params: Default::default(),
         lineage: Default::default(),
     };
-    let disks = Snapshot {
-        vcpus: size.vcpus,
-        memory_bytes: size.memory_bytes(),
-        memory: Vec::new(),
-        disks: vec![vec![disk]],
-        machine_state: [].into(),
-    };
+    let disks = Snapshot::of_disks(size.vcpus, size.memory_bytes(), vec![vec![disk]]);
     let seat = services.launcher.take_seat()?;
     catalog.add(record, run_and_capture(services, disks, true, seat).await?).await?;
     remove_all(services, stale).await
@@ -87,16 +81,31 @@ pub(crate) async fn remove_all(services: &Services, entries: Vec<Arc<Entry>>) ->
     Ok(())
 }
 
-/// Starts a guest that is nobody's, and captures it with its disks synced.
+/// Starts a guest that is nobody's, and captures it with its disks synced. With `warm` it also runs a
+/// first command, and the snapshot gets a working set.
 async fn run_and_capture(services: &Services, from: Snapshot, warm: bool, seat: Seat) -> Result<Snapshot> {
-    let mut instance = services.launcher.start(from.into(), None, seat, &mut Timings::start()).await?;
+    let mut instance =
+        services.launcher.start(from.into(), None, seat.clone(), &mut Timings::start()).await?;
     if warm && let Err(error) = warm_up(&instance.link).await {
         tracing::warn!("the template's first command failed: {error}");
     }
     instance.ask(&Request::Sync).await?;
     let snapshot = instance.capture(Kept::Everything, AfterCapture::StayFrozen).await?;
     instance.stop(Ending::Paused).await;
-    Ok(snapshot)
+    if warm { with_working_set(services, snapshot, seat).await } else { Ok(snapshot) }
+}
+
+/// Tries a start, to see which pages it uses. Writes count only up to the guest's being ready: every
+/// sandbox makes those, so fetching them ahead costs no private memory.
+async fn with_working_set(services: &Services, snapshot: Snapshot, seat: Seat) -> Result<Snapshot> {
+    let mut trial =
+        services.launcher.start(snapshot.clone().into(), None, seat, &mut Timings::start()).await?;
+    let written = trial.machine.working_set().await?.written;
+    // A template without a shell still has a working set.
+    let _ = warm_up(&trial.link).await;
+    let read = trial.machine.working_set().await?.read;
+    trial.stop(Ending::Paused).await;
+    Ok(Snapshot { working_set: Arc::new(WorkingSet { read, written }), ..snapshot })
 }
 
 /// Runs a shell and Python once. Their pages are then in the template's memory, which all its sandboxes

@@ -22,7 +22,7 @@ mod store;
 
 pub use error::Error;
 pub use layer::{Layer, LayerId, Stack};
-pub use manifest::Snapshot;
+pub use manifest::{Snapshot, WorkingSet};
 pub use memory::{Mapping, MemoryBacking, MemoryMap};
 pub use pending::PendingLayer;
 pub use store::{Store, StoreConfig};

@@ -29,9 +29,26 @@ pub struct Snapshot {
     pub disks: Vec<Stack>,
     /// The VMM's own record of vCPUs and devices; empty when only the disks were kept.
     pub machine_state: Arc<[u8]>,
+    /// What a start should fetch ahead. Only a hint: contents never depend on it.
+    pub working_set: Arc<WorkingSet>,
+}
+
+/// Pages of memory that a guest is expected to use as it starts, as first pages and counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkingSet {
+    /// Those that it touches at all.
+    pub read: Vec<(u32, u32)>,
+    /// Those that it writes.
+    pub written: Vec<(u32, u32)>,
 }
 
 impl Snapshot {
+    /// A machine that has only disks, and so has to be booted.
+    pub fn of_disks(vcpus: u8, memory_bytes: u64, disks: Vec<Stack>) -> Self {
+        let (memory, machine_state, working_set) = Default::default();
+        Self { vcpus, memory_bytes, memory, disks, machine_state, working_set }
+    }
+
     /// Every layer that it names.
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
         self.memory.iter().chain(self.disks.iter().flatten())
@@ -54,6 +71,7 @@ pub(crate) struct Manifest {
     memory_bytes: u64,
     memory: Vec<LayerRecord>,
     disks: Vec<Vec<LayerRecord>>,
+    working_set: WorkingSet,
     #[serde(skip)]
     machine_state: Arc<[u8]>,
 }
@@ -85,6 +103,7 @@ impl Manifest {
             memory_bytes: snapshot.memory_bytes,
             memory: records(&snapshot.memory),
             disks: snapshot.disks.iter().map(records).collect(),
+            working_set: (*snapshot.working_set).clone(),
             machine_state: snapshot.machine_state.clone(),
         }
     }
@@ -105,6 +124,7 @@ impl Manifest {
             memory: stack(&self.memory)?,
             disks: self.disks.iter().map(stack).collect::<Option<_>>()?,
             machine_state: self.machine_state,
+            working_set: self.working_set.into(),
         })
     }
 

@@ -31,5 +31,6 @@ fn snapshot(memory: Layer, disk: Layer) -> Snapshot {
         memory: vec![memory],
         disks: vec![vec![disk]],
         machine_state: [1, 2, 3].into(),
+        working_set: Default::default(),
     }
 }

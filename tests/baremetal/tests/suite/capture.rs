@@ -148,6 +148,34 @@ async fn source_and_children_run_while_the_copy_stands_still() {
 }
 
 #[tokio::test]
+async fn a_working_set_is_fetched_ahead_and_changes_nothing() {
+    let rig = rig();
+    let (read, written) = (Pages::run(0, 500), Pages::run(1000, 500));
+    let mut source = rig.boot(rig.spec(64)).await.unwrap();
+    source.ask(Command::Write(Pages::run(0, 4000), 1)).await.unwrap();
+    let mut snapshot = source.machine.capture(AfterCapture::StayFrozen).await.unwrap();
+    source.machine.kill().await;
+    let mut trial = rig.restore(&snapshot).await.unwrap();
+    trial.ask(Command::Sum(read)).await.unwrap();
+    trial.ask(Command::Write(written, 2)).await.unwrap();
+    snapshot.working_set = trial.machine.working_set().await.unwrap().into();
+    trial.machine.kill().await;
+    assert!(snapshot.working_set.written.contains(&(4096 + 1000, 500)), "{:?}", snapshot.working_set);
+    rig.store.save("template", &snapshot).unwrap();
+
+    let mut guest = rig.restore(&rig.store.load("template").unwrap()).await.unwrap();
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
+    while [read, written].iter().any(|pages| frames(&guest, *pages, 64).len() < 500) {
+        assert!(std::time::Instant::now() < deadline, "the untouched pages never came");
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    assert_eq!(guest.ask(Command::Sum(written)).await.unwrap(), written.sum_after_write(1));
+    let next = guest.machine.capture(AfterCapture::StayFrozen).await.unwrap();
+    assert!(top_layer_on_disk(&next.memory) < MIB / 16);
+    guest.machine.kill().await;
+}
+
+#[tokio::test]
 async fn a_long_chain_of_captures_stays_shallow_and_whole() {
     let rig = rig();
     let mut guest =

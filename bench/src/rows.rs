@@ -1,0 +1,140 @@
+//! The benchmark's rows: what each measures, what it is compared with, and its target.
+
+use anyhow::{Result, ensure};
+
+use crate::ours::Setup;
+use crate::scenario::{Dirty, Scenario, Stage, Transfer};
+
+pub struct Row {
+    pub name: &'static str,
+    pub scenario: Scenario,
+    pub setup: Setup,
+    pub against: Against,
+    pub target: Target,
+    pub samples: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Against {
+    Firecracker,
+    /// Our own VMM in another case, which the label names.
+    Baseline(&'static str, Scenario),
+    Nothing,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// Ours over the other's.
+    RatioAtMost(f64),
+    AtMost(f64),
+    AtLeast(f64),
+    Reported,
+}
+
+const fn versus(name: &'static str, scenario: Scenario, target: Target, samples: u32) -> Row {
+    Row { name, scenario, setup: Setup::Usual, against: Against::Firecracker, target, samples }
+}
+
+const fn growth(
+    name: &'static str,
+    scenario: Scenario,
+    label: &'static str,
+    from: Scenario,
+    samples: u32,
+) -> Row {
+    Row { against: Against::Baseline(label, from), ..versus(name, scenario, RatioAtMost(1.5), samples) }
+}
+
+const fn alone(name: &'static str, scenario: Scenario, target: Target) -> Row {
+    Row { against: Against::Nothing, ..versus(name, scenario, target, 1) }
+}
+
+const fn start(memory_mib: u64, earlier_captures: u64) -> Scenario {
+    Scenario::Start { memory_mib, earlier_captures, is_warm: true }
+}
+
+const fn capture(mib: u64, stride: u64, stage: Stage) -> Scenario {
+    Scenario::Capture { memory_mib: 2048, earlier_captures: 0, dirty: Dirty { mib, stride }, stage }
+}
+
+const fn small_freeze(memory_mib: u64, earlier_captures: u64) -> Scenario {
+    Scenario::Capture {
+        memory_mib,
+        earlier_captures,
+        dirty: Dirty { mib: 16, stride: 1 },
+        stage: Stage::Freeze,
+    }
+}
+
+use Target::{AtLeast, AtMost, RatioAtMost, Reported};
+
+const COLD_START: Scenario = Scenario::Start { memory_mib: 2048, earlier_captures: 0, is_warm: false };
+
+pub const ROWS: &[Row] = &[
+    versus("start-warm", start(2048, 0), RatioAtMost(0.25), 100),
+    Row { setup: Setup::Unjailed, ..versus("start-cold", COLD_START, RatioAtMost(1.0), 100) },
+    versus("freeze-16m", capture(16, 1, Stage::Freeze), RatioAtMost(0.5), 30),
+    versus("freeze-256m", capture(256, 1, Stage::Freeze), RatioAtMost(0.1), 7),
+    versus("freeze-1g", capture(1024, 1, Stage::Freeze), RatioAtMost(0.06), 3),
+    versus("capture-256m", capture(256, 1, Stage::Complete), RatioAtMost(0.8), 7),
+    versus("fork16-256m", Scenario::Fork(Dirty { mib: 256, stride: 1 }), RatioAtMost(0.6), 7),
+    versus("fork16-1g", Scenario::Fork(Dirty { mib: 1024, stride: 1 }), RatioAtMost(0.3), 3),
+    versus("start-touch-32m", Scenario::StartAndTouch, RatioAtMost(0.6), 15),
+    versus("rewrite-256m", capture(256, 1, Stage::Rewrite), Reported, 5),
+    versus("freeze-256m-scattered", capture(256, 2, Stage::Freeze), Reported, 5),
+    versus("capture-256m-scattered", capture(256, 2, Stage::Complete), Reported, 5),
+    versus("fork16-256m-scattered", Scenario::Fork(Dirty { mib: 256, stride: 2 }), Reported, 5),
+    growth("start-warm-after-100", start(2048, 100), "no earlier capture", start(2048, 0), 100),
+    growth("start-warm-large", start(2560, 0), "a 256 MiB guest", start(256, 0), 100),
+    growth("freeze-16m-after-100", small_freeze(2048, 100), "no earlier capture", small_freeze(2048, 0), 9),
+    growth("freeze-16m-large", small_freeze(2560, 0), "a 256 MiB guest", small_freeze(256, 0), 30),
+    versus("linux-start-python", Scenario::StartPython, RatioAtMost(0.7), 9),
+    versus("linux-boot", Scenario::Boot, RatioAtMost(1.0), 3),
+    versus("disk-seq-read", Scenario::Transfer(Transfer::DiskRead { is_random: false }), RatioAtMost(1.0), 7),
+    versus(
+        "disk-seq-write",
+        Scenario::Transfer(Transfer::DiskWrite { is_random: false }),
+        RatioAtMost(1.0),
+        7,
+    ),
+    versus("disk-rand-read", Scenario::Transfer(Transfer::DiskRead { is_random: true }), RatioAtMost(1.0), 7),
+    versus(
+        "disk-rand-write",
+        Scenario::Transfer(Transfer::DiskWrite { is_random: true }),
+        RatioAtMost(1.0),
+        7,
+    ),
+    versus("net-send", Scenario::Transfer(Transfer::Send), RatioAtMost(1.0), 7),
+    versus("net-receive", Scenario::Transfer(Transfer::Receive), RatioAtMost(1.0), 7),
+    Row {
+        setup: Setup::Ublk,
+        against: Against::Baseline("mapped directly", Scenario::StartPython),
+        ..versus("memory-ublk", Scenario::StartPython, Reported, 9)
+    },
+    growth(
+        "freeze-disk-1g",
+        Scenario::FreezeDisk { mib: 1024 },
+        "1 MiB written",
+        Scenario::FreezeDisk { mib: 1 },
+        3,
+    ),
+    alone("density", Scenario::Density, AtMost(5.0)),
+    alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
+    alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),
+];
+
+pub fn help() -> String {
+    format!("Rows: {}", ROWS.iter().map(|row| row.name).collect::<Vec<_>>().join(", "))
+}
+
+/// The rows that `patterns` name, in the table's order; all of them for no pattern.
+pub fn select<'a>(rows: &'a [Row], patterns: &[String]) -> Result<Vec<&'a Row>> {
+    let matches = |row: &Row, pattern: &str| match pattern.strip_suffix('*') {
+        Some(start) => row.name.starts_with(start),
+        None => row.name == pattern,
+    };
+    for pattern in patterns {
+        ensure!(rows.iter().any(|row| matches(row, pattern)), "there is no row {pattern:?}. {}", help());
+    }
+    Ok(rows.iter().filter(|row| patterns.is_empty() || patterns.iter().any(|p| matches(row, p))).collect())
+}

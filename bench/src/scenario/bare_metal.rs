@@ -1,0 +1,132 @@
+//! Starts, captures and forks of the bare-metal guest.
+
+use std::time::{Duration, Instant};
+
+use aenv_baremetal::{Command, Pages};
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+
+use super::{Dirty, Stage, settle};
+use crate::vmm::{Guest, Vmm};
+
+const PAGES_PER_MIB: u64 = 256;
+const WORKING_SET: Pages = Pages::run(0, 32 * PAGES_PER_MIB);
+const CHILDREN: u64 = 16;
+
+impl Dirty {
+    fn pages(self) -> Pages {
+        Pages { first: 0, count: self.mib * PAGES_PER_MIB, stride: self.stride }
+    }
+}
+
+async fn expect(guest: &mut impl Guest, command: Command, expected: u64) -> Result<()> {
+    let answer = guest.ask(command).await?;
+    ensure!(answer == expected, "the guest answered {command:?} with {answer}, not {expected}");
+    Ok(())
+}
+
+fn verify(pages: Pages, seed: u64, sampler: u64) -> Command {
+    Command::Verify { pages, seed, samples: 1000, sampler }
+}
+
+/// Captures again and again, each time after writing another MiB, apart from all the others.
+async fn capture_often<V: Vmm>(vmm: &V, guest: &mut V::Guest, times: u64) -> Result<()> {
+    for time in 0..times {
+        expect(guest, Command::Write(Pages::run((32 + 2 * time) * PAGES_PER_MIB, PAGES_PER_MIB), 9), 0)
+            .await?;
+        vmm.capture(guest).await?;
+    }
+    Ok(())
+}
+
+/// A guest that has answered one ping.
+pub async fn template<V: Vmm>(vmm: &V, memory_mib: u64, earlier_captures: u64) -> Result<V::Snapshot> {
+    let mut guest = vmm.boot(memory_mib).await?;
+    capture_often(vmm, &mut guest, earlier_captures).await?;
+    expect(&mut guest, Command::Ping, 1).await?;
+    vmm.snapshot(guest).await
+}
+
+pub async fn template_with_working_set<V: Vmm>(vmm: &V) -> Result<V::Snapshot> {
+    let mut guest = vmm.boot(2048).await?;
+    expect(&mut guest, Command::Write(WORKING_SET, 1), 0).await?;
+    let mut snapshot = vmm.snapshot(guest).await?;
+    let mut trial = vmm.start(&snapshot).await?;
+    expect(&mut trial, Command::Write(WORKING_SET, 2), 0).await?;
+    vmm.learn(&mut snapshot, &mut trial).await?;
+    trial.stop().await?;
+    Ok(snapshot)
+}
+
+async fn start_and_ask<V: Vmm>(
+    vmm: &V,
+    from: &V::Snapshot,
+    is_warm: bool,
+    command: Command,
+    answer: u64,
+) -> Result<(V::Guest, Duration)> {
+    vmm.warm_up(from, is_warm.into()).await?;
+    settle().await;
+    let began = Instant::now();
+    let mut guest = vmm.start(from).await?;
+    expect(&mut guest, command, answer).await?;
+    Ok((guest, began.elapsed()))
+}
+
+pub async fn start<V: Vmm>(vmm: &V, from: &V::Snapshot, is_warm: bool) -> Result<Duration> {
+    let (guest, time) = start_and_ask(vmm, from, is_warm, Command::Ping, 2).await?;
+    guest.stop().await?;
+    Ok(time)
+}
+
+pub async fn start_and_touch<V: Vmm>(vmm: &V, from: &V::Snapshot) -> Result<Duration> {
+    let (mut guest, time) = start_and_ask(vmm, from, true, Command::Write(WORKING_SET, 3), 0).await?;
+    expect(&mut guest, Command::Sum(WORKING_SET), WORKING_SET.sum_after_write(3)).await?;
+    guest.stop().await?;
+    Ok(time)
+}
+
+pub async fn capture<V: Vmm>(
+    vmm: &V,
+    from: &V::Snapshot,
+    earlier_captures: u64,
+    dirty: Dirty,
+    stage: Stage,
+) -> Result<Duration> {
+    let mut guest = vmm.start(from).await?;
+    capture_often(vmm, &mut guest, earlier_captures).await?;
+    expect(&mut guest, Command::Write(dirty.pages(), 1), 0).await?;
+    vmm.warm_up(from, 0).await?;
+    settle().await;
+    let times = vmm.capture(&mut guest).await?;
+    let began = Instant::now();
+    let (time, seed) = match stage {
+        Stage::Freeze => (times.frozen, 1),
+        Stage::Complete => (times.complete, 1),
+        Stage::Rewrite => {
+            expect(&mut guest, Command::Write(dirty.pages(), 2), 0).await.map(|()| (began.elapsed(), 2))?
+        }
+    };
+    expect(&mut guest, verify(dirty.pages(), seed, 0), 0).await?;
+    guest.stop().await?;
+    Ok(time)
+}
+
+/// Each child checks its own random pages.
+pub async fn fork<V: Vmm>(vmm: &V, from: &V::Snapshot, dirty: Dirty) -> Result<Duration> {
+    let mut source = vmm.start(from).await?;
+    expect(&mut source, Command::Write(dirty.pages(), 1), 0).await?;
+    let plan = vmm.plan_fork(from).await?;
+    vmm.warm_up(from, CHILDREN as usize).await?;
+    settle().await;
+    let began = Instant::now();
+    let start_child = vmm.fork(&mut source, plan).await?;
+    let checked_child = async |sampler| {
+        let mut child = start_child().await?;
+        expect(&mut child, verify(dirty.pages(), 1, sampler), 0).await.map(|()| child)
+    };
+    let children = try_join_all((1..=CHILDREN).map(checked_child)).await?;
+    let time = began.elapsed();
+    try_join_all(children.into_iter().chain([source]).map(Guest::stop)).await?;
+    Ok(time)
+}

@@ -1,0 +1,117 @@
+//! What is measured. Each scenario is written once for both VMMs, and checks its guest's answers.
+
+mod bare_metal;
+mod footprint;
+mod linux;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::vmm::Vmm;
+
+/// Pages that the bare-metal guest writes: so many MiB, every `stride`th page.
+#[derive(Clone, Copy)]
+pub struct Dirty {
+    pub mib: u64,
+    pub stride: u64,
+}
+
+/// The part of a capture that is timed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Freeze,
+    Complete,
+    /// The source's writing the same pages again, afterwards.
+    Rewrite,
+}
+
+#[derive(Clone, Copy)]
+pub enum Transfer {
+    DiskRead { is_random: bool },
+    DiskWrite { is_random: bool },
+    Send,
+    Receive,
+}
+
+#[derive(Clone, Copy)]
+pub enum Scenario {
+    Start { memory_mib: u64, earlier_captures: u64, is_warm: bool },
+    StartAndTouch,
+    Capture { memory_mib: u64, earlier_captures: u64, dirty: Dirty, stage: Stage },
+    Fork(Dirty),
+    StartPython,
+    Boot,
+    Transfer(Transfer),
+    FreezeDisk { mib: u64 },
+    Density,
+    IdleWakeups,
+    Reclaim,
+}
+
+impl Scenario {
+    pub fn needs_linux(self) -> bool {
+        !matches!(self, Self::Start { .. } | Self::StartAndTouch | Self::Capture { .. } | Self::Fork(_))
+    }
+
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Density => "MiB",
+            Self::IdleWakeups => "wake-ups",
+            Self::Reclaim => "%",
+            _ => "ms",
+        }
+    }
+
+    pub fn is_timed(self) -> bool {
+        self.unit() == "ms"
+    }
+}
+
+/// A scenario on one VMM, with the snapshot that its samples start from.
+pub struct Prepared<'a, V: Vmm> {
+    pub scenario: Scenario,
+    vmm: &'a V,
+    snapshot: V::Snapshot,
+}
+
+impl<'a, V: Vmm> Prepared<'a, V> {
+    pub async fn new(vmm: &'a V, scenario: Scenario) -> Result<Self> {
+        let snapshot = match scenario {
+            Scenario::Start { memory_mib, earlier_captures, .. } => {
+                bare_metal::template(vmm, memory_mib, earlier_captures).await?
+            }
+            Scenario::Capture { memory_mib, .. } => bare_metal::template(vmm, memory_mib, 0).await?,
+            Scenario::Fork(_) => bare_metal::template(vmm, 2048, 0).await?,
+            Scenario::StartAndTouch => bare_metal::template_with_working_set(vmm).await?,
+            _ => linux::template(vmm, scenario).await?,
+        };
+        Ok(Self { scenario, vmm, snapshot })
+    }
+
+    /// One figure, in the scenario's unit.
+    pub async fn sample(&self, round: u32) -> Result<f64> {
+        let (vmm, from) = (self.vmm, &self.snapshot);
+        let time = match self.scenario {
+            Scenario::Start { is_warm, .. } => bare_metal::start(vmm, from, is_warm).await?,
+            Scenario::StartAndTouch => bare_metal::start_and_touch(vmm, from).await?,
+            Scenario::Capture { earlier_captures, dirty, stage, .. } => {
+                bare_metal::capture(vmm, from, earlier_captures, dirty, stage).await?
+            }
+            Scenario::Fork(dirty) => bare_metal::fork(vmm, from, dirty).await?,
+            Scenario::StartPython => linux::start_python(vmm, from).await?,
+            Scenario::Boot => linux::boot(vmm).await?,
+            Scenario::Transfer(transfer) => linux::transfer(vmm, from, transfer, round).await?,
+            Scenario::FreezeDisk { mib } => linux::freeze_disk(vmm, from, mib).await?,
+            Scenario::Density => return footprint::density(vmm, from).await,
+            Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
+            Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
+        };
+        Ok(time.as_secs_f64() * 1000.0)
+    }
+}
+
+/// Lets the host finish with the previous sample, and with processes that were just spawned.
+async fn settle() {
+    tokio::time::sleep(Duration::from_millis(30)).await;
+}
