@@ -46,6 +46,7 @@ def profiles(certificate):
             "AENV_CUSTOM_EXTENSION_URL": "http://127.0.0.1:9090/ext",
             "AENV_MAX_SANDBOXES": "3",
             "AENV_MAX_TIMEOUT": "3600",
+            "AENV_MEMORY_RESERVE": "4800M",
             "AENV_METRICS_INTERVAL": "1",
             "AENV_ON_TIMEOUT": "pause",
             "AENV_NODE_ID": "node-7",

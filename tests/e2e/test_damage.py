@@ -84,11 +84,13 @@ def test_a_guest_panic_is_told(node, sandbox, neighbour):
 
 
 def test_a_killed_vmm_is_told(node, neighbour, create):
-    sandbox = create(memory_mb=256)
-    # Its VMM is the one with the smallest address space.
-    vmms = node.python("inventory.py", DATA)["vmms"]
-    sizes = {pid: int(node.shell(f"cut -d' ' -f1 /proc/{pid}/statm")) for pid in vmms}
-    node.shell(f"kill -KILL {min(sizes, key=sizes.get)}")
+    def running():
+        inventory = node.python("inventory.py", DATA)
+        return set(inventory["vmms"]) - set(inventory["idle_vmms"])
+
+    others, sandbox = running(), create()
+    (vmm,) = running() - others
+    node.shell(f"kill -KILL {vmm}")
     gone = eventually(
         lambda: node.api.get(f"/sandboxes/{sandbox.sandbox_id}"), lambda answer: answer.is_error
     )

@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 from e2b import Sandbox, SandboxException, SandboxNotFoundException, SandboxQuery
-from e2e import ask, error_of, eventually, fork, run
+from e2e import DATA, ask, error_of, eventually, fork, run
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
@@ -203,3 +203,36 @@ def test_logs_tell_events_and_the_console_also_afterwards(node, sandbox):
     ]
     cursor = int(seconds(events[1]["timestamp"]) * 1000) + 1
     assert [entry["line"] for entry in node.get(path[3:], start=cursor)["logs"]] == ["it was killed"]
+
+
+def test_an_idle_sandbox_is_paused_until_it_is_needed(node):
+    sandbox = Sandbox.connect(node.post("/v2/sandboxes", 201, templateID="base", idleTimeout=2)["sandboxID"])
+    end = sandbox.get_info().end_at
+
+    def pauses():
+        return len(node.get(f"/v2/sandboxes/{sandbox.sandbox_id}/logs", search="paused while idle")["logs"])
+
+    # Neither a silent command that is waited for, nor a busy one that is not, is idleness.
+    sleeper = sandbox.commands.run("sleep 4", background=True, timeout=0)
+    before = pauses()
+    sleeper.wait()
+    spinner = sandbox.commands.run("while :; do :; done", background=True, timeout=0)
+    spinner.disconnect()
+    time.sleep(5)
+    assert pauses() == before
+
+    sandbox.commands.kill(spinner.pid)
+    sandbox.files.write("/dev/shm/mark", "kept")
+    eventually(lambda: sandbox.get_info().state == "paused")
+    assert sandbox.files.read("/dev/shm/mark") == "kept" and sandbox.get_info().end_at == end
+
+
+def test_vmms_wait_ready_for_each_size_in_use(node, create):
+    def waiting():
+        return set(node.python("inventory.py", DATA)["idle_vmms"])
+
+    create(memory_mb=256).kill()
+    ready = eventually(waiting, lambda vmms: len(vmms) >= 4)
+    create(), create(memory_mb=256)
+    running = set(node.python("inventory.py", DATA)["vmms"]) - waiting()
+    assert len(running) == 2 and running <= ready

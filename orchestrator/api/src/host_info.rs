@@ -33,13 +33,6 @@ pub(crate) fn machine() -> MachineInfo {
     }
 }
 
-/// The bytes of memory in use, and in all.
-pub(crate) fn memory() -> (u64, u64) {
-    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let bytes = |name| field(&meminfo, name).trim_end_matches(" kB").parse().unwrap_or(0u64) * 1024;
-    (bytes("MemTotal").saturating_sub(bytes("MemAvailable")), bytes("MemTotal"))
-}
-
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct DiskMetrics {

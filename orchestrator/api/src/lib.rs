@@ -39,6 +39,8 @@ pub struct Config {
     pub pause_on_timeout: Option<bool>,
     /// The longest lifetime that one request may ask for.
     pub max_timeout: Option<Seconds>,
+    /// How long a sandbox with `autoResume` may be idle before it is paused, unless its request says.
+    pub idle_timeout: Option<Seconds>,
     /// The node's name.
     pub node_id: String,
     /// Its cluster's name.

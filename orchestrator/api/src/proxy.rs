@@ -17,6 +17,8 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
@@ -66,7 +68,7 @@ async fn pass(
     let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if is_upgrade {
         let downstream = downstream.ok_or_else(|| Refusal::Broken("it switched protocols unasked".into()))?;
-        tokio::spawn(splice(downstream, hyper::upgrade::on(&mut response)));
+        tokio::spawn(splice(downstream, hyper::upgrade::on(&mut response), link.clone()));
     }
     let (mut head, body) = response.into_parts();
     headers::prepare_response(&mut head, is_upgrade);
@@ -77,8 +79,16 @@ async fn pass(
             .headers
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().starts_with(b"application/connect+"));
-    let body = if is_rpc_stream { frames::ending_cleanly(body, link) } else { Body::new(body) };
+    let body = if is_rpc_stream { frames::ending_cleanly(body, link) } else { holding(link, body) };
     Ok((head, body).into_response())
+}
+
+/// A body that keeps its sandbox from counting as idle.
+fn holding(link: Link, body: Incoming) -> Body {
+    Body::new(body.map_frame(move |frame| {
+        let _in_use = &link;
+        frame
+    }))
 }
 
 async fn explain(error: LinkError, link: Link) -> Refusal {
@@ -92,7 +102,7 @@ async fn explain(error: LinkError, link: Link) -> Refusal {
 }
 
 /// Joins the two sides of an upgraded connection, until both have closed or one breaks.
-async fn splice(client: OnUpgrade, guest: OnUpgrade) {
+async fn splice(client: OnUpgrade, guest: OnUpgrade, _in_use: Link) {
     if let Ok((client, guest)) = tokio::try_join!(client, guest) {
         // Either side's failure closes the other, which is all that it can be told.
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;

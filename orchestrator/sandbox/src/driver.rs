@@ -8,6 +8,7 @@ mod actions;
 
 use std::future::pending;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use aenv_store::Snapshot;
 use tokio::sync::{mpsc, oneshot};
@@ -16,6 +17,7 @@ use crate::catalog::Entry;
 use crate::egress::Egress;
 use crate::error::{Error, Result, describe};
 use crate::hooks::ExtensionParams;
+use crate::idle;
 use crate::journal::Level;
 use crate::launcher::Instance;
 use crate::lifecycle::{Cause, Event, Kept, Refusal, Seconds, State};
@@ -76,6 +78,8 @@ struct Driver {
     instance: Option<Instance>,
     /// A paused sandbox's snapshot, unless the node has restarted since and not yet needed it.
     saved: Option<Snapshot>,
+    /// Present while a sandbox runs that is paused when idle.
+    idle_watch: Option<idle::Watch>,
 }
 
 /// Makes a sandbox known to the node, and gives it its task. Without an instance it is paused.
@@ -84,8 +88,14 @@ pub(crate) fn spawn(services: &Arc<Services>, record: Record, instance: Option<I
     let (sandbox, mailbox) =
         Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
     services.registry.add(&sandbox)?;
-    let driver =
-        Driver { services: services.clone(), shared: sandbox.shared.clone(), record, instance, saved: None };
+    let driver = Driver {
+        services: services.clone(),
+        shared: sandbox.shared.clone(),
+        record,
+        instance,
+        saved: None,
+        idle_watch: None,
+    };
     if driver.instance.is_some() {
         let record = &driver.record;
         driver.log(
@@ -116,6 +126,13 @@ async fn sleep_until(alarm: Option<Time>) {
     }
 }
 
+async fn reach(due: Option<Instant>) {
+    match due {
+        Some(due) => tokio::time::sleep_until(due.into()).await,
+        None => pending().await,
+    }
+}
+
 async fn exit_of(instance: Option<&mut Instance>) -> String {
     match instance {
         Some(instance) => instance.machine.exited().await.to_string(),
@@ -126,12 +143,32 @@ async fn exit_of(instance: Option<&mut Instance>) -> String {
 impl Driver {
     async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<Command>) {
         while self.record.lifecycle.state != State::Gone {
+            let idle_due = self.idle_watch().map(|(watch, _)| watch.due);
             tokio::select! {
                 biased;
                 why = exit_of(self.instance.as_mut()) => self.react(Event::Crash(why)).await,
                 () = sleep_until(self.record.lifecycle.alarm()) => self.react(Event::Alarm).await,
                 Some(command) = mailbox.recv() => self.serve(command).await,
+                () = reach(idle_due) => self.pause_if_idle().await,
             }
+        }
+    }
+
+    fn idle_watch(&mut self) -> Option<(&mut idle::Watch, Duration)> {
+        let timeout = Duration::from_secs(self.record.lifecycle.idle_timeout?.into());
+        let pid = self.instance.as_ref()?.machine.pid();
+        Some((self.idle_watch.get_or_insert_with(|| idle::Watch::begin(pid, timeout)), timeout))
+    }
+
+    async fn pause_if_idle(&mut self) {
+        // From here on a request either has been counted, or waits.
+        self.hold_traffic();
+        let traffic = self.shared.traffic.clone();
+        if self.idle_watch().is_some_and(|(watch, timeout)| watch.conclude(&traffic, timeout)) {
+            // A failure is logged, and the next stretch of idleness tries again.
+            let _ = self.perform(Operation::Plain(Event::Idle), Timings::start()).await;
+        } else {
+            self.publish(self.record.clone());
         }
     }
 
@@ -143,7 +180,16 @@ impl Driver {
     }
 
     async fn serve(&mut self, Command { operation, timings, reply }: Command) {
-        let result = self.perform(operation, timings).await;
+        let needs_guest = matches!(operation, Operation::PatchParams(_))
+            || matches!(operation.event(), Event::Pause(Kept::Disks) | Event::Capture(Kept::Disks));
+        let result = async {
+            // The client takes a sandbox that was paused while idle for a running one.
+            if needs_guest && self.record.lifecycle.idle_deadline.is_some() {
+                self.perform(Operation::Plain(Event::Wake), Timings::start()).await?;
+            }
+            self.perform(operation, timings).await
+        };
+        let result = result.await;
         // Nobody would ever learn the ID of a nameless snapshot whose caller has left.
         if let Err(Ok(Outcome { entry: Some(entry), .. })) = reply.send(result)
             && entry.record.name.is_none()

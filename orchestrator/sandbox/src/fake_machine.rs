@@ -143,6 +143,11 @@ impl Machine {
         Dialer(self.host.clone(), Arc::downgrade(&self.guest))
     }
 
+    /// No process has it, so its guest never computes.
+    pub fn pid(&self) -> u32 {
+        u32::MAX
+    }
+
     pub fn console_tail(&self) -> String {
         String::new()
     }

@@ -4,15 +4,16 @@
 //! Dropping a start, or the [`Instance`] that it gave, leaves nothing behind.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use aenv_guest_protocol::Request;
 use aenv_machine::IoLimits;
 use aenv_store::Snapshot;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
+use crate::admission::{Admission, Seat};
 use crate::control;
 use crate::error::{Error, Result};
 use crate::hooks::{Announced, Hooks};
@@ -22,14 +23,12 @@ use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machi
 use crate::node::Config;
 use crate::record::Record;
 use crate::timings::Timings;
+use crate::warm_sizes::WarmSizes;
 
 /// A cold boot may take this many times as long as an answer.
 const BOOT_PATIENCE: u32 = 4;
 /// How long a failed exchange waits to hear that the guest has died, which explains it better.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
-
-/// A running sandbox's place on the node. A rewind's two guests share one.
-pub(crate) type Seat = Arc<OwnedSemaphorePermit>;
 
 /// What a guest starts from.
 #[derive(Clone)]
@@ -56,8 +55,8 @@ pub(crate) struct Launcher {
     pub hooks: Option<Hooks>,
     io_limits: IoLimits,
     patience: Duration,
-    max_running: usize,
-    seats: Arc<Semaphore>,
+    pub admission: Admission,
+    pub warm_sizes: WarmSizes,
     /// Queues a burst, so that each start has the processor time to meet its timeout.
     turns: Semaphore,
 }
@@ -74,7 +73,7 @@ pub(crate) struct Instance {
 impl Launcher {
     pub fn new(host: Host, config: &Config) -> Launcher {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let max_running = config.max_running.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
+        let warm_sizes = WarmSizes::new(host.clone(), config.default_size, config.warm_pool);
         Launcher {
             host,
             kernel: config.kernel.clone(),
@@ -82,28 +81,15 @@ impl Launcher {
             hooks: config.hooks.clone(),
             io_limits: config.io_limits,
             patience: config.guest_timeout,
-            max_running,
-            seats: Arc::new(Semaphore::new(max_running)),
+            admission: Admission::new(config.max_running, config.memory_reserve),
+            warm_sizes,
             turns: Semaphore::new((4 * cores).max(16)),
         }
     }
 
-    pub fn take_seat(&self) -> Result<Seat> {
-        match self.seats.clone().try_acquire_owned() {
-            Ok(seat) => Ok(Arc::new(seat)),
-            Err(_) if self.seats.is_closed() => Err(Error::Draining),
-            Err(_) => Err(Error::Full(format!("{} are running", self.max_running))),
-        }
-    }
-
-    /// Seats that are taken, by running guests and by those that are starting.
-    pub fn seats_taken(&self) -> usize {
-        self.max_running - self.seats.available_permits()
-    }
-
     /// Refuses every start from now on.
     pub fn drain(&self) {
-        self.seats.close();
+        self.admission.close();
         self.turns.close();
     }
 
@@ -134,13 +120,17 @@ impl Launcher {
         timings.lap(if boots { "boot" } else { "restore" });
 
         let (ending, ended) = watch::channel(None);
-        let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience };
+        let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience, _visit: None };
         let mut instance = Instance { machine, link, seat, ending, _announced: announced };
         if let Err(error) = instance.ask(&control::init(sandbox)).await {
             instance.machine.kill().await;
             return Err(error);
         }
         timings.lap("ready");
+        instance.seat.settle_soon();
+        if let Some(sandbox) = sandbox {
+            self.warm_sizes.used(sandbox.size);
+        }
         Ok(instance)
     }
 

@@ -9,6 +9,7 @@
 //!   and a sandbox that its caller never learned of is destroyed.
 //! - Whatever a guest sends is bounded in size and time.
 
+mod admission;
 mod archive;
 mod catalog;
 mod control;
@@ -16,7 +17,9 @@ mod driver;
 mod egress;
 mod error;
 mod hooks;
+mod host_memory;
 mod http;
+mod idle;
 mod journal;
 mod launcher;
 mod lifecycle;
@@ -32,6 +35,7 @@ mod sandbox;
 mod secret;
 mod templates;
 mod timings;
+mod warm_sizes;
 
 #[cfg(test)]
 mod fake_machine;
@@ -48,6 +52,7 @@ pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
 pub use egress::Egress;
 pub use error::{Error, Result, describe};
 pub use hooks::{ExtensionParams, Hooks};
+pub use host_memory::HostMemory;
 pub use journal::{Journal, Level, LogEntry};
 pub use lifecycle::{Cause, Kept, Lifecycle, OnTimeout, Seconds, State};
 pub use lineage::Descent;

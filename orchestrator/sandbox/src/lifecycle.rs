@@ -1,7 +1,7 @@
 //! The sandbox state machine. It does no I/O and reads no clock.
 //!
 //! ```text
-//!             pause, expiry, shutdown
+//!          pause, expiry, idleness, shutdown
 //!    Running ------------------------> Paused
 //!       |    <------------------------    |
 //!       |     connect, traffic, rewind    |
@@ -93,6 +93,12 @@ pub struct Lifecycle {
     pub auto_resume: bool,
     /// How long it may stay paused; for ever if absent.
     pub retention: Option<Seconds>,
+    /// How long it may be idle before it is paused until traffic comes; for ever if absent.
+    #[serde(default)]
+    pub idle_timeout: Option<Seconds>,
+    /// Its deadline, while it is paused only for being idle. Its lifetime runs on through such a pause.
+    #[serde(default)]
+    pub idle_deadline: Option<Time>,
     /// The lifetime that it was created with.
     ttl: Seconds,
     #[serde(skip)]
@@ -122,6 +128,8 @@ pub(crate) enum Event {
     Kill,
     Crash(String),
     Alarm,
+    /// It has been idle for its `idle_timeout`.
+    Idle,
     Shutdown,
 }
 
@@ -187,20 +195,39 @@ impl Lifecycle {
         on_timeout: OnTimeout,
         auto_resume: bool,
         retention: Option<Seconds>,
+        idle_timeout: Option<Seconds>,
     ) -> Self {
         let state = State::Running { deadline: after(now, ttl) };
-        Lifecycle { state, on_timeout, auto_resume, retention, ttl, retry_at: None }
+        // Nothing else would end a pause that the client never asked for.
+        let auto_resume = auto_resume || idle_timeout.is_some();
+        Lifecycle {
+            state,
+            on_timeout,
+            auto_resume,
+            retention,
+            idle_timeout,
+            idle_deadline: None,
+            ttl,
+            retry_at: None,
+        }
     }
 
     /// The same policy for a sandbox that became ready at `now`.
     pub(crate) fn restarted(&self, now: Time, ttl: Seconds) -> Self {
-        Lifecycle::new(now, ttl, self.on_timeout, self.auto_resume, self.retention)
+        Lifecycle::new(now, ttl, self.on_timeout, self.auto_resume, self.retention, self.idle_timeout)
+    }
+
+    /// When its lifetime ends, if that is running.
+    pub fn deadline(&self) -> Option<Time> {
+        if let State::Running { deadline } = self.state { Some(deadline) } else { self.idle_deadline }
     }
 
     /// When a paused sandbox will be deleted.
     pub fn expires_at(&self) -> Option<Time> {
         match self.state {
-            State::Paused { since, .. } => self.retention.map(|seconds| after(since, seconds)),
+            State::Paused { since, .. } if self.idle_deadline.is_none() => {
+                self.retention.map(|seconds| after(since, seconds))
+            }
             _ => None,
         }
     }
@@ -212,11 +239,12 @@ impl Lifecycle {
 
     /// When [`Event::Alarm`] next has something to do.
     pub(crate) fn alarm(&self) -> Option<Time> {
-        let due = match self.state {
-            State::Running { deadline } => deadline,
-            _ => self.expires_at()?,
-        };
+        let due = self.deadline().or(self.expires_at())?;
         Some(self.retry_at.map_or(due, |retry_at| retry_at.max(due)))
+    }
+
+    fn is_due(&self, now: Time) -> bool {
+        self.alarm().is_some_and(|due| due <= now)
     }
 
     /// Puts off an alarm whose step failed. A sandbox that cannot be paused runs on: it is not lost.
@@ -226,19 +254,20 @@ impl Lifecycle {
 
     pub(crate) fn plan(&self, event: Event, now: Time) -> Result<Step, Refusal> {
         use State::{Gone, Paused, Running};
+        let is_idle = self.idle_deadline.is_some();
         let action = match (self.state, &event) {
             (Gone, _) => return Err(Refusal::Gone),
             (_, Event::Kill) => Action::Destroy(Cause::Killed),
             (_, Event::Rewind { .. }) => Action::Replace,
             (_, Event::SetRetention(_) | Event::Amend) => Action::Note,
-            (_, Event::Alarm) if self.alarm().is_none_or(|due| now < due) => Action::Note,
+            (_, Event::Alarm) if !self.is_due(now) => Action::Note,
 
             (Running { .. }, Event::Alarm) => match self.on_timeout {
                 OnTimeout::Kill => Action::Destroy(Cause::Expired),
                 OnTimeout::Pause(kept) => Action::Suspend(kept),
             },
             (Running { .. }, Event::Pause(kept)) => Action::Suspend(*kept),
-            (Running { .. }, Event::Shutdown) => Action::Suspend(Kept::Everything),
+            (Running { .. }, Event::Shutdown | Event::Idle) => Action::Suspend(Kept::Everything),
             (Running { .. }, Event::Capture(kept)) => Action::Capture(*kept),
             (Running { .. }, Event::Crash(why)) => Action::Destroy(Cause::Crashed(why.clone())),
             (
@@ -246,6 +275,14 @@ impl Lifecycle {
                 Event::Connect { .. } | Event::Wake | Event::SetTimeout(_) | Event::Extend(_),
             ) => Action::Note,
 
+            (Paused { .. }, Event::Alarm) if is_idle => match self.on_timeout {
+                OnTimeout::Kill => Action::Destroy(Cause::Expired),
+                OnTimeout::Pause(_) => Action::Note,
+            },
+            (Paused { .. }, Event::Pause(_) | Event::SetTimeout(_) | Event::Extend(_)) if is_idle => {
+                Action::Note
+            }
+            (Paused { .. }, Event::Connect { .. }) if is_idle => Action::Resume { reboot: false },
             (Paused { .. }, Event::Alarm) => Action::Destroy(Cause::RetentionEnded),
             (Paused { kept, .. }, Event::Connect { reboot, .. }) => {
                 Action::Resume { reboot: *reboot || kept == Kept::Disks }
@@ -255,7 +292,7 @@ impl Lifecycle {
                 return Err(Refusal::DisksNotSynced);
             }
             (Paused { .. }, Event::Capture(_)) => Action::ShareSaved,
-            (Paused { .. }, Event::Shutdown | Event::Crash(_)) => Action::Note,
+            (Paused { .. }, Event::Shutdown | Event::Crash(_) | Event::Idle) => Action::Note,
             (Paused { .. }, Event::Wake | Event::Pause(_) | Event::SetTimeout(_) | Event::Extend(_)) => {
                 return Err(Refusal::Paused);
             }
@@ -271,24 +308,28 @@ impl Step {
         if let Event::SetRetention(retention) = self.event {
             next.retention = retention;
         }
-        let implied_ttl = next.ttl.max(MIN_IMPLIED_TTL);
-        next.state = match (&self.action, self.from.state, &self.event) {
-            (Action::Destroy(_), ..) => State::Gone,
-            (Action::Suspend(kept), ..) => State::Paused { since: now, kept: *kept },
-            (_, State::Running { deadline }, Event::Connect { ttl, .. } | Event::Extend(ttl)) => {
-                State::Running { deadline: deadline.max(after(now, *ttl)) }
-            }
-            (
-                _,
-                _,
-                Event::Connect { ttl, .. } | Event::SetTimeout(ttl) | Event::Rewind { ttl: Some(ttl) },
-            ) => State::Running { deadline: after(now, *ttl) },
-            (Action::Resume { .. } | Action::Replace, State::Paused { .. }, _) => {
-                State::Running { deadline: after(now, implied_ttl) }
-            }
-            (_, unchanged, _) => unchanged,
+        let old = self.from.deadline();
+        let deadline = match self.event {
+            Event::Connect { ttl, .. } | Event::Extend(ttl) => old.max(Some(after(now, ttl))),
+            Event::SetTimeout(ttl) | Event::Rewind { ttl: Some(ttl) } => Some(after(now, ttl)),
+            _ => old,
         };
-        if next.state != self.from.state {
+        let running =
+            State::Running { deadline: deadline.unwrap_or(after(now, next.ttl.max(MIN_IMPLIED_TTL))) };
+        (next.state, next.idle_deadline) = match (&self.action, self.from.state, &self.event) {
+            (Action::Destroy(_), ..) => (State::Gone, None),
+            (Action::Suspend(kept), _, event) => {
+                (State::Paused { since: now, kept: *kept }, deadline.filter(|_| matches!(event, Event::Idle)))
+            }
+            (Action::Resume { .. } | Action::Replace, ..) | (_, State::Running { .. }, _) => (running, None),
+            // A pause for idleness becomes an ordinary one.
+            (_, State::Paused { kept, .. }, Event::Pause(_)) => (State::Paused { since: now, kept }, None),
+            (_, State::Paused { kept, .. }, Event::Alarm) if old.is_some() && self.from.is_due(now) => {
+                (State::Paused { since: now, kept }, None)
+            }
+            (_, unchanged, _) => (unchanged, deadline),
+        };
+        if (next.state, next.idle_deadline) != (self.from.state, self.from.idle_deadline) {
             next.retry_at = None;
         }
         next

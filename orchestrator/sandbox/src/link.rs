@@ -1,6 +1,7 @@
 //! The way into one run of a sandbox's guest: HTTP to its daemon, or to any of its TCP ports.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::{ENVD_PORT, TUNNEL_OPEN, TUNNEL_PORT};
@@ -16,6 +17,7 @@ use tokio::time::timeout;
 
 use crate::error::{Error, Result, describe};
 use crate::http::{self, BoxError};
+use crate::idle::Visit;
 use crate::lifecycle::Cause;
 use crate::machine::Dialer;
 use crate::secret::Secret;
@@ -57,6 +59,8 @@ pub struct Link {
     pub(crate) dialer: Dialer,
     pub(crate) ending: watch::Receiver<Option<Ending>>,
     pub(crate) patience: Duration,
+    /// Keeps the sandbox from counting as idle.
+    pub(crate) _visit: Option<Arc<Visit>>,
 }
 
 impl Link {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aenv_machine::{IoLimits, Shape};
+use aenv_machine::IoLimits;
 use aenv_store::{MemoryMap, Store};
 use tokio::task::JoinSet;
 
@@ -50,11 +50,13 @@ pub struct Config {
     pub max_size: Size,
     /// How many sandboxes may run at once.
     pub max_running: Option<usize>,
+    /// The bytes of the host's memory that a start must leave available; a tenth if absent.
+    pub memory_reserve: Option<u64>,
     /// How long a guest may take to answer.
     pub guest_timeout: Duration,
     /// Bounds on each guest's I/O.
     pub io_limits: IoLimits,
-    /// How many VMMs of the default size are kept ready.
+    /// How many VMMs are kept ready, of the default size and of each that was used lately.
     pub warm_pool: usize,
     /// The operator's extension.
     pub hooks: Option<Hooks>,
@@ -73,6 +75,8 @@ pub struct NewSandbox {
     pub on_timeout: OnTimeout,
     /// Whether traffic resumes it.
     pub auto_resume: bool,
+    /// How long it may be idle before it is paused until traffic comes.
+    pub idle_timeout: Option<Seconds>,
     /// How long it may stay paused.
     pub retention: Option<Seconds>,
     /// The client's labels.
@@ -138,7 +142,7 @@ impl Node {
         })
         .await?;
         let services = Arc::new(Services {
-            launcher: Launcher::new(host.clone(), &config),
+            launcher: Launcher::new(host, &config),
             catalog,
             paused,
             registry: Registry::default(),
@@ -152,9 +156,7 @@ impl Node {
         let base = services.catalog.snapshot(&*services.catalog.resolve(templates::BASE)?).await?;
         let base_memory = blocking(move || store.memory_map(&base.memory)).await?;
         services.base_memory.get_or_init(|| base_memory);
-        let size = config.default_size;
-        let shape = Shape { vcpus: size.vcpus, memory_bytes: size.memory_bytes(), drives: 1 };
-        host.keep_warm(shape, config.warm_pool).await?;
+        services.launcher.warm_sizes.adjust(config.default_size).await?;
         templates::sweep_sizes(&services).await?;
         for record in records {
             driver::spawn(&services, record, None)?;
@@ -199,7 +201,7 @@ impl Node {
         let template = services.catalog.resolve(&new.template)?;
         let source = &template.record;
         let size = new.size.resolve(source.size, services.max_size)?;
-        let seat = services.launcher.take_seat()?;
+        let seat = services.launcher.admission.take_seat()?;
         let start = async {
             let entry = match source.kept {
                 Kept::Everything if size != source.size => {
@@ -222,7 +224,14 @@ impl Node {
                 ingress: new.ingress,
                 egress: new.egress,
                 extension_params: new.extension_params.unwrap_or_else(|| source.extension_params.clone()),
-                lifecycle: Lifecycle::new(now(), new.ttl, new.on_timeout, new.auto_resume, new.retention),
+                lifecycle: Lifecycle::new(
+                    now(),
+                    new.ttl,
+                    new.on_timeout,
+                    new.auto_resume,
+                    new.retention,
+                    new.idle_timeout,
+                ),
                 lineage: entry.record.lineage.child_of(&entry.record.id),
             };
             let instance = services.launcher.start(snapshot.into(), Some(&record), seat, timings).await?;
@@ -253,8 +262,8 @@ impl Node {
         ttl: Seconds,
     ) -> Result<(Vec<Result<Sandbox>>, Timings)> {
         // A full node refuses before the parent is disturbed.
-        let mut seats = vec![Ok(self.0.launcher.take_seat()?)];
-        seats.extend((1..count).map(|_| self.0.launcher.take_seat()));
+        let mut seats = vec![Ok(self.0.launcher.admission.take_seat()?)];
+        seats.extend((1..count).map(|_| self.0.launcher.admission.take_seat()));
         let mut outcome = parent.run(Operation::Capture).await?;
         let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
         let mut starts = JoinSet::new();
@@ -308,7 +317,7 @@ impl Node {
     pub fn counts(&self) -> Counts {
         Counts {
             sandboxes: self.0.registry.count(),
-            guests: self.0.launcher.seats_taken(),
+            guests: self.0.launcher.admission.seated(),
             created: self.0.created.load(Ordering::Relaxed),
             failed: self.0.failed.load(Ordering::Relaxed),
         }

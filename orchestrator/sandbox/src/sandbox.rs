@@ -9,6 +9,7 @@ use crate::driver::{Command, Operation};
 use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
+use crate::idle::Traffic;
 use crate::journal::Journal;
 use crate::launcher::Source;
 use crate::lifecycle::{Cause, Event, Kept, Seconds, State};
@@ -40,6 +41,7 @@ pub(crate) struct Shared {
     pub doomed: watch::Sender<bool>,
     pub cause: OnceLock<Cause>,
     pub journal: Arc<Journal>,
+    pub traffic: Arc<Traffic>,
     metrics: History,
 }
 
@@ -89,6 +91,7 @@ impl Sandbox {
             doomed: watch::Sender::new(false),
             cause: OnceLock::new(),
             journal: Arc::default(),
+            traffic: Arc::default(),
             metrics: History::default(),
         };
         (Sandbox { shared: Arc::new(shared), commands }, mailbox)
@@ -107,13 +110,15 @@ impl Sandbox {
     }
 
     /// The way into the guest. With `wake`, a paused sandbox that opted in is resumed first.
+    /// The sandbox is not idle while the link, or a clone of it, is held.
     pub async fn link(&self, wake: bool) -> Result<Link> {
+        let visit = self.shared.traffic.visit();
         let mut statuses = self.shared.status.subscribe();
         loop {
             let settled = statuses.wait_for(|status| !matches!(status.access, Access::Changing)).await;
             let Status { record, access } = settled.map_err(|_| self.shared.not_found())?.clone();
             match (access, record.lifecycle.state) {
-                (Access::Open(link), _) => return Ok(link),
+                (Access::Open(link), _) => return Ok(Link { _visit: Some(Arc::new(visit)), ..link }),
                 (_, State::Paused { .. }) if wake && record.lifecycle.wakes_on_traffic() => {
                     self.run(Operation::Plain(Event::Wake)).await?;
                 }

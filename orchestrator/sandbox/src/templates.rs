@@ -9,9 +9,10 @@ use aenv_store::{Snapshot, Store, WorkingSet};
 use http_body_util::Full;
 use hyper::header::CONTENT_TYPE;
 
+use crate::admission::Seat;
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::error::{Error, Result, describe};
-use crate::launcher::Seat;
+
 use crate::lifecycle::Kept;
 use crate::link::{Ending, Link};
 use crate::machine::AfterCapture;
@@ -62,7 +63,7 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
         lineage: Default::default(),
     };
     let disks = Snapshot::of_disks(size.vcpus, size.memory_bytes(), vec![vec![disk]]);
-    let seat = services.launcher.take_seat()?;
+    let seat = services.launcher.admission.insist();
     catalog.add(record, run_and_capture(services, disks, true, seat).await?).await?;
     remove_all(services, stale).await
 }

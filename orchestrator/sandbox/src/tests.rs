@@ -33,6 +33,7 @@ fn new_sandbox() -> NewSandbox {
         ttl: 600,
         on_timeout: OnTimeout::Kill,
         auto_resume: false,
+        idle_timeout: None,
         retention: None,
         metadata: Default::default(),
         env: Default::default(),
@@ -70,6 +71,7 @@ impl Rig {
             default_size: Size::new(1, 256).unwrap(),
             max_size: Size::new(4, 4096).unwrap(),
             max_running: Some(8),
+            memory_reserve: Some(0),
             guest_timeout: Duration::from_secs(600),
             io_limits: Default::default(),
             warm_pool: 0,
@@ -190,6 +192,25 @@ async fn a_sandbox_that_cannot_be_paused_at_its_deadline_runs_on() {
     rig.inject(None);
     sandbox.set_timeout(0).await.unwrap();
     eventually(|| is_paused(&sandbox)).await;
+}
+
+#[tokio::test]
+async fn an_idle_sandbox_sleeps_until_traffic_comes_and_keeps_its_deadline() {
+    let rig = Rig::new().await;
+    let sandbox = rig.create(NewSandbox { idle_timeout: Some(1), ..new_sandbox() }).await.unwrap();
+    let (link, deadline) = (sandbox.link(true).await.unwrap(), sandbox.record().lifecycle.deadline());
+    lock(&rig.guest(&sandbox)).value = 6;
+    sleep(Duration::from_millis(1500)).await;
+    assert!(!is_paused(&sandbox));
+    drop(link);
+    eventually(|| is_paused(&sandbox)).await;
+
+    let link = sandbox.link(true).await.unwrap();
+    assert_eq!((rig.value(&sandbox), sandbox.record().lifecycle.deadline()), (6, deadline));
+    drop(link);
+    eventually(|| is_paused(&sandbox)).await;
+    sandbox.set_timeout(0).await.unwrap();
+    rig.assert_only_base_is_left().await;
 }
 
 #[tokio::test]

@@ -80,6 +80,12 @@ pub struct Settings {
     /// The most sandboxes that run at once
     #[arg(long, env = "AENV_MAX_SANDBOXES", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_sandboxes: Option<u32>,
+    /// The host memory that a start must leave available [default: a tenth]
+    #[arg(long, env = "AENV_MEMORY_RESERVE", value_name = "SIZE", value_parser = parse_mib)]
+    memory_reserve: Option<u32>,
+    /// Pause a sandbox that has autoResume once it has been idle this long
+    #[arg(long, env = "AENV_IDLE_TIMEOUT", value_name = "SECONDS")]
+    idle_timeout: Option<u32>,
     /// The longest lifetime that a request may ask for
     #[arg(long, env = "AENV_MAX_TIMEOUT", value_name = "SECONDS")]
     max_timeout: Option<u32>,
@@ -94,7 +100,7 @@ pub struct Settings {
     #[arg(long, env = "AENV_METRICS_INTERVAL", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     pub metrics_interval: Option<u32>,
 
-    /// How many VMMs of the default size are kept ready to start
+    /// How many VMMs are kept ready to start, for each size in use
     #[arg(long, env = "AENV_WARM_POOL", value_name = "N", default_value_t = 8)]
     warm_pool: u16,
 
@@ -205,6 +211,7 @@ impl Settings {
             default_size: Size::new(self.default_vcpus, self.default_memory).context("the default size")?,
             max_size: Size::new(self.max_vcpus, self.max_memory).context("the largest size")?,
             max_running: self.max_sandboxes.map(|count| count as usize),
+            memory_reserve: self.memory_reserve.map(|mib| u64::from(mib) << 20),
             guest_timeout: Duration::from_secs(self.guest_timeout.into()),
             io_limits: IoLimits {
                 disk_bytes_per_second: limit(self.disk_rate).map(|mib| mib << 20),
@@ -230,6 +237,7 @@ impl Settings {
             domains: domains.filter(|domain| !domain.is_empty()).collect(),
             pause_on_timeout: self.on_timeout.map(|action| action == OnTimeout::Pause),
             max_timeout: self.max_timeout,
+            idle_timeout: self.idle_timeout,
             node_id: self.node_id.clone().unwrap_or_else(host_name),
             cluster_id: self.cluster_id.clone(),
         }

@@ -12,7 +12,7 @@ data = sys.argv[1]
 with open(f"{data}/server.pid") as file:
     server = int(file.read())
 
-processes, vmms, descriptors = collections.Counter(), [], collections.Counter()
+processes, descriptors, vmms, idle_vmms = collections.Counter(), collections.Counter(), [], []
 for pid in filter(str.isdigit, os.listdir("/proc")):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         with open(f"/proc/{pid}/stat") as file:
@@ -21,6 +21,8 @@ for pid in filter(str.isdigit, os.listdir("/proc")):
             processes[name] += 1
         if name == "aenv-vmm":
             vmms.append(int(pid))
+            if not any(os.readlink(link).startswith(data) for link in glob.glob(f"/proc/{pid}/fd/*")):
+                idle_vmms.append(int(pid))
 
 # Connections of clients come and go.
 with open("/proc/net/tcp") as file:
@@ -37,4 +39,4 @@ held = {
     "files": sorted(os.path.join(parent, name) for parent, _, names in os.walk(data) for name in names),
     "cgroups": sum(1 for _ in os.walk("/sys/fs/cgroup")),
 }
-print(json.dumps({"held": held, "server": server, "vmms": vmms}))
+print(json.dumps({"held": held, "vmms": vmms, "idle_vmms": idle_vmms}))

@@ -1,4 +1,4 @@
-"""Runs in a guest: a web server on its loopback, port 8000, with each kind of traffic that the proxy carries."""
+"""Runs in a guest: a web server on its loopback, port 8000, with each kind of proxied traffic."""
 
 import base64
 import hashlib

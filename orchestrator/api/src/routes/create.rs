@@ -44,6 +44,8 @@ pub struct CreateRequest {
     auto_pause_memory: Option<bool>,
     /// Whether traffic resumes it.
     auto_resume: Option<AutoResume>,
+    /// Pauses it after so many idle seconds, until traffic comes. This implies `autoResume`; 0 means never.
+    idle_timeout: Option<u32>,
     /// How long it may stay paused.
     paused_retention_seconds: Option<u32>,
     metadata: Option<BTreeMap<String, String>>,
@@ -80,10 +82,17 @@ impl CreateRequest {
             return Err(ApiError::unsupported("iam"));
         }
         let is_legacy = generation == Generation::Legacy;
-        let auto_resume = self.auto_resume.is_some_and(|config| config.enabled == Some(true));
+        let asked_to_resume = self.auto_resume.and_then(|config| config.enabled) == Some(true);
+        let idle_timeout = self
+            .idle_timeout
+            .or(context.config.idle_timeout.filter(|_| asked_to_resume))
+            .filter(|seconds| *seconds > 0);
+        let auto_resume = asked_to_resume || idle_timeout.is_some();
         let kept = wire::kept(self.auto_pause_memory);
         if auto_resume && kept == Kept::Disks {
-            return Err(ApiError::invalid("autoResume needs autoPauseMemory: traffic never causes a reboot"));
+            return Err(ApiError::invalid(
+                "autoResume and idleTimeout need autoPauseMemory: traffic never causes a reboot",
+            ));
         }
         let pauses = self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(is_legacy);
         let env = self.env_vars.unwrap_or_default();
@@ -105,6 +114,7 @@ impl CreateRequest {
             ttl: wire::ttl(context, self.timeout, if is_legacy { LEGACY_TTL } else { DEFAULT_TTL })?,
             on_timeout: if pauses { OnTimeout::Pause(kept) } else { OnTimeout::Kill },
             auto_resume,
+            idle_timeout,
             retention: wire::retention(self.paused_retention_seconds)?,
             metadata: self.metadata.unwrap_or_default(),
             env,

@@ -43,9 +43,9 @@ impl ListedSandbox {
             identity: Identity::new(context, record),
             state: SandboxState::of(record),
             started_at: record.started_at,
-            end_at: match record.lifecycle.state {
-                Phase::Running { deadline: end } | Phase::Paused { since: end, .. } => end,
-                Phase::Gone => aenv_sandbox::now(),
+            end_at: match (record.lifecycle.deadline(), record.lifecycle.state) {
+                (Some(end), _) | (_, Phase::Paused { since: end, .. }) => end,
+                _ => aenv_sandbox::now(),
             },
             disk_size_mb: record.disk_bytes >> 20,
             metadata: record.metadata.clone(),
@@ -59,6 +59,8 @@ impl ListedSandbox {
 #[serde(rename_all = "camelCase")]
 pub struct LifecyclePolicy {
     auto_resume: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    idle_timeout: Option<u32>,
     /// `kill` or `pause`.
     on_timeout: &'static str,
 }
@@ -100,6 +102,7 @@ pub async fn detail(
         network: NetworkConfig::of(&record),
         lifecycle: LifecyclePolicy {
             auto_resume: record.lifecycle.auto_resume,
+            idle_timeout: record.lifecycle.idle_timeout,
             on_timeout: if record.lifecycle.on_timeout == OnTimeout::Kill { "kill" } else { "pause" },
         },
         pause_mode: match record.lifecycle.state {

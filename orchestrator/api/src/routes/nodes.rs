@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_sandbox::{Kind, blocking};
+use aenv_sandbox::{HostMemory, Kind, blocking};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -77,7 +77,7 @@ fn describe(context: &Context) -> NodeInfo {
     let (sandbox_count, allocated_cpu, allocated_memory_bytes) = totals(SandboxState::Running);
     let (sandbox_paused_count, paused_allocated_cpu, paused_allocated_memory_bytes) =
         totals(SandboxState::Paused);
-    let (counts, (memory_used_bytes, memory_total_bytes)) = (context.node.counts(), host_info::memory());
+    let (counts, memory) = (context.node.counts(), HostMemory::read());
     NodeInfo {
         id: context.config.node_id.clone(),
         cluster_id: context.config.cluster_id.clone(),
@@ -98,8 +98,8 @@ fn describe(context: &Context) -> NodeInfo {
             paused_allocated_memory_bytes,
             cpu_count: std::thread::available_parallelism().map_or(1, usize::from),
             cpu_percent: context.cpu_meter.percent(),
-            memory_used_bytes,
-            memory_total_bytes,
+            memory_used_bytes: memory.total_bytes.saturating_sub(memory.available_bytes),
+            memory_total_bytes: memory.total_bytes,
             disks: host_info::disk(&context.config.data_dir).into_iter().collect(),
         },
     }

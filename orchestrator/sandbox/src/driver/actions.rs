@@ -158,7 +158,14 @@ impl Driver {
         }
         timings.lap("save");
         self.saved = Some(snapshot);
-        self.log(Level::Info, if kept == Kept::Disks { "paused, keeping only the disk" } else { "paused" });
+        self.log(
+            Level::Info,
+            match kept {
+                Kept::Disks => "paused, keeping only the disk",
+                Kept::Everything if next.lifecycle.idle_deadline.is_some() => "paused while idle",
+                Kept::Everything => "paused",
+            },
+        );
         self.switch(next, None, Ending::Paused).await;
         timings.lap("stop");
         Ok(())
@@ -167,6 +174,7 @@ impl Driver {
     /// Publishes `next`, and only then stops the old guest: whoever sees a stream break finds the new state.
     async fn switch(&mut self, next: Record, instance: Option<Instance>, ending: Ending) {
         self.read_console();
+        self.idle_watch = None;
         let old = std::mem::replace(&mut self.instance, instance);
         self.publish(next);
         if let Some(old) = old {
@@ -183,7 +191,10 @@ impl Driver {
         timings: &mut Timings,
     ) -> Result<()> {
         let launcher = &self.services.launcher;
-        let seat = self.instance.as_ref().map_or_else(|| launcher.take_seat(), |old| Ok(old.seat.clone()))?;
+        let seat = self
+            .instance
+            .as_ref()
+            .map_or_else(|| launcher.admission.take_seat(), |old| Ok(old.seat.clone()))?;
         self.hold_traffic();
         let instance =
             unless_killed(&self.shared, launcher.start(from.into(), Some(&next), seat, timings)).await?;

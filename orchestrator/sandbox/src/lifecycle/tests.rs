@@ -24,6 +24,7 @@ fn event() -> impl Strategy<Value = Event> {
         4 => kept().prop_map(Event::Capture),
         4 => prop::option::of(seconds()).prop_map(|ttl| Event::Rewind { ttl }),
         8 => Just(Event::Alarm),
+        4 => Just(Event::Idle),
         2 => Just(Event::Shutdown),
         1 => prop_oneof![Just(Event::Kill), Just(Event::Crash("panic".into()))],
     ]
@@ -33,7 +34,14 @@ fn lifecycle() -> impl Strategy<Value = Lifecycle> {
     let on_timeout = prop_oneof![Just(OnTimeout::Kill), kept().prop_map(OnTimeout::Pause)];
     (seconds(), on_timeout, any::<bool>(), prop::option::of(seconds())).prop_map(
         |(ttl, on_timeout, auto_resume, retention)| {
-            Lifecycle::new(Time::UNIX_EPOCH, ttl, on_timeout, auto_resume, retention)
+            Lifecycle::new(
+                Time::UNIX_EPOCH,
+                ttl,
+                on_timeout,
+                auto_resume,
+                retention,
+                auto_resume.then_some(1),
+            )
         },
     )
 }
@@ -65,29 +73,33 @@ fn check_step(before: Lifecycle, event: &Event, action: &Action, next: Lifecycle
     // State is thrown away only on request, or when its time has come.
     match (event, action) {
         (Event::Kill | Event::Crash(_), _) => {}
-        (Event::Alarm, Action::Destroy(_)) => match before.state {
-            State::Running { deadline } => assert!(deadline <= now && before.on_timeout == OnTimeout::Kill),
-            _ => assert!(before.expires_at().unwrap() <= now),
+        (Event::Alarm, Action::Destroy(_)) => match before.deadline() {
+            Some(deadline) => assert!(deadline <= now && before.on_timeout == OnTimeout::Kill),
+            None => assert!(before.expires_at().unwrap() <= now),
         },
+        (Event::Connect { .. }, Action::Resume { reboot: true }) => assert_eq!(before.idle_deadline, None),
         (_, Action::Destroy(_)) => panic!("{event:?} destroyed the sandbox"),
         (Event::Wake, Action::Resume { reboot }) => assert!(before.auto_resume && !reboot),
         (Event::Shutdown, Action::Suspend(kept)) => assert_eq!(*kept, Kept::Everything),
         _ => {}
     }
-    match (event, before.state, next.state) {
-        (Event::SetTimeout(ttl) | Event::Rewind { ttl: Some(ttl) }, _, state) => {
-            assert_eq!(state, State::Running { deadline: after(now, *ttl) });
+    let is_running = matches!(next.state, State::Running { .. });
+    match (event, before.deadline(), next.deadline()) {
+        (Event::SetTimeout(ttl) | Event::Rewind { ttl: Some(ttl) }, _, new) => {
+            assert_eq!(new, Some(after(now, *ttl)))
         }
-        (Event::Connect { ttl, .. } | Event::Extend(ttl), old, State::Running { deadline }) => {
-            assert!(deadline >= after(now, *ttl));
-            assert!(!matches!(old, State::Running { deadline: old } if deadline < old));
+        (Event::Connect { ttl, .. } | Event::Extend(ttl), old, new) => {
+            assert!(new >= Some(after(now, *ttl)) && new >= old)
         }
-        (Event::Connect { .. }, _, state) => panic!("connect left it {state:?}"),
-        (_, State::Running { deadline: old }, State::Running { deadline }) => assert_eq!(deadline, old),
-        (_, State::Paused { .. }, State::Running { deadline }) => {
-            assert!(deadline >= after(now, MIN_IMPLIED_TTL));
-        }
-        (Event::Shutdown, _, state) => assert!(matches!(state, State::Paused { .. })),
+        (Event::Pause(_), _, new) => assert_eq!(new, None),
+        (Event::Idle, old, new) | (_, old @ Some(_), new @ Some(_)) => assert_eq!(new, old),
+        (_, None, Some(new)) => assert!(is_running && new >= after(now, MIN_IMPLIED_TTL)),
+        _ => {}
+    }
+    match event {
+        Event::Connect { .. } | Event::Rewind { .. } | Event::Wake => assert!(is_running),
+        Event::Pause(_) | Event::Idle | Event::Shutdown => assert!(!is_running),
+        Event::Alarm => assert!(next.deadline().is_none_or(|deadline| deadline > now)),
         _ => {}
     }
 }
@@ -113,10 +125,14 @@ proptest! {
                 }
             };
             let is_alarm = matches!(event, Event::Alarm);
-            prop_assert!(!is_alarm || was_due == (step.action != Action::Note));
+            prop_assert!(!is_alarm || was_due || step.action == Action::Note);
             let would_hold = holds.perform(&step.action);
             if succeeds {
                 let next = step.finish(now);
+                if is_alarm && !was_due {
+                    prop_assert_eq!(next, lifecycle);
+                    continue;
+                }
                 check_step(lifecycle, &event, &step.action, next, now);
                 (lifecycle, holds) = (next, would_hold);
             } else if is_alarm {

@@ -1,0 +1,155 @@
+//! Whether the node has room for one more running guest.
+//!
+//! Guests share most of their memory and touch little of the rest, so their nominal sizes say nothing.
+//! What counts is the memory that the host really has left. A guest that has only just been admitted
+//! does not show in that yet, so some is set aside for it until it has settled.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::host_memory::HostMemory;
+use crate::lock;
+
+/// What a starting guest is expected to touch.
+const PROMISED_BYTES: u64 = 32 << 20;
+/// How long after it is ready a guest is taken to have done so.
+const SETTLING: Duration = Duration::from_secs(5);
+/// A burst shares one reading.
+const READING_LIFETIME: Duration = Duration::from_millis(50);
+/// The host is thrashing when all work waits for memory this much of the time, in percent.
+const MOST_STALLED: f32 = 20.0;
+
+#[derive(Default)]
+struct Ledger {
+    seated: usize,
+    /// The seats that still hold a promise.
+    unsettled: u64,
+    reading: Option<(Instant, HostMemory)>,
+    is_closed: bool,
+}
+
+pub(crate) struct Admission {
+    ledger: Arc<Mutex<Ledger>>,
+    max_running: Option<usize>,
+    reserve_bytes: Option<u64>,
+}
+
+/// A running sandbox's place on the node. A rewind's two guests share one.
+#[derive(Clone)]
+pub(crate) struct Seat(Arc<Place>);
+
+struct Place {
+    ledger: Arc<Mutex<Ledger>>,
+    is_settled: std::sync::Once,
+}
+
+impl Admission {
+    pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>) -> Admission {
+        Admission { ledger: Arc::default(), max_running, reserve_bytes }
+    }
+
+    pub fn take_seat(&self) -> Result<Seat> {
+        let mut ledger = lock(&self.ledger);
+        ledger.reading.take_if(|(taken, _)| taken.elapsed() > READING_LIFETIME);
+        let (_, memory) = *ledger.reading.get_or_insert_with(|| (Instant::now(), HostMemory::read()));
+        self.check(&ledger, memory)?;
+        Ok(self.seat(&mut ledger))
+    }
+
+    /// A seat for the guest without which the node cannot start.
+    pub fn insist(&self) -> Seat {
+        self.seat(&mut lock(&self.ledger))
+    }
+
+    fn seat(&self, ledger: &mut Ledger) -> Seat {
+        ledger.seated += 1;
+        ledger.unsettled += 1;
+        Seat(Arc::new(Place { ledger: self.ledger.clone(), is_settled: std::sync::Once::new() }))
+    }
+
+    fn check(&self, ledger: &Ledger, memory: HostMemory) -> Result<()> {
+        let reserve = self.reserve_bytes.unwrap_or(memory.total_bytes / 10);
+        let needed = reserve + (ledger.unsettled + 1) * PROMISED_BYTES;
+        if ledger.is_closed {
+            Err(Error::Draining)
+        } else if self.max_running.is_some_and(|max| ledger.seated >= max) {
+            Err(Error::Full(format!("{} are running", ledger.seated)))
+        } else if memory.available_bytes < needed {
+            let (available, needed) = (memory.available_bytes >> 20, needed >> 20);
+            Err(Error::Full(format!("{available} MiB of memory are available, and another needs {needed}")))
+        } else if memory.stalled_percent > MOST_STALLED && memory.available_bytes < memory.total_bytes / 2 {
+            // Pages that guests map count as available, even while they are being fought over.
+            Err(Error::Full(format!("work waits for memory {:.0}% of the time", memory.stalled_percent)))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Guests that run or are starting.
+    pub fn seated(&self) -> usize {
+        lock(&self.ledger).seated
+    }
+
+    /// Admits nobody from now on.
+    pub fn close(&self) {
+        lock(&self.ledger).is_closed = true;
+    }
+}
+
+impl Seat {
+    /// Says that the guest is ready, so that what was set aside for it is soon given up.
+    pub fn settle_soon(&self) {
+        let place = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            tokio::time::sleep(SETTLING).await;
+            if let Some(place) = place.upgrade() {
+                place.settle();
+            }
+        });
+    }
+}
+
+impl Place {
+    fn settle(&self) {
+        self.is_settled.call_once(|| lock(&self.ledger).unsettled -= 1);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.settle();
+        lock(&self.ledger).seated -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    fn admits(admission: &Admission, available_bytes: u64, stalled_percent: f32) -> bool {
+        let memory = HostMemory { total_bytes: 10 * GIB, available_bytes, stalled_percent };
+        admission.check(&lock(&admission.ledger), memory).is_ok()
+    }
+
+    #[test]
+    fn a_burst_stops_at_the_reserve_before_any_of_it_has_touched_memory() {
+        let (admission, mut seats) = (Admission::new(None, None), Vec::new());
+        while admits(&admission, 2 * GIB, 0.0) {
+            seats.push(admission.insist());
+        }
+        assert_eq!(seats.len() as u64, GIB / PROMISED_BYTES);
+        seats[0].0.settle();
+        assert!(admits(&admission, 2 * GIB, 0.0) && !admits(&admission, 2 * GIB - 1, 0.0));
+        seats.clear();
+        assert_eq!((admission.seated(), admits(&admission, GIB + PROMISED_BYTES, 0.0)), (0, true));
+    }
+
+    #[test]
+    fn a_thrashing_host_is_full() {
+        let admission = Admission::new(None, Some(0));
+        assert!(admits(&admission, 3 * GIB, 5.0) && !admits(&admission, 3 * GIB, 50.0));
+    }
+}
