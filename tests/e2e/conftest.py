@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from e2b import Sandbox
-from e2e import PATIENCE, PROGRAMS, Node, self_signed, serve
+from e2e import FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
 
 PROFILES = ["ublk", "files", "operated"]
 
@@ -65,7 +65,7 @@ def shared_node(tmp_path_factory):
 
 @pytest.fixture
 def node(request, shared_node, profiles):
-    """The node, which holds no sandbox or snapshot."""
+    """The node, which holds no sandbox, and no snapshot but those of `template`."""
     shared_node.use(profiles[profile_of(request.node)])
     logged = len(shared_node.log())
     yield shared_node
@@ -94,10 +94,28 @@ def sandbox(create):
 
 
 @pytest.fixture
-def subject(sandbox):
-    """A sandbox in which `programs/subject.py` runs."""
-    serve(sandbox, "subject.py")
-    return sandbox
+def template(node, create):
+    """Gives a snapshot in which one of `programs/` runs. It is made once, since Python is slow to start."""
+
+    def running(program):
+        name = FIXTURE_PREFIX + program.removesuffix(".py")
+        if node.api.get(f"/snapshots/{name}").is_error:
+            with create() as sandbox:
+                serve(sandbox, program)
+                sandbox.create_snapshot(name=name)
+        return name
+
+    return running
+
+
+@pytest.fixture
+def subject(create, template):
+    return create(template("subject.py"))
+
+
+@pytest.fixture
+def web(create, template):
+    return create(template("web.py"))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ AENV = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute() / "r
 PROGRAMS = Path(__file__).parent / "programs"
 # The data directory, as the emulated node sees it.
 DATA = "/var/lib/aenv"
+FIXTURE_PREFIX = "fixture-"
 MIB = 1 << 20
 # Only to end a hang: an emulated node that shares its core can be very slow.
 PATIENCE = 600
@@ -118,11 +119,12 @@ class Node:
         return response.json() if response.content else None
 
     def clear(self):
-        """Deletes every sandbox and snapshot."""
+        """Deletes every sandbox, and every snapshot but the fixtures'."""
         for sandbox in self.get("/v2/sandboxes", limit=1000):
             self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
         for snapshot in self.get("/snapshots", limit=1000):
-            self.api.delete(f"/templates/{snapshot['snapshotID']}")
+            if not "".join(snapshot["names"]).startswith(FIXTURE_PREFIX):
+                self.api.delete(f"/templates/{snapshot['snapshotID']}")
 
     def log(self):
         return (self.directory / "node.log").read_text(errors="replace")

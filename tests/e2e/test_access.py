@@ -6,19 +6,18 @@ import ssl
 
 import httpx
 import pytest
-from e2e import DATA, PATIENCE, error_of, eventually, fork, routing, self_signed, serve
+from e2e import DATA, PATIENCE, error_of, eventually, fork, routing, self_signed
 from websockets.sync.client import connect
 
 
-def test_keys_are_issued_and_revoked_and_never_reach_a_guest(node, sandbox):
-    serve(sandbox, "web.py")
+def test_keys_are_issued_and_revoked_and_never_reach_a_guest(node, web):
     issued = node.post("/api-keys", 201, name="ci")
     key = issued.pop("key")
     assert issued in node.get("/api-keys")
     spellings = [{"X-API-Key": key}, {"Authorization": f"Bearer {key}"}]
 
     def seen_by_guest(headers):
-        return node.anonymous.get("/", headers=routing(sandbox, 8000) | headers).text
+        return node.anonymous.get("/", headers=routing(web, 8000) | headers).text
 
     for headers in spellings:
         assert node.anonymous.get("/v2/sandboxes", headers=headers).status_code == 200
@@ -34,9 +33,8 @@ def test_keys_are_issued_and_revoked_and_never_reach_a_guest(node, sandbox):
     assert key not in node.log() + node.shell(f"cat {DATA}/api-keys/*")
 
 
-def test_one_sandboxs_tokens_are_refused_by_another(node, create):
-    parent = create(network={"allow_public_traffic": False})
-    serve(parent, "web.py")
+def test_one_sandboxs_tokens_are_refused_by_another(node, create, template):
+    parent = create(template("web.py"), network={"allow_public_traffic": False})
     family = [parent, *fork(parent, 1)]
     details = [node.get(f"/sandboxes/{member.sandbox_id}") for member in family]
     doors = [
@@ -116,9 +114,8 @@ def test_a_network_option_that_would_not_be_enforced_is_refused(node):
 
 @pytest.mark.profile("operated")
 async def test_tls_carries_hundreds_of_streams_on_one_connection_and_websockets(
-    node, extension, certificate, sandbox
+    node, extension, certificate, web
 ):
-    serve(sandbox, "web.py")
     trust = ssl.create_default_context(cafile=certificate[0])
     limits, url = httpx.Limits(max_connections=1), f"https://127.0.0.1:{node.port}"
     async with httpx.AsyncClient(
@@ -128,12 +125,12 @@ async def test_tls_carries_hundreds_of_streams_on_one_connection_and_websockets(
             *[client.get("/nodes", headers={"X-API-Key": node.key}) for _ in range(200)]
         )
         assert {(answer.http_version, answer.status_code) for answer in answers} == {("HTTP/2", 200)}
-        cookies = [*routing(sandbox, 8000).items(), ("cookie", "a=1"), ("cookie", "b=2")]
+        cookies = [*routing(web, 8000).items(), ("cookie", "a=1"), ("cookie", "b=2")]
         seen = (await client.post("/", headers=cookies, content=b"body")).json()["headers"]
         assert (seen["cookie"], seen["x-forwarded-proto"], seen["host"]) == ("a=1; b=2", "https", url[8:])
 
-    host = sandbox.get_host(8000)
-    assert host == f"8000-{sandbox.sandbox_id}.sbx.test"
+    host = web.get_host(8000)
+    assert host == f"8000-{web.sandbox_id}.sbx.test"
     stream, trust = (
         socket.create_connection(("127.0.0.1", node.port)),
         ssl.create_default_context(cafile=certificate[0]),

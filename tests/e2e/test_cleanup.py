@@ -4,7 +4,7 @@ import json
 import socket
 import time
 
-from e2e import DATA, ask, eventually, fork, serve
+from e2e import DATA, ask, eventually, fork
 
 
 def held(node):
@@ -28,13 +28,12 @@ def assert_back_to(node, before):
     eventually(differences, lambda found: not found)
 
 
-def test_a_killed_sandbox_leaves_no_process_device_descriptor_or_file(node, backing, create):
-    # What `base` keeps for all its sandboxes is there from its first use on.
-    create().kill()
+def test_a_killed_sandbox_leaves_no_process_device_descriptor_or_file(node, backing, create, template):
+    # What a template keeps for all its sandboxes is there from its first use on.
+    create(template("subject.py")).kill()
     before = at_rest(node)
 
-    parent = create()
-    serve(parent, "subject.py")
+    parent = create(template("subject.py"))
     ask(node, parent, "write", "disk", 0, 1)
     snapshot = parent.create_snapshot().snapshot_id
     restored, (paused, resumed) = create(snapshot), fork(parent, 2)

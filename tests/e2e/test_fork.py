@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from e2e import PATIENCE, ROOT, ask, fork, run, serve
+from e2e import PATIENCE, ROOT, ask, fork, run
 
 
 def state(memory=(), disk=()):
@@ -17,8 +17,8 @@ def write(node, sandbox, slot, value):
         ask(node, sandbox, "write", place, slot, value)
 
 
-def test_children_continue_the_parents_processes_and_share_no_later_write(node, backing, sandbox):
-    pid = serve(sandbox, "subject.py")
+def test_children_continue_the_parents_processes_and_share_no_later_write(node, backing, subject):
+    sandbox, pid = subject, ask(node, subject, "identity")["pid"]
     write(node, sandbox, 0, 1)
     sandbox.files.write("cached", "before")
     family = [sandbox, *fork(sandbox, 3)]

@@ -7,15 +7,9 @@ import time
 
 import pytest
 from e2b import SandboxNotRunningException
-from e2e import MIB, PATIENCE, error_of, eventually, routing, run, serve
+from e2e import MIB, PATIENCE, error_of, eventually, routing, run
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
-
-
-@pytest.fixture
-def web(sandbox):
-    serve(sandbox, "web.py")
-    return sandbox
 
 
 def test_every_way_of_addressing_reaches_a_port_on_the_guests_loopback(node, web):
@@ -105,10 +99,9 @@ def test_closed_ports_and_paused_or_dead_sandboxes_get_the_answers_that_the_sdks
         run(web, "true")
 
 
-def test_traffic_resumes_a_sandbox_that_opted_in(node, create):
+def test_traffic_resumes_a_sandbox_that_opted_in(node, create, template):
     options = {"lifecycle": {"on_timeout": "pause", "auto_resume": True}}
-    sandbox = create(network={"mask_request_host": "app.test:${PORT}"}, **options)
-    serve(sandbox, "web.py")
+    sandbox = create(template("web.py"), network={"mask_request_host": "app.test:${PORT}"}, **options)
     sandbox.set_timeout(0)
     eventually(lambda: sandbox.get_info().state == "paused")
     # Neither a stranger at the daemon's port nor a health probe wakes it.

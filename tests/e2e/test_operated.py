@@ -83,11 +83,11 @@ def test_a_node_that_is_short_of_memory_answers_429_and_its_sandboxes_run_on(
     available = int(node.shell("grep MemAvailable /proc/meminfo").split()[1]) >> 10
     node.shell(f"fallocate --length {available - 4800 + 100}M /dev/shm/hog")
     try:
-        path = f"/sandboxes/{sandbox.sandbox_id}/fork"
-        for path in ["/v2/sandboxes", path, f"/sandboxes/{paused.sandbox_id}/connect"]:
+        fork = f"/sandboxes/{sandbox.sandbox_id}/fork"
+        for path in ["/v2/sandboxes", fork, f"/sandboxes/{paused.sandbox_id}/connect"]:
             message = error_of(node.api.post(path, json={"templateID": "base"}), 429)
             assert "maximum number of concurrent" in message and "MiB of memory" in message
         assert sandbox.commands.run("echo fine").stdout == "fine\n"
     finally:
         node.shell("rm /dev/shm/hog")
-    eventually(lambda: node.api.post(path).status_code == 201)
+    eventually(lambda: node.api.post(fork).status_code == 201)
