@@ -74,8 +74,10 @@ impl LayerFile {
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let memfd = File::from(rustix::fs::memfd_create("aenv-layer", flags).context(ACTION)?);
-        let reader = File::open(format!("/proc/self/fd/{}", memfd.as_raw_fd())).context(ACTION)?;
-        let writer = memfd.try_clone().context(ACTION)?;
+        let path = format!("/proc/self/fd/{}", memfd.as_raw_fd());
+        let reader = File::open(&path).context(ACTION)?;
+        // A descriptor that cannot read cannot be mapped, so the VMM has no way to write past the seal.
+        let writer = File::options().write(true).open(&path).context(ACTION)?;
         Ok((Self { home: Home::Memory(memfd), reader: Some(reader) }, writer))
     }
 }
@@ -86,7 +88,8 @@ impl Home {
         match self {
             Self::Store(pending) => lineage::seal(pending, virtual_size).map(Addition::sealed),
             Self::Memory(memfd) => {
-                let seals = SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW;
+                // `WRITE` would be refused while a running child holds one of the pages.
+                let seals = SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW;
                 rustix::fs::fcntl_add_seals(&memfd, seals).context("seal a memory layer")?;
                 Ok(Addition::loose(memfd))
             }
