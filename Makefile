@@ -9,12 +9,13 @@ CARGO_FLAGS := --release --workspace --locked
 
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
+KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := openssl shellcheck
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
-	tests/e2e/js/install
+	tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py)
 
-.PHONY: bench build demo test test-full lint test-rust packages test-packages
+.PHONY: bench build demo kernel test test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -31,10 +32,15 @@ demo: build $(VENV)/installed
 bench: build
 	$(TARGET)/release/aenv-bench $(BENCH)
 
+# KERNEL_SOURCE=DIR builds another tree than Debian's; PVM=1 adds what a PVM guest needs.
+kernel: packages
+	@resources/install-packages $(KERNEL_PACKAGES)
+	resources/kernel/build $(TARGET)/kernel$(if $(PVM),-pvm resources/kernel/pvm.config)
+
 test: lint test-rust $(SDKS)
 	$(VENV)/bin/pytest -m 'not full'
 
-test-full: lint test-rust $(SDKS)
+test-full: lint test-rust $(SDKS) kernel $(TARGET)/docker.tar
 	$(VENV)/bin/pytest
 
 test-rust: build
@@ -68,3 +74,6 @@ $(VENV)-august/installed: tests/e2e/requirements-august.txt | packages
 $(NODEJS)/installed: tests/e2e/js/package.json tests/e2e/js/install
 	tests/e2e/js/install $(NODEJS)
 	touch $@
+
+$(TARGET)/docker.tar: tests/e2e/docker-archive | packages
+	$< $@

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 from e2b import Sandbox
-from e2e import FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
+from e2e import AENV, FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
 
-PROFILES = ["ublk", "files", "operated"]
+PROFILES = ["ublk", "files", "operated", "tuned"]
 
 
 def profile_of(item):
@@ -36,6 +36,7 @@ def profiles(certificate):
     return {
         "ublk": common | {"AENV_MEMORY_BACKING": "ublk"},
         "files": common | {"AENV_MEMORY_BACKING": "files"},
+        "tuned": common | {"AENV_KERNEL": str(AENV.parents[1] / "kernel/vmlinux")},
         # Whatever an operator may turn on. The extension is a fixture of its own.
         "operated": common
         | {

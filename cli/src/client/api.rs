@@ -101,6 +101,22 @@ impl Api {
         read_json(self.send(Method::POST, path, &[], Some(body)).await?).await
     }
 
+    /// A POST's answer, with the node's own account of where the time went: stages and their milliseconds.
+    pub async fn post_timed<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+    ) -> Result<(T, Vec<(String, f64)>)> {
+        let response = self.send(Method::POST, path, &[], Some(body)).await?;
+        let header = response.headers().get("server-timing").and_then(|value| value.to_str().ok());
+        let stages = header.unwrap_or_default().split(',').filter_map(|stage| {
+            let (name, milliseconds) = stage.trim().split_once(";dur=")?;
+            Some((name.to_owned(), milliseconds.parse().ok()?))
+        });
+        let stages = stages.collect();
+        Ok((read_json(response).await?, stages))
+    }
+
     /// A POST whose answer does not matter.
     pub async fn act(&self, path: &str, body: &Value) -> Result<()> {
         self.post::<IgnoredAny>(path, body).await.map(drop)

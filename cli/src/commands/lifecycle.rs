@@ -113,9 +113,18 @@ pub struct Fork {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Child {
+pub enum Child {
     Sandbox(Box<Sandbox>),
     Error { message: String },
+}
+
+impl Child {
+    pub fn started(self) -> Result<Sandbox> {
+        match self {
+            Self::Sandbox(sandbox) => Ok(*sandbox),
+            Self::Error { message } => Err(anyhow!("a child did not start: {message}")),
+        }
+    }
 }
 
 impl Fork {
@@ -124,10 +133,10 @@ impl Fork {
         let request = json!({ "count": self.count, "timeout": self.timeout });
         let mut code = ExitCode::SUCCESS;
         for child in api.post::<Vec<Child>>(&parent.path("/fork"), &request).await? {
-            match child {
-                Child::Sandbox(sandbox) => output::line(output::inert(&sandbox.id))?,
-                Child::Error { message } => {
-                    output::complain(&anyhow!("a child did not start: {message}"));
+            match child.started() {
+                Ok(sandbox) => output::line(output::inert(&sandbox.id))?,
+                Err(error) => {
+                    output::complain(&error);
                     code = ExitCode::FAILURE;
                 }
             }

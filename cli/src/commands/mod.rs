@@ -2,6 +2,7 @@
 
 mod attach;
 mod auth;
+mod bench;
 mod download;
 mod exec;
 #[cfg(target_os = "linux")]
@@ -72,6 +73,8 @@ pub enum Command {
     Upload(upload::Upload),
     /// Copy a file or a directory out of a sandbox
     Download(download::Download),
+    /// Time creating, pausing, resuming, snapshotting and forking on the node
+    Bench(bench::Bench),
     /// Save the URL and API key of a remote node
     Auth(auth::Auth),
     #[cfg(target_os = "linux")]
@@ -109,6 +112,7 @@ impl Command {
             Self::Logs(command) => command.run(&api()?).await?,
             Self::Upload(command) => command.run(&api()?).await?,
             Self::Download(command) => command.run(&api()?).await?,
+            Self::Bench(command) => return command.run(&api()?).await,
             Self::Auth(command) => command.run().await?,
             #[cfg(target_os = "linux")]
             Self::Node(command) => return command.run(data_dir).await,

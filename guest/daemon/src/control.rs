@@ -84,6 +84,7 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
                     eprintln!("aenv-guest: outbound connections are reset only when they next send: {error}");
                 }
             }
+            daemon.page_cache.note_restore();
             daemon.identity.replace(Some(Rc::new(init.into())));
             Ok(Reply::Ready { version: VERSION })
         }

@@ -26,6 +26,7 @@ use tokio::net::UnixStream;
 use tokio::task::{LocalSet, spawn_local};
 
 use crate::control::Identity;
+use crate::system::page_cache::PageCache;
 use crate::system::socket::{self, Listener};
 use crate::system::{Cgroup, Machine};
 
@@ -38,6 +39,7 @@ struct Daemon {
     processes: process::Table,
     watchers: files::Watchers,
     cpu_meter: metrics::CpuMeter,
+    page_cache: PageCache,
 }
 
 fn main() -> Result<()> {
@@ -62,10 +64,13 @@ async fn serve(machine: Option<Machine>) -> Result<()> {
         processes: process::Table::new(cgroup),
         watchers: files::Watchers::default(),
         cpu_meter: metrics::CpuMeter::default(),
+        page_cache: PageCache::default(),
     });
     let children = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
     if daemon.machine.is_some() {
         listen_in_guest(&daemon).context("listening")?;
+        let keeper = daemon.clone();
+        spawn_local(async move { keeper.page_cache.reclaim_when_cold().await });
         socket::knock_on_host(BOOTED_PORT).context("telling the host")?;
     } else {
         listen_hosted(&daemon).context("listening")?;

@@ -24,7 +24,8 @@ pub struct Metrics {
 pub struct CpuMeter(Cell<(u64, u64)>);
 
 impl CpuMeter {
-    fn percent_busy(&self, stat: &str) -> f64 {
+    /// Since the previous call, by the text of `/proc/stat`.
+    pub fn percent_busy(&self, stat: &str) -> f64 {
         // user, nice, system, idle, iowait, irq, softirq, steal
         let ticks = || stat.split_whitespace().skip(1).take(8).map(|field| field.parse::<u64>().unwrap_or(0));
         let total: u64 = ticks().sum();

@@ -4,6 +4,7 @@ mod cgroup;
 mod mounts;
 mod network;
 pub mod outbound;
+pub mod page_cache;
 pub mod socket;
 
 use std::fs::{self, File};
@@ -47,10 +48,10 @@ fn load_modules() {
         fs::read_dir("/modules").into_iter().flatten().flatten().map(|e| e.path()).collect();
     modules.sort();
     for module in modules {
-        if let Err(error) =
-            File::open(&module).and_then(|file| Ok(rustix::system::finit_module(file, c"", 0)?))
-        {
-            eprintln!("aenv-guest: skipping {}: {error}", module.display());
+        match File::open(&module).and_then(|file| Ok(rustix::system::finit_module(file, c"", 0)?)) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => break,
+            Err(error) => eprintln!("aenv-guest: skipping {}: {error}", module.display()),
         }
     }
     // This only frees their memory.
