@@ -72,6 +72,7 @@ const DEVICES: &[Allow] = &[
     any(libc::SYS_pwrite64),
     // vsock streams.
     any(libc::SYS_recvmsg),
+    any(libc::SYS_sendto),
     any(libc::SYS_shutdown),
     any(libc::SYS_getrandom),
     // The balloon maps fresh memory over freed pages.
