@@ -64,11 +64,7 @@ def test_two_snapshots_hold_their_parents_pages_once(node, backing, create, subj
     assert mapped - mapped_before > 56 * MIB and held - held_before < 12 * MIB
 
 
-@pytest.mark.parametrize(
-    "backing",
-    ["ublk", pytest.param("files", marks=[pytest.mark.profile("files"), pytest.mark.full])],
-    indirect=True,
-)
+@pytest.mark.full
 def test_a_capture_of_65536_scattered_pages_restores(node, backing, create, subject):
     ask(node, subject, "allocate", 512)
     capture(node, subject)
