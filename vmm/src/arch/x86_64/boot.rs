@@ -13,8 +13,9 @@ use super::{acpi, layout};
 use crate::error::{Context, Error};
 use crate::memory::GuestMemory;
 
-/// A panic resets the machine at once, which ends the VMM.
-const MACHINE_CMDLINE: &str = "console=ttyS0 panic=-1 pci=off";
+/// A panic resets the machine at once, which ends the VMM. Unless told to use the keyboard controller,
+/// Linux on hardware-reduced ACPI tries EFI and then jumps into a BIOS that is not there.
+const MACHINE_CMDLINE: &str = "console=ttyS0 panic=-1 reboot=k pci=off";
 /// Null, unused, 64-bit code, data: the protocol asks for code at selector 0x10 and data at 0x18.
 const GDT: [u64; 4] = [0, 0, 0x00AF_9B00_0000_FFFF, 0x00CF_9300_0000_FFFF];
 const E820_RAM: u32 = 1;
