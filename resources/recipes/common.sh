@@ -23,8 +23,8 @@ bootstrap() {
 make_disk() {
     local as_root=()
     [ "$(id -u)" = 0 ] || as_root=(fakeroot)
-    export -f "${4?}"
-    "${as_root[@]}" bash -euo pipefail -c '
+    # fakeroot is a script for sh, which would drop an exported function.
+    "${as_root[@]}" bash -euo pipefail -c "$(declare -f "$4")"'
         mkdir tree
         tar -xpf "$1" -C tree --numeric-owner --exclude="./dev/*"
         (cd tree; "$4")
