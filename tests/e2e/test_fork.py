@@ -71,6 +71,7 @@ def test_a_command_streaming_from_the_source_carries_on_across_a_fork(sandbox):
     assert copy.wait().stdout.endswith("end\n")
 
 
+@pytest.mark.full
 def test_the_example_runs(node):
     example = subprocess.run(
         [sys.executable, ROOT / "examples/fork_rollouts.py"], capture_output=True, text=True

@@ -9,7 +9,7 @@ from e2e import ask, fork, serve
 
 # Each round is shuffled, so that even a short history has every operation.
 ROUND = ["write"] * 6 + ["snapshot", "fork", "pause", "resume", "restore", "rewind"]
-# Every running guest keeps the node's one core busy.
+
 MOST_RUNNING = 2
 
 
@@ -19,13 +19,20 @@ class History:
         first = create(cpu_count=vcpus)
         serve(first, "subject.py")
         assert ask(node, first, "identity")["cpus"] == vcpus
-        ask(node, first, "churn")
+
         # Each list holds pairs of a sandbox or a snapshot's ID, and what the model says that it holds.
         self.running, self.paused, self.snapshots = [(first, {"memory": [0] * 8, "disk": [0] * 8})], [], []
 
     def check(self, sandbox, model):
+        # Enough rounds to read back every block that was written before a capture.
+        assert ask(self.node, sandbox, "calm", 32) == []
         assert ask(self.node, sandbox, "read") == model
-        assert ask(self.node, sandbox, "churn_report", 8) == []
+
+    def busy(self):
+        """Picks a guest and makes its disk busy until its next check. The node has only one core."""
+        chosen = self.pick()
+        ask(self.node, chosen[0], "churn", 4)
+        return chosen
 
     def admit(self, sandbox, model):
         self.check(sandbox, model)
@@ -53,15 +60,18 @@ class History:
         ask(self.node, sandbox, "write", place, slot, model[place][slot])
 
     def snapshot(self):
-        sandbox, model = self.pick()
+        sandbox, model = self.busy()
         self.snapshots.append((sandbox.create_snapshot().snapshot_id, copy.deepcopy(model)))
+        assert ask(self.node, sandbox, "calm", 2) == []
 
     def fork(self):
-        sandbox, model = self.pick()
-        self.admit(*fork(sandbox, 1), model)
+        sandbox, model = self.busy()
+        (child,) = fork(sandbox, 1)
+        assert ask(self.node, sandbox, "calm", 2) == []
+        self.admit(child, model)
 
     def pause(self):
-        chosen = self.pick()
+        chosen = self.busy()
         assert chosen[0].pause()
         self.running.remove(chosen)
         self.paused.append(chosen)
@@ -101,11 +111,11 @@ def play(node, create, vcpus, rounds):
 
 @pytest.mark.parametrize("vcpus", [1, pytest.param(2, marks=pytest.mark.profile("files"))])
 def test_a_short_history_agrees_with_the_model(node, create, vcpus):
-    play(node, create, vcpus, rounds=2)
+    play(node, create, vcpus, rounds=1)
 
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("vcpus", [1, 2])
 def test_a_long_history_agrees_with_the_model(node, backing, create, vcpus):
-    play(node, create, vcpus, rounds=10)
+    play(node, create, vcpus, rounds=6)

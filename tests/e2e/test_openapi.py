@@ -26,7 +26,10 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
     refused = {("post", "/api-keys"), ("patch", "/sandboxes/{sandboxID}/custom-extension-params")}
     operations = [(method, path) for path, item in document["paths"].items() for method in item]
 
-    for method, path in sorted(operations, key=lambda operation: operation[0] == "delete"):
+    # Those that need a running sandbox come first.
+    for method, path in sorted(
+        operations, key=lambda pair: (pair[0] == "delete", pair[1].endswith("/pause"))
+    ):
         operation, url = document["paths"][path][method], path.format_map(known)
         if "security" not in operation:
             error_of(node.anonymous.request(method, url), 401)

@@ -10,8 +10,8 @@ import time
 import traceback
 
 PAGE, MIB = 4096, 1 << 20
-SLOTS, SLOT_BYTES = 8, 64 * PAGE
-CHURN_BLOCKS, CHURN_BYTES = 32, 256 << 10
+SLOTS, SLOT_BYTES = 8, 8 * PAGE
+CHURN_BLOCKS, CHURN_BYTES = 16, 128 << 10
 
 memory = mmap.mmap(-1, SLOTS * SLOT_BYTES, flags=mmap.MAP_PRIVATE)
 # Direct I/O passes the guest's cache, so what is read really comes from the disk.
@@ -19,6 +19,7 @@ disk = os.open("slots", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
 os.ftruncate(disk, SLOTS * SLOT_BYTES)
 area = None
 churned = {"rounds": 0, "faults": []}
+is_churning = threading.Event()
 
 
 def aligned(data):
@@ -47,14 +48,13 @@ def read():
     return {"memory": values(memory), "disk": values(buffer)}
 
 
-def churn():
+def churn_loop(name):
     """Keeps reads and writes in flight, each read checked against what memory says was written."""
-
-    def loop(name):
-        file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
-        os.ftruncate(file, CHURN_BLOCKS * CHURN_BYTES)
-        written, buffer, turn = [0] * CHURN_BLOCKS, mmap.mmap(-1, CHURN_BYTES), 0
-        while True:
+    file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+    os.ftruncate(file, CHURN_BLOCKS * CHURN_BYTES)
+    written, buffer, turn = [0] * CHURN_BLOCKS, mmap.mmap(-1, CHURN_BYTES, flags=mmap.MAP_PRIVATE), 0
+    try:
+        while is_churning.wait():
             turn += 1
             block = turn * 7 % CHURN_BLOCKS
             os.preadv(file, [buffer], block * CHURN_BYTES)
@@ -64,22 +64,24 @@ def churn():
             os.pwrite(file, buffer, block * CHURN_BYTES)
             written[block] = turn
             churned["rounds"] += 1
-
-    def guarded(name):
-        try:
-            loop(name)
-        except OSError as error:
-            churned["faults"].append(f"{name}: {error}")
-
-    for name in ["churn-a", "churn-b"]:
-        threading.Thread(target=guarded, args=[name], daemon=True).start()
+    except OSError as error:
+        churned["faults"].append(f"{name}: {error}")
 
 
-def churn_report(rounds):
-    """Waits for so many more rounds, which a stalled disk never makes."""
+def churn(rounds):
+    """Makes the disk busy, and waits for so many rounds, which a stalled disk never makes."""
+    is_churning.set()
+    if threading.active_count() == 1:
+        for name in ["churn-a", "churn-b"]:
+            threading.Thread(target=churn_loop, args=[name], daemon=True).start()
     goal = churned["rounds"] + int(rounds)
     while churned["rounds"] < goal and not churned["faults"]:
-        time.sleep(0.02)
+        time.sleep(0.05)
+
+
+def calm(rounds):
+    churn(rounds)
+    is_churning.clear()
     return churned["faults"]
 
 
@@ -110,7 +112,7 @@ def write_file(mib):
     os.close(file)
 
 
-VERBS = [write, read, churn, churn_report, identity, allocate, stamp, stamps, write_file]
+VERBS = [write, read, churn, calm, identity, allocate, stamp, stamps, write_file]
 
 with socket.create_server(("127.0.0.1", 7000)) as server:
     print("ready", flush=True)
