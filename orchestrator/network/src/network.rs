@@ -44,6 +44,12 @@ pub struct Network {
     firewall: Firewall,
 }
 
+impl std::fmt::Debug for Network {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Network").finish_non_exhaustive()
+    }
+}
+
 struct Maker {
     rules: Ruleset,
     links: Links,

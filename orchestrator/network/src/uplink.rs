@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -71,8 +70,8 @@ impl Uplink {
     }
 
     /// A path by which other programs can enter the namespace.
-    pub fn namespace_path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()).into()
+    pub fn namespace_path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd())
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a sandbox may reach, as its client stated it.
 
+use aenv_network::Policy;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -19,12 +20,10 @@ pub struct Egress {
 }
 
 impl Egress {
-    /// Refuses a policy that would not be enforced. Guests have no network device, which meets a ban
-    /// on the internet and no finer rule.
-    pub(crate) fn check(&self) -> Result<()> {
-        if self.allow_out.is_empty() && self.deny_out.is_empty() && self.dns_servers.is_none() {
-            return Ok(());
-        }
-        Err(Error::Invalid("this node cannot enforce allowOut, denyOut or dnsServers".into()))
+    /// The policy to enforce, or what is wrong with it.
+    pub(crate) fn policy(&self) -> Result<Policy> {
+        let dns_servers = self.dns_servers.as_deref().unwrap_or_default();
+        Policy::new(self.allow_internet != Some(false), &self.allow_out, &self.deny_out, dns_servers)
+            .map_err(|error| Error::Invalid(error.to_string()))
     }
 }

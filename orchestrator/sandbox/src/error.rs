@@ -64,6 +64,9 @@ pub enum Error {
     /// The VMM failed.
     #[error(transparent)]
     Machine(#[from] machine::Error),
+    /// A guest's network could not be set up or changed.
+    #[error(transparent)]
+    Network(#[from] aenv_network::Error),
     /// The layer store failed.
     #[error(transparent)]
     Store(#[from] aenv_store::Error),

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use aenv_network::Uplink;
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HOST};
@@ -82,11 +83,17 @@ impl Hooks {
     }
 
     /// Announces a guest that is about to boot, or to be restored.
-    pub(crate) async fn start(&self, sandbox: &Record, boots: bool) -> Result<Announced> {
+    pub(crate) async fn start(
+        &self,
+        sandbox: &Record,
+        uplink: Option<&Uplink>,
+        boots: bool,
+    ) -> Result<Announced> {
         let instance = json!({ "sandboxId": sandbox.id, "sandboxInstanceId": new_id() });
         let mut body = instance.clone();
-        body["networkNamespacePath"] = "".into();
-        body["hostInteractionIp"] = "".into();
+        body["networkNamespacePath"] = uplink.map(Uplink::namespace_path).unwrap_or_default().into();
+        body["hostInteractionIp"] =
+            uplink.map(|uplink| uplink.address().to_string()).unwrap_or_default().into();
         body["customExtensionParams"] = sandbox.extension_params.clone().into();
         // Made first: an extension whose answer was lost must still hear `stop`.
         let mut announced =

@@ -5,10 +5,12 @@
 
 use std::path::PathBuf;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::Request;
 use aenv_machine::IoLimits;
+use aenv_network::{Network, Uplink};
 use aenv_store::Snapshot;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
@@ -53,6 +55,7 @@ pub(crate) struct Launcher {
     kernel: PathBuf,
     initramfs: Option<PathBuf>,
     pub hooks: Option<Hooks>,
+    network: Option<Arc<Network>>,
     io_limits: IoLimits,
     patience: Duration,
     pub admission: Admission,
@@ -66,6 +69,7 @@ pub(crate) struct Instance {
     pub machine: Machine,
     pub link: Link,
     pub seat: Seat,
+    pub uplink: Option<Uplink>,
     ending: watch::Sender<Option<Ending>>,
     _announced: Option<Announced>,
 }
@@ -79,6 +83,7 @@ impl Launcher {
             kernel: config.kernel.clone(),
             initramfs: config.initramfs.clone(),
             hooks: config.hooks.clone(),
+            network: config.network.clone(),
             io_limits: config.io_limits,
             patience: config.guest_timeout,
             admission: Admission::new(config.max_running, config.memory_reserve),
@@ -104,12 +109,18 @@ impl Launcher {
         let _turn = self.turns.acquire().await.map_err(|_| Error::Draining)?;
         timings.lap("queue");
         let boots = matches!(source, Source::Disks(_));
+        let (mut uplink, mut tap) = (None, None);
+        if let Some(network) = &self.network {
+            let policy = sandbox.map(|sandbox| sandbox.egress.policy()).transpose()?.unwrap_or_default();
+            (uplink, tap) = Some(network.connect(&policy).await?).unzip();
+            timings.lap("network");
+        }
         let mut announced = None;
         if let (Some(hooks), Some(sandbox)) = (&self.hooks, sandbox) {
-            announced = Some(hooks.start(sandbox, boots).await?);
+            announced = Some(hooks.start(sandbox, uplink.as_ref(), boots).await?);
             timings.lap("hook");
         }
-        let attachments = Attachments { tap: None, limits: self.io_limits };
+        let attachments = Attachments { tap, limits: self.io_limits };
         let machine = match &source {
             Source::Disks(snapshot) => {
                 let extra_cmdline = announced.as_ref().map(|hook| hook.extra_boot_args.clone());
@@ -121,7 +132,7 @@ impl Launcher {
 
         let (ending, ended) = watch::channel(None);
         let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience, _visit: None };
-        let mut instance = Instance { machine, link, seat, ending, _announced: announced };
+        let mut instance = Instance { machine, link, seat, uplink, ending, _announced: announced };
         if let Err(error) = instance.ask(&control::init(sandbox)).await {
             instance.machine.kill().await;
             return Err(error);

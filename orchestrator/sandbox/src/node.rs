@@ -58,6 +58,8 @@ pub struct Config {
     pub io_limits: IoLimits,
     /// How many VMMs are kept ready, of the default size and of each that was used lately.
     pub warm_pool: usize,
+    /// Guests' way out. Without it they reach nothing, which meets every policy.
+    pub network: Option<Arc<aenv_network::Network>>,
     /// The operator's extension.
     pub hooks: Option<Hooks>,
 }
@@ -194,7 +196,7 @@ impl Node {
     /// Creates a sandbox, and returns when its guest is ready.
     pub async fn create(&self, new: NewSandbox, timings: &mut Timings) -> Result<Sandbox> {
         let services = &self.0;
-        new.egress.check()?;
+        new.egress.policy()?;
         if new.extension_params.as_ref().is_some_and(|params| !params.is_empty()) {
             services.hooks()?;
         }

@@ -155,7 +155,7 @@ impl Sandbox {
 
     /// Replaces the outbound policy.
     pub async fn set_egress(&self, egress: Egress) -> Result<Outcome> {
-        egress.check()?;
+        egress.policy()?;
         self.run(Operation::SetEgress(egress)).await
     }
 

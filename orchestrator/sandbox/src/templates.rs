@@ -32,6 +32,10 @@ const MAX_SIZES: usize = 16;
 /// Makes `base` anew unless the one in the catalog came from the same files, and still loads.
 pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Config) -> Result<()> {
     let mut inputs = config.default_size.to_string();
+    // A guest has a network device only if it was booted with one.
+    if config.network.is_none() {
+        inputs += "; no network";
+    }
     for path in
         [Some(&config.kernel), config.initramfs.as_ref(), Some(&config.base_disk)].into_iter().flatten()
     {

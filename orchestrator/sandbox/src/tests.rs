@@ -75,6 +75,7 @@ impl Rig {
             guest_timeout: Duration::from_secs(600),
             io_limits: Default::default(),
             warm_pool: 0,
+            network: None,
             hooks: None,
         };
         let store = StoreConfig {

@@ -8,10 +8,12 @@ use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::{Api, Keys, Tls};
 use aenv_machine::{Host, HostConfig};
+use aenv_network::Network;
 use aenv_sandbox::Node;
 use aenv_store::{Store, StoreConfig};
 use anyhow::{Context, Result, bail, ensure};
@@ -44,7 +46,7 @@ async fn main() -> ExitCode {
 async fn run(settings: Settings) -> Result<()> {
     // All that can be wrong with the settings shows before anything slow begins.
     Settings::warn_of_unused_variables();
-    let config = settings.node()?;
+    let mut config = settings.node()?;
     let certificate = settings.tls_cert.clone().zip(settings.tls_key.clone());
     let tls = certificate.map(|(chain, key)| Tls::load(chain, key, settings.allow_plaintext)).transpose()?;
     let claim = claim(&config.data_dir)?;
@@ -62,6 +64,8 @@ async fn run(settings: Settings) -> Result<()> {
     });
     tokio::spawn(renew_certificate(signal(SignalKind::hangup())?, tls.clone()));
     let (store, host) = open_host(&settings)?;
+    let network = open_network(&settings)?;
+    config.network = network.clone();
     let node = tokio::select! {
         node = Node::open(config, store.clone(), host) => node.context("cannot start the node")?,
         () = &mut stop => return Ok(()),
@@ -78,6 +82,7 @@ async fn run(settings: Settings) -> Result<()> {
     stop.await;
     tracing::info!("pausing every sandbox");
     let lost = node.shut_down().await;
+    network.inspect(|network| network.stop());
     // The host may be about to go down too.
     store.sync().context("cannot write the layers to their disk")?;
     rustix::fs::syncfs(&claim).context("cannot write the data directory to its disk")?;
@@ -124,6 +129,14 @@ fn open_host(settings: &Settings) -> Result<(Store, Host)> {
     let host =
         Host::new(HostConfig { vmm_binary: server.with_file_name("aenv-vmm"), store: store.clone(), jail })?;
     Ok((store, host))
+}
+
+fn open_network(settings: &Settings) -> Result<Option<Arc<Network>>> {
+    // Like the jails' cgroup, the node's firewall table is named after the data directory.
+    let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
+    let node = ((home.dev().rotate_left(40) ^ home.ino()).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
+    let network = settings.network(node).map(Network::start).transpose();
+    Ok(network.context("cannot set up sandboxes' network (--no-network does without)")?.map(Arc::new))
 }
 
 async fn renew_certificate(mut hangups: tokio::signal::unix::Signal, tls: Option<Tls>) {

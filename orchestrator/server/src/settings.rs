@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aenv_machine::IoLimits;
+use aenv_network::{Ipv4Net, parse_range};
 use aenv_sandbox::{Hooks, Size};
 use aenv_store::MemoryBacking;
 use anyhow::{Context, Result};
@@ -120,6 +121,22 @@ pub struct Settings {
     #[arg(long, env = "AENV_MAX_UPPER", value_name = "SIZE", default_value = "64G", value_parser = parse_mib)]
     max_upper: u32,
 
+    /// Give sandboxes no outbound network, and leave the host's alone. The network needs root and nft
+    #[arg(long, env = "AENV_NO_NETWORK", value_parser = BoolishValueParser::new())]
+    no_network: bool,
+    /// A private range, or an address of this node, that sandboxes may reach; may be repeated
+    #[arg(long, env = "AENV_OPEN_RANGES", value_name = "CIDR", value_delimiter = ',', value_parser = parse_range)]
+    open_range: Vec<Ipv4Net>,
+    /// A further range that no sandbox may reach; may be repeated
+    #[arg(long, env = "AENV_CLOSE_RANGES", value_name = "CIDR", value_delimiter = ',', value_parser = parse_range)]
+    close_range: Vec<Ipv4Net>,
+    /// A range that the host does not otherwise use, for its links to sandboxes' namespaces
+    #[arg(long, env = "AENV_LINK_RANGE", value_name = "CIDR", default_value = "10.213.0.0/16", value_parser = parse_range)]
+    link_range: Ipv4Net,
+    /// A name server for sandboxes' lookups; may be repeated [default: those in /etc/resolv.conf]
+    #[arg(long, env = "AENV_DNS_SERVERS", value_name = "ADDR[:PORT]", value_delimiter = ',', value_parser = parse_dns_server)]
+    dns_server: Vec<SocketAddr>,
+
     /// A domain whose subdomains {port}-{id} lead to this node; clients are told the first
     #[arg(long, env = "AENV_SANDBOX_PROXY_DOMAINS", value_name = "DOMAIN[:PORT]", value_delimiter = ',')]
     domain: Vec<String>,
@@ -152,6 +169,13 @@ pub struct Settings {
 
 fn parse_address(text: &str) -> Result<SocketAddr, String> {
     text.trim().parse().map_err(|_| format!("{text:?} is not an address and a port, like {DEFAULT_ADDRESS}"))
+}
+
+fn parse_dns_server(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    text.parse()
+        .or_else(|_| text.parse().map(|address| SocketAddr::new(address, 53)))
+        .map_err(|_| format!("{text:?} is not an IP address, with or without a port"))
 }
 
 fn parse_mib(text: &str) -> Result<u32, String> {
@@ -220,12 +244,24 @@ impl Settings {
                 upper_bytes: limit(self.max_upper).map(|mib| mib << 20),
             },
             warm_pool: self.warm_pool.into(),
+            network: None,
             hooks: self
                 .extension_url
                 .as_deref()
                 .filter(|url| !url.trim().is_empty())
                 .map(Hooks::new)
                 .transpose()?,
+        })
+    }
+
+    /// `node` tells this node from others on the host.
+    pub fn network(&self, node: u32) -> Option<aenv_network::Config> {
+        (!self.no_network).then(|| aenv_network::Config {
+            node,
+            opened: self.open_range.clone(),
+            closed: self.close_range.clone(),
+            link_range: self.link_range,
+            dns_servers: self.dns_server.clone(),
         })
     }
 

@@ -104,7 +104,12 @@ impl Driver {
         let mut next = self.draft();
         next.lifecycle = step.finish(now());
         match operation {
-            Operation::SetEgress(egress) => next.egress = egress,
+            Operation::SetEgress(egress) => {
+                if let Some(uplink) = self.instance.as_mut().and_then(|instance| instance.uplink.as_mut()) {
+                    uplink.set_policy(&egress.policy()?)?;
+                }
+                next.egress = egress;
+            }
             Operation::PatchParams(patch) => {
                 self.running()?;
                 next.extension_params =
