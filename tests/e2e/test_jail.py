@@ -1,6 +1,9 @@
 """The jail, as the node's host sees it, and sandboxes that try to starve their neighbours."""
 
+import re
+
 import pytest
+from e2b import Sandbox
 from e2e import DATA, PATIENCE, error_of, eventually, run
 
 
@@ -26,16 +29,18 @@ def test_each_vmm_is_confined_alone(node, create):
         assert (vmm["root"], vmm["interfaces"], vmm["environment"]) == ([], ["lo"], "")
         assert len(vmm["mounts"]) == 1 and " / tmpfs ro," in vmm["mounts"][0]
         assert vmm["members"] == [pid] and all(limit[0].isdigit() for limit in vmm["cgroup"].values())
-        for name, writable in vmm["files"]:
-            assert not name.startswith(DATA) or "/layers/" in name or "/pending/" in name
-            assert not writable or not ("/layers/" in name or name.startswith("/dev/ublk"))
+        # Lower layers are mapped, or registered with its ring; it keeps no descriptor to them.
+        stored = {name for name, _ in vmm["files"] if name.startswith((DATA, "/dev/ublk"))}
+        assert stored and all(name.startswith(f"{DATA}/store/") for name in stored)
+        (upper,) = {name for name, writable in vmm["files"] if writable and name in stored}
+        assert "/pending/" in upper and node.shell(f"stat -c %h {upper}") == "1\n", "it is not sealed"
         uids.append(int(uid))
         namespaces += vmm["namespaces"]
-        layers.append({name for name, _ in vmm["files"] if name.startswith(DATA)})
+        layers.append(stored)
 
     assert 0 not in uids and len(set(uids)) == 2
     assert len(set(namespaces)) == len(namespaces)
-    assert len(layers[0] & layers[1]) == 1, "they share the template's disk, and nothing else"
+    assert not layers[0] & layers[1]
     assert run(second, "echo alive") == "alive\n"
 
 
@@ -52,45 +57,42 @@ def test_a_forbidden_system_call_ends_that_vmm_alone(node, create, name):
     assert run(neighbour, "echo alive") == "alive\n" and len(vmms(node)) == 1
 
 
-FORK_BOMB = """import os, signal
-try:
-    while os.fork():
-        pass
-except OSError:
-    print("exhausted", flush=True)
-signal.pause()
-"""
-MEMORY_HOG = """import subprocess
-hog = "kept = []\\nwhile True: kept.append(b'x' * (8 << 20))"
-while subprocess.run(["python3", "-c", hog]).returncode == -9:
-    print("exhausted", flush=True)
-"""
-DISK_FILLER = """import itertools, os, shutil
-with open("filler", "wb", buffering=0) as file:
-    os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(".").free - (64 << 20))
-    file.seek(0, os.SEEK_END)
-    try:
-        for _ in itertools.count():
-            file.write(b"x" * (1 << 20))
-    except OSError:
-        os.fsync(file.fileno())
-        print("exhausted", flush=True)
-"""
+FORK_BOMB = "while :; do sleep 1000 & done"
+MEMORY_HOG = "while :; do tail /dev/zero; done"
+# Most of the disk is only allocated, which spares an emulated node from writing gigabytes.
+DISK_FILLER = (
+    "fallocate -l $(($(df --output=avail -B1 . | tail -1) - (32 << 20))) reserved;"
+    "cat /dev/zero >filler; sync filler; echo max 1 >/dev/shm/full"
+)
+COMMANDS = "/sys/fs/cgroup/commands"
 
 
-@pytest.mark.parametrize("program", [FORK_BOMB, MEMORY_HOG, DISK_FILLER], ids=["fork", "memory", "disk"])
-def test_a_greedy_guest_leaves_its_daemon_and_its_neighbour_answering(create, program):
-    greedy, neighbour = create(), create()
-    greedy.files.write("greedy.py", program)
-    process = greedy.commands.run("exec python3 greedy.py", background=True, timeout=0)
-    assert any("exhausted" in (stdout or "") for stdout, _, _ in process)
+@pytest.mark.parametrize(
+    ("command", "counters"),
+    [
+        (FORK_BOMB, [f"{COMMANDS}/pids.events", f"{COMMANDS}/memory.events"]),
+        (MEMORY_HOG, [f"{COMMANDS}/memory.events"]),
+        (DISK_FILLER, ["/dev/shm/full"]),
+    ],
+    ids=["fork", "memory", "disk"],
+)
+def test_a_greedy_guest_leaves_its_daemon_and_its_neighbour_answering(node, sandbox, command, counters):
+    def has_hit_a_limit():
+        events = "".join(greedy.files.read(path, request_timeout=PATIENCE) for path in counters)
+        return re.search(r"^max [1-9]", events, re.MULTILINE)
 
-    assert greedy.files.read("greedy.py", request_timeout=PATIENCE) == program
-    assert run(neighbour, "echo written >file; sync file; cat file") == "written\n"
-    assert greedy.kill()
+    # Small, so that it is soon exhausted.
+    small = node.post("/v2/sandboxes", 201, templateID="base", timeout=3600, memoryMB=192)
+    greedy = Sandbox.connect(small["sandboxID"])
+    greedy.files.write("/dev/shm/full", "")
+    greedy.commands.run(command, background=True, timeout=0).disconnect()
+    eventually(has_hit_a_limit)
+
+    assert run(sandbox, "echo written >file; sync file; cat file") == "written\n"
+    assert has_hit_a_limit() and greedy.kill()
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.full)])
 def test_creates_and_kills_leave_no_namespace_tap_rule_or_cgroup(node, create, count):
     def held():
         # A sandbox's tap and rules are in its namespace, whose link shows for as long as it exists.

@@ -10,7 +10,10 @@ NAMESPACES = ["mnt", "pid", "net", "ipc", "uts", "cgroup"]
 
 
 def fields(path):
-    return {name: value.split() for name, _, value in (line.partition(":") for line in path.open())}
+    return {
+        name: value.split()
+        for name, _, value in (line.partition(":") for line in path.open(errors="replace"))
+    }
 
 
 def describe(process):
