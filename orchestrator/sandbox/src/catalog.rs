@@ -3,11 +3,11 @@
 //! An entry never changes. A name means the newest entry that was given it, so taking a name over is
 //! one atomic write. Look-ups are served from memory; layers are opened at an entry's first use.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use aenv_store::{Snapshot, Store};
+use aenv_store::{MemoryMap, Snapshot, Store};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -19,6 +19,9 @@ use crate::lineage::Lineage;
 use crate::lock;
 use crate::name::Name;
 use crate::record::{GuestSetup, Size, Time};
+
+/// How many entries keep their memory mapped while no sandbox uses it.
+const KEPT_MAPPED: usize = 16;
 
 /// How an entry came to be.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +84,9 @@ struct Index {
     by_stem: Groups,
     /// By their origin's ID; oldest first.
     resized: Groups,
+    /// The entries that were started from last, latest first. Closing a ublk device drops its cached
+    /// pages, which the next start would have to read again.
+    mapped: VecDeque<(String, Arc<MemoryMap>)>,
 }
 
 impl Index {
@@ -103,6 +109,7 @@ impl Index {
 
     fn remove(&mut self, record: &SnapshotRecord) {
         self.by_id.remove(&record.id);
+        self.mapped.retain(|(id, _)| *id != record.id);
         if let Some((groups, key)) = self.group_of(record)
             && let Some(group) = groups.get_mut(key)
         {
@@ -117,18 +124,19 @@ impl Index {
 /// The node's templates and snapshots.
 pub struct Catalog {
     archive: Archive,
+    store: Store,
     index: Mutex<Index>,
 }
 
 impl Catalog {
     /// Blocks.
     pub(crate) fn open(data_dir: &Path, store: Store) -> Result<Catalog> {
-        let (archive, records) = Archive::open(data_dir, "snapshots", store)?;
+        let (archive, records) = Archive::open(data_dir, "snapshots", store.clone())?;
         let mut index = Index::default();
         for record in records {
             index.insert(Arc::new(Entry { record, snapshot: OnceCell::new() }));
         }
-        Ok(Catalog { archive, index: Mutex::new(index) })
+        Ok(Catalog { archive, store, index: Mutex::new(index) })
     }
 
     /// The entry with this exact ID.
@@ -187,6 +195,30 @@ impl Catalog {
             Err(_) if self.get(id).is_none() => Err(Error::NoSnapshot(id.clone())),
             Err(error) => Err(error),
         }
+    }
+
+    /// An entry's snapshot, for a guest to start from. Its memory stays mapped for the next.
+    pub(crate) async fn snapshot_to_start(&self, entry: &Entry) -> Result<Snapshot> {
+        let (snapshot, id) = (self.snapshot(entry).await?, &entry.record.id);
+        if snapshot.memory.is_empty() {
+            return Ok(snapshot);
+        }
+        let known =
+            lock(&self.index).mapped.iter().find(|(other, _)| other == id).map(|(_, map)| map.clone());
+        let map = match known {
+            Some(map) => map,
+            None => {
+                let (store, memory) = (self.store.clone(), snapshot.memory.clone());
+                crate::blocking(move || store.memory_map(&memory)).await?
+            }
+        };
+        let mut index = lock(&self.index);
+        if index.by_id.contains_key(id) {
+            index.mapped.retain(|(other, _)| other != id);
+            index.mapped.push_front((id.clone(), map));
+            index.mapped.truncate(KEPT_MAPPED);
+        }
+        Ok(snapshot)
     }
 
     /// Must run to its end.

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_machine::IoLimits;
-use aenv_store::{MemoryMap, Store};
+use aenv_store::Store;
 use tokio::task::JoinSet;
 
 use crate::archive::Archive;
@@ -114,8 +114,7 @@ pub(crate) struct Services {
     pub registry: Registry,
     pub resizer: Resizer,
     pub max_size: Size,
-    /// Keeps the pages of `base` cached while no sandbox uses them.
-    base_memory: OnceLock<Arc<MemoryMap>>,
+
     created: AtomicU64,
     failed: AtomicU64,
 }
@@ -150,14 +149,12 @@ impl Node {
             registry: Registry::default(),
             resizer: Resizer::default(),
             max_size: config.max_size,
-            base_memory: OnceLock::new(),
+
             created: AtomicU64::new(0),
             failed: AtomicU64::new(0),
         });
-        templates::ensure_base(&services, store.clone(), &config).await?;
-        let base = services.catalog.snapshot(&*services.catalog.resolve(templates::BASE)?).await?;
-        let base_memory = blocking(move || store.memory_map(&base.memory)).await?;
-        services.base_memory.get_or_init(|| base_memory);
+        templates::ensure_base(&services, store, &config).await?;
+        services.catalog.snapshot_to_start(&*services.catalog.resolve(templates::BASE)?).await?;
         services.launcher.warm_sizes.adjust(config.default_size).await?;
         templates::sweep_sizes(&services).await?;
         for record in records {
@@ -211,7 +208,7 @@ impl Node {
                 }
                 _ => template.clone(),
             };
-            let snapshot = services.catalog.snapshot(&entry).await?;
+            let snapshot = services.catalog.snapshot_to_start(&entry).await?;
             let snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
             timings.lap("template");
             let record = Record {

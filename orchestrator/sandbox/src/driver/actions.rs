@@ -235,7 +235,7 @@ impl Driver {
     }
 
     async fn rewind(&mut self, step: &Step, entry: &Entry, timings: &mut Timings) -> Result<()> {
-        let (from, target) = (self.services.catalog.snapshot(entry).await?, &entry.record);
+        let (from, target) = (self.services.catalog.snapshot_to_start(entry).await?, &entry.record);
         timings.lap("load");
         let mut next = self.draft();
         (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
