@@ -132,8 +132,7 @@ impl Rig {
 
     async fn assert_only_base_is_left(&self) {
         eventually(|| self.host.guests().is_empty() && self.node.counts().guests == 0).await;
-        eventually(|| self.store.keys().len() == 1).await;
-        assert!(self.node.sandboxes().is_empty());
+        eventually(|| self.store.keys().len() == 1 && self.node.sandboxes().is_empty()).await;
         assert_eq!(fs::read_dir(self.config.data_dir.join("paused")).unwrap().count(), 0);
     }
 }
