@@ -43,6 +43,11 @@ def mapped_bytes(node):
     return [sum(int(line[1]) * 1024 for line in lines if line[0] == field) for field in ["Rss:", "Pss:"]]
 
 
+@pytest.mark.parametrize(
+    "backing",
+    ["ublk", pytest.param("files", marks=[pytest.mark.profile("files"), pytest.mark.full])],
+    indirect=True,
+)
 def test_two_snapshots_hold_their_parents_pages_once(node, backing, create, subject):
     ask(node, subject, "allocate", 64)
     ask(node, subject, "stamp", 1, 7)

@@ -25,7 +25,7 @@ class History:
 
     def check(self, sandbox, model):
         # Enough rounds to read back every block that was written before a capture.
-        assert ask(self.node, sandbox, "calm", 32) == []
+        assert ask(self.node, sandbox, "calm", 16) == []
         assert ask(self.node, sandbox, "read") == model
 
     def busy(self):

@@ -25,7 +25,7 @@ def test_python_sync_and_async(node, python, version):
     assert succeed([python, PROGRAMS / "sdk_tour.py"]).strip() == version
 
 
-@pytest.mark.parametrize("package", ["e2b", "e2b-august"])
+@pytest.mark.parametrize("package", ["e2b", pytest.param("e2b-august", marks=pytest.mark.full)])
 def test_javascript(node, package):
     command = [TARGET / "nodejs/bin/node", "--test", "--test-reporter=tap", "sdk.test.js"]
     assert "# pass 5\n" in succeed(command, cwd=ROOT / "tests/e2e/js", env=os.environ | {"SDK": package})

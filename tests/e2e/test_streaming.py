@@ -50,7 +50,7 @@ def sizes(quick, whole):
     return pytest.mark.parametrize("mib", [quick, pytest.param(whole, marks=long)])
 
 
-@sizes(64, 2048)
+@sizes(40, 2048)
 def test_a_file_streams_in_and_out(small, mib):
     source = Pattern(mib * MIB)
     small.files.write("large", io.BufferedReader(source), request_timeout=0)

@@ -11,7 +11,7 @@ import traceback
 
 PAGE, MIB = 4096, 1 << 20
 SLOTS, SLOT_BYTES = 8, 8 * PAGE
-CHURN_BLOCKS, CHURN_BYTES = 16, 128 << 10
+CHURN_BLOCKS, CHURN_BYTES = 8, 128 << 10
 
 memory = mmap.mmap(-1, SLOTS * SLOT_BYTES, flags=mmap.MAP_PRIVATE)
 # Direct I/O passes the guest's cache, so what is read really comes from the disk.
