@@ -222,6 +222,7 @@ impl Vmm for Firecracker {
         &self,
         source: &mut Process,
         copy: Snapshot,
+        _: usize,
     ) -> Result<impl AsyncFn() -> Result<Process> + use<'_>> {
         source.save_diff_and_resume(&copy).await?;
         Ok(async move || self.start(&copy).await)

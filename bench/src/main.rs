@@ -11,6 +11,7 @@ mod rows;
 mod run;
 mod scenario;
 mod vmm;
+mod warm;
 
 use std::path::PathBuf;
 

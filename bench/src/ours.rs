@@ -99,7 +99,8 @@ impl Vmm for Ours {
 
     async fn capture(&self, guest: &mut Self::Guest) -> Result<CaptureTimes> {
         let began = Instant::now();
-        let point = guest.machine.fork_point().await?;
+        // With no child to start early, this is a capture that also tells when the guest runs again.
+        let point = guest.machine.fork_point(usize::MAX).await?;
         let frozen = began.elapsed();
         point.snapshot().await?;
         Ok(CaptureTimes { frozen, complete: began.elapsed() })
@@ -113,8 +114,9 @@ impl Vmm for Ours {
         &self,
         source: &mut Self::Guest,
         shape: Shape,
+        children: usize,
     ) -> Result<impl AsyncFn() -> Result<Self::Guest> + use<'_>> {
-        let point = source.machine.fork_point().await?;
+        let point = source.machine.fork_point(children).await?;
         Ok(async move || {
             let child = self.rig.fork(&point).await?;
             self.stop_refilling(shape).await.map(|()| child)

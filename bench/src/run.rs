@@ -1,5 +1,5 @@
 //! Measuring rows. The two sides take turns, and swap who goes first, so that drift in the machine
-//! falls on both. A first round is thrown away: it warms caches and the host's memory.
+//! falls on both. A first round is thrown away: it warms caches.
 
 use anyhow::{Context, Result};
 

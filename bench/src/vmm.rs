@@ -57,6 +57,7 @@ pub trait Vmm {
         &self,
         source: &mut Self::Guest,
         plan: Self::ForkPlan,
+        children: usize,
     ) -> Result<impl AsyncFn() -> Result<Self::Guest> + use<'_, Self>>;
 }
 

@@ -85,6 +85,11 @@ const WRITER: &[Allow] = &[
     any(libc::SYS_pwrite64),
     any(libc::SYS_pwritev),
     any(libc::SYS_ftruncate),
+    // Huge pages for the layer.
+    never_executable(libc::SYS_mmap),
+    any(libc::SYS_munmap),
+    advice(libc::MADV_COLLAPSE),
+    any(libc::SYS_clock_gettime),
     // Children that wait for pages.
     any(libc::SYS_recvmsg),
     any(libc::SYS_sendmsg),

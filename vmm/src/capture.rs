@@ -8,7 +8,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use aenv_seccomp::{Filter, Role};
-use aenv_vmm_protocol::{Capture, Captured, Descriptors, Frozen, PAGE, PageRun, side_channel};
+use aenv_vmm_protocol::{Capture, Captured, Descriptors, Frozen, LayerKind, PAGE, PageRun, side_channel};
 
 use crate::devices::UpperFiles;
 use crate::error::{Context, Error};
@@ -58,8 +58,7 @@ impl Capturer {
             if !target.previous_kept {
                 self.uncaptured.absorb(&unconfirmed);
             }
-            let in_background = request.resume && target.may_copy_in_background;
-            memory = Some((fds.take(target.layer)?, fds.take(target.channel)?, in_background));
+            memory = Some((fds.take(target.layer)?, fds.take(target.channel)?, target.kind));
         }
         let uppers = request.next_uppers.iter().map(|upper| UpperFiles::take(upper, fds));
         let uppers = uppers.collect::<Result<Vec<_>, _>>()?;
@@ -70,7 +69,7 @@ impl Capturer {
         let frozen =
             vm.devices().and_then(|devices| devices.seal_drives(uppers, &mut sealed)).and_then(|()| {
                 match memory {
-                    Some((layer, channel, in_background)) => self.copy_out(vm, layer, channel, in_background),
+                    Some((layer, channel, kind)) => self.copy_out(vm, layer, channel, kind, request.resume),
                     None => Ok(Frozen::default()),
                 }
             });
@@ -85,12 +84,14 @@ impl Capturer {
         vm: &Vm,
         layer: File,
         channel: OwnedFd,
+        kind: LayerKind,
         in_background: bool,
     ) -> Result<Frozen, Error> {
         let state = vm.save()?.encode()?;
         self.uncaptured.collect(&vm.ram, vm.platform.vm())?;
         let index = self.uncaptured.index();
-        let mut copy = LayerCopy::new(&vm.ram, &index, layer).context("start the memory layer")?;
+        let mut copy = LayerCopy::new(&vm.ram, &index, layer, kind == LayerKind::InMemory)
+            .context("start the memory layer")?;
         if in_background && copy.pages() * PAGE > LARGEST_FROZEN_COPY_BYTES {
             // A host that refuses the fork, for want of memory or tasks, gets a frozen copy.
             self.writer = Writer::fork(&vm.ram, &mut copy, &channel, &self.writer_filter).ok();
@@ -100,10 +101,13 @@ impl Capturer {
             drop(copy);
             side_channel::report_copy(&channel, &Ok(())).context("report the memory layer")?;
         } else {
+            // The server may seal the layer as soon as the writer is done.
             drop(copy);
         }
         self.unconfirmed = std::mem::take(&mut self.uncaptured);
-        let is_mappable = self.writer.is_some() && index.written.len() + index.freed.len() <= MOST_EARLY_RUNS;
+        let is_mappable = self.writer.is_some()
+            && kind == LayerKind::Early
+            && index.written.len() + index.freed.len() <= MOST_EARLY_RUNS;
         Ok(Frozen { state, early_index: is_mappable.then_some(index) })
     }
 }

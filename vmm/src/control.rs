@@ -109,7 +109,12 @@ fn answer(
             vm.replace_lowers(drive.into(), &fds.take_all(&lowers)?)?
         }
         Request::Prefetch { read, write } => vm.prefetch.plan(read, write),
-        Request::Written => return Ok(Reply::Written(capturer.written_so_far(vm)?)),
+        Request::Written { most_runs } => {
+            let mut runs = capturer.written_so_far(vm)?;
+            let pages = runs.iter().map(|run| u64::from(run.1)).sum();
+            runs.truncate(most_runs);
+            return Ok(Reply::Written { pages, runs });
+        }
     }
     Ok(Reply::Done)
 }

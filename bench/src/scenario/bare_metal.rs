@@ -6,11 +6,14 @@ use aenv_baremetal::{Command, Pages};
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 
-use super::{Dirty, Stage, settle};
+use super::{Dirty, Stage};
 use crate::vmm::{Guest, Vmm};
+use crate::warm::{settle, warm_free_memory};
 
 const PAGES_PER_MIB: u64 = 256;
 const WORKING_SET: Pages = Pages::run(0, 32 * PAGES_PER_MIB);
+/// Warmed beyond what a sample copies, for page tables and the like.
+const SPARE_MIB: u64 = 128;
 const CHILDREN: u64 = 16;
 
 impl Dirty {
@@ -66,6 +69,7 @@ async fn start_and_ask<V: Vmm>(
     answer: u64,
 ) -> Result<(V::Guest, Duration)> {
     vmm.warm_up(from, is_warm.into()).await?;
+    warm_free_memory(SPARE_MIB)?;
     settle().await;
     let began = Instant::now();
     let mut guest = vmm.start(from).await?;
@@ -97,6 +101,7 @@ pub async fn capture<V: Vmm>(
     capture_often(vmm, &mut guest, earlier_captures).await?;
     expect(&mut guest, Command::Write(dirty.pages(), 1), 0).await?;
     vmm.warm_up(from, 0).await?;
+    warm_free_memory(dirty.mib + SPARE_MIB)?;
     settle().await;
     let times = vmm.capture(&mut guest).await?;
     let began = Instant::now();
@@ -118,9 +123,10 @@ pub async fn fork<V: Vmm>(vmm: &V, from: &V::Snapshot, dirty: Dirty) -> Result<D
     expect(&mut source, Command::Write(dirty.pages(), 1), 0).await?;
     let plan = vmm.plan_fork(from).await?;
     vmm.warm_up(from, CHILDREN as usize).await?;
+    warm_free_memory(dirty.mib + SPARE_MIB)?;
     settle().await;
     let began = Instant::now();
-    let start_child = vmm.fork(&mut source, plan).await?;
+    let start_child = vmm.fork(&mut source, plan, CHILDREN as usize).await?;
     let checked_child = async |sampler| {
         let mut child = start_child().await?;
         expect(&mut child, verify(dirty.pages(), 1, sampler), 0).await.map(|()| child)

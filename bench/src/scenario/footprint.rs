@@ -27,7 +27,7 @@ fn private_mib(guest: &impl Guest) -> Result<f64> {
 /// The mean private memory of 100 forks, each of which has run a command.
 pub async fn density<V: Vmm>(vmm: &V, from: &V::Snapshot) -> Result<f64> {
     let mut source = start_ready(vmm, from).await?;
-    let start_child = vmm.fork(&mut source, vmm.plan_fork(from).await?).await?;
+    let start_child = vmm.fork(&mut source, vmm.plan_fork(from).await?, 100).await?;
     let mut children = Vec::new();
     for _ in 0..100 {
         let child = start_child().await?;

@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 
-use super::{Scenario, Transfer, settle};
+use super::{Scenario, Transfer};
 use crate::daemon::{greet, python, run};
 use crate::vmm::{Guest, Vmm};
+use crate::warm::settle;
 
 const MEMORY_MIB: u64 = 1024;
 const TRANSFER: &str = include_str!("transfer.py");

@@ -4,8 +4,6 @@ mod bare_metal;
 mod footprint;
 mod linux;
 
-use std::time::Duration;
-
 use anyhow::Result;
 
 use crate::vmm::Vmm;
@@ -109,9 +107,4 @@ impl<'a, V: Vmm> Prepared<'a, V> {
         };
         Ok(time.as_secs_f64() * 1000.0)
     }
-}
-
-/// Lets the host finish with the previous sample, and with processes that were just spawned.
-async fn settle() {
-    tokio::time::sleep(Duration::from_millis(30)).await;
 }

@@ -13,6 +13,10 @@ use crate::lineage::{self, Addition};
 use crate::machine::{OpenUpper, Unsettled};
 use crate::{Error, ForkPoint, Machine, blocking};
 
+/// A child that starts early takes a detour through the writer for each of the thousand or so pages that
+/// it first touches. That costs as much time as copying this many pages.
+const EARLY_START_COST_PAGES: u64 = 12 << 10;
+
 /// What the guest does once it has been captured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AfterCapture {
@@ -29,10 +33,13 @@ impl Machine {
         self.resume_if_failed(after, outcome).await
     }
 
-    /// Like a capture after which the guest runs on, but returns as soon as children can start,
-    /// which is before the memory has been copied.
-    pub async fn fork_point(&mut self) -> Result<ForkPoint, Error> {
-        self.capture_memory(AfterCapture::Resume, true).await
+    /// Like a capture after which the guest runs on, but returns before the memory has been copied.
+    /// If that is quicker for so many `children`, they can also start before.
+    pub async fn fork_point(&mut self, children: usize) -> Result<ForkPoint, Error> {
+        let (pages, _) = self.vmm.written(0).await?;
+        let detours = children.div_ceil(crate::processors()) as u64;
+        self.capture_memory(AfterCapture::Resume, pages > detours.saturating_mul(EARLY_START_COST_PAGES))
+            .await
     }
 
     /// Captures the disks alone. What the guest has not written to them is not part of it.
@@ -56,17 +63,17 @@ impl Machine {
         outcome
     }
 
-    async fn capture_memory(&mut self, after: AfterCapture, for_children: bool) -> Result<ForkPoint, Error> {
+    async fn capture_memory(&mut self, after: AfterCapture, is_early: bool) -> Result<ForkPoint, Error> {
         let parents = self.settle_memory().await?;
         let store = self.store.clone();
-        let (file, writer) = blocking(move || LayerFile::create(&store, for_children)).await?;
+        let (file, writer) = blocking(move || LayerFile::create(&store, is_early)).await?;
         let (channel, far_channel) = side_channel::pair().context("make a socket pair")?;
         let mut descriptors = Descriptors::default();
         let target = MemoryTarget {
             layer: descriptors.add(writer),
             channel: descriptors.add(far_channel),
             previous_kept: self.previous_kept,
-            may_copy_in_background: true,
+            kind: file.kind,
         };
         let frozen = self.freeze(Some(target), descriptors, after).await?;
         let copy = MemoryCopy::follow(&self.vmm, &self.store, file, channel, frozen.early_index)?;

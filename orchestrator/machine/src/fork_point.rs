@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use aenv_store::{PendingLayer, Snapshot, Store};
-use aenv_vmm_protocol::{EarlyIndex, PAGE, PageRun, side_channel};
+use aenv_vmm_protocol::{EarlyIndex, LayerKind, PAGE, PageRun, side_channel};
 use rustix::fs::{MemfdFlags, SealFlags};
 use tokio::io::Interest;
 use tokio::sync::watch;
@@ -52,6 +52,7 @@ impl ForkPoint {
 
 /// The file that a VMM copies memory into.
 pub(crate) struct LayerFile {
+    pub kind: LayerKind,
     home: Home,
     /// Present if children can map it early.
     reader: Option<File>,
@@ -64,13 +65,19 @@ enum Home {
 
 impl LayerFile {
     /// Also returns the VMM's descriptor. Blocks.
-    pub fn create(store: &Store, for_children: bool) -> Result<(Self, File), Error> {
+    pub fn create(store: &Store, is_early: bool) -> Result<(Self, File), Error> {
         const ACTION: &str = "make a memory layer";
         let pending = store.create_layer()?;
         let writer = pending.open_writer(false)?;
-        if !for_children || rustix::fs::fstatfs(&writer).context(ACTION)?.f_type == libc::TMPFS_MAGIC {
-            let reader = for_children.then(|| pending.open_reader()).transpose()?;
-            return Ok((Self { home: Home::Store(pending), reader }, writer));
+        let is_in_memory = rustix::fs::fstatfs(&writer).context(ACTION)?.f_type == libc::TMPFS_MAGIC;
+        let kind = match (is_early, is_in_memory) {
+            (true, _) => LayerKind::Early,
+            (false, true) => LayerKind::InMemory,
+            (false, false) => LayerKind::OnDisk,
+        };
+        if !is_early || is_in_memory {
+            let reader = is_early.then(|| pending.open_reader()).transpose()?;
+            return Ok((Self { kind, home: Home::Store(pending), reader }, writer));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let memfd = File::from(rustix::fs::memfd_create("aenv-layer", flags).context(ACTION)?);
@@ -78,7 +85,7 @@ impl LayerFile {
         let reader = File::open(&path).context(ACTION)?;
         // A descriptor that cannot read cannot be mapped, so the VMM has no way to write past the seal.
         let writer = File::options().write(true).open(&path).context(ACTION)?;
-        Ok((Self { home: Home::Memory(memfd), reader: Some(reader) }, writer))
+        Ok((Self { kind, home: Home::Memory(memfd), reader: Some(reader) }, writer))
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aenv_jailer::{Launcher, Limits};
 use aenv_vmm_protocol::{
-    Descriptors, Incoming, Outgoing, Prepare, Reply, Request, Shape, StopReason, side_channel,
+    Descriptors, Incoming, Outgoing, PageRun, Prepare, Reply, Request, Shape, StopReason, side_channel,
 };
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::io::Interest;
@@ -173,6 +173,14 @@ impl Vmm {
         }
         self.send(request, descriptors).await?;
         self.answer().await
+    }
+
+    /// How many pages the guest has written since its last capture, and the first runs of them.
+    pub async fn written(&mut self, most_runs: usize) -> Result<(u64, Vec<PageRun>), Error> {
+        match self.call(&Request::Written { most_runs }, Descriptors::default()).await? {
+            (Reply::Written { pages, runs }, _) => Ok((pages, runs)),
+            _ => Err(self.misbehaved("it gave the wrong answer")),
+        }
     }
 
     /// Cancel-safe.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use aenv_store::WorkingSet;
-use aenv_vmm_protocol::{Descriptors, PAGE, PageRun, Reply, Request};
+use aenv_vmm_protocol::{PAGE, PageRun, Request};
 
 use crate::error::Context;
 use crate::{Error, Machine, blocking};
@@ -18,10 +18,7 @@ const MOST_RUNS: usize = 4096;
 impl Machine {
     /// The pages that the guest has used since it was started from a snapshot without a working set.
     pub async fn working_set(&mut self) -> Result<WorkingSet, Error> {
-        let (Reply::Written(written), _) = self.vmm.call(&Request::Written, Descriptors::default()).await?
-        else {
-            return Err(self.vmm.misbehaved("it gave the wrong answer"));
-        };
+        let (_, written) = self.vmm.written(MOST_RUNS).await?;
         let (pid, address, bytes) = (self.pid(), self.vmm.ram_address, self.vmm.shape.memory_bytes);
         let read = blocking(move || resident(pid, address, bytes).context("read a VMM's page map")).await?;
         Ok(WorkingSet { read: bounded(read, MOST_PAGES_READ), written: bounded(written, MOST_PAGES_WRITTEN) })

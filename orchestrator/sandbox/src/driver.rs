@@ -36,7 +36,9 @@ pub(crate) enum Operation {
     },
     Connect(Connect),
     /// Capture for a fork.
-    Capture,
+    Capture {
+        children: usize,
+    },
     Snapshot {
         name: Option<Name>,
         kept: Kept,
@@ -56,7 +58,7 @@ impl Operation {
             Operation::Plain(event) => event.clone(),
             Operation::Pause { kept, .. } => Event::Pause(*kept),
             Operation::Connect(connect) => Event::Connect { ttl: connect.ttl, reboot: connect.reboot },
-            Operation::Capture => Event::Capture(Kept::Everything),
+            Operation::Capture { .. } => Event::Capture(Kept::Everything),
             Operation::Snapshot { kept, .. } => Event::Capture(*kept),
             Operation::Rewind { ttl, .. } => Event::Rewind { ttl: *ttl },
             Operation::SetEgress(_) | Operation::PatchParams(_) | Operation::ReadConsole => Event::Amend,

@@ -118,7 +118,7 @@ impl Machine {
         Ok(Snapshot { machine_state: [].into(), ..self.capture(after).await? })
     }
 
-    pub async fn fork_point(&mut self) -> Result<ForkPoint, Error> {
+    pub async fn fork_point(&mut self, _children: usize) -> Result<ForkPoint, Error> {
         self.capture(AfterCapture::Resume).await.map(ForkPoint)
     }
 

@@ -263,7 +263,7 @@ impl Node {
         // A full node refuses before the parent is disturbed.
         let mut seats = vec![Ok(self.0.launcher.admission.take_seat()?)];
         seats.extend((1..count).map(|_| self.0.launcher.admission.take_seat()));
-        let mut outcome = parent.run(Operation::Capture).await?;
+        let mut outcome = parent.run(Operation::Capture { children: count }).await?;
         let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
         let mut starts = JoinSet::new();
         for seat in seats {

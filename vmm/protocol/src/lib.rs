@@ -76,7 +76,10 @@ pub enum Request {
         write: Vec<PageRun>,
     },
     /// Report the pages written since the last capture or the start, and go on tracking them.
-    Written,
+    Written {
+        /// How many runs of them to list, from the lowest.
+        most_runs: usize,
+    },
 }
 
 /// What a VMM says.
@@ -92,7 +95,12 @@ pub enum Reply {
     /// Answers [`Request::Capture`].
     Captured(Captured),
     /// Answers [`Request::Written`].
-    Written(Vec<PageRun>),
+    Written {
+        /// How many there are.
+        pages: u64,
+        /// The first of them.
+        runs: Vec<PageRun>,
+    },
     /// Answers any other request.
     Done,
     /// The request failed, for this reason. A guest that was running still is.
@@ -272,9 +280,19 @@ pub struct MemoryTarget {
     pub channel: Fd,
     /// Whether the server kept the previous memory layer. If not, this one covers both.
     pub previous_kept: bool,
-    /// Whether a forked writer may copy while the guest runs. That can take as much memory again as
-    /// has changed.
-    pub may_copy_in_background: bool,
+    /// What kind of file it is.
+    pub kind: LayerKind,
+}
+
+/// What a memory layer's file is, as far as that decides how it is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LayerKind {
+    /// On tmpfs, and children may map it before it is whole.
+    Early,
+    /// On tmpfs.
+    InMemory,
+    /// Anywhere else.
+    OnDisk,
 }
 
 /// See [`Reply::Captured`].

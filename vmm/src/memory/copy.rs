@@ -9,13 +9,15 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
 use aenv_overlaybd::{DATA_START, Extent, write_header, write_index};
 use aenv_vmm_protocol::{EarlyIndex, PAGE, PageRun};
 
 use super::Ram;
+use super::huge_pages::{HUGE_PAGE, HugePages};
 
 /// Pages in one write. Waiting children are served between writes.
 const BATCH_PAGES: u32 = 64;
@@ -26,6 +28,7 @@ pub struct LayerCopy<'a> {
     source: Source<'a>,
     freed: &'a [PageRun],
     extents: Vec<Extent>,
+    wants_huge_pages: bool,
 }
 
 /// The changed pages and their places in the file.
@@ -54,6 +57,38 @@ impl<'a> Source<'a> {
         )
     }
 
+    /// Visits in order the parts that lie in `range` of the file, each with its place unless it is zeros.
+    fn classify(
+        &self,
+        range: Range<u64>,
+        mut visit: impl FnMut(PageRun, Option<u64>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let skipped = self.places[1..].partition_point(|end| *end <= range.start);
+        let overlapping = self.runs[skipped..].iter().zip(&self.places[skipped..]);
+        for (run, &place) in overlapping.take_while(|(_, place)| **place < range.end) {
+            let page_at = |at: u64| run.0 + (at.saturating_sub(place).min(run.bytes()) / PAGE) as u32;
+            let (first, end) = (page_at(range.start), page_at(range.end));
+            let mut page = first;
+            while page < end {
+                let zeros = self.leading_zero_pages(PageRun(page, end - page))?;
+                let is_hole = zeros >= SHORTEST_ZERO_RUN || zeros == end - first;
+                let part = PageRun(page, if is_hole { zeros } else { (zeros + 1).min(end - page) });
+                visit(part, (!is_hole).then_some(place + u64::from(page - run.0) * PAGE))?;
+                page += part.1;
+            }
+        }
+        Ok(())
+    }
+
+    fn has_no_hole(&self, range: Range<u64>) -> io::Result<bool> {
+        let mut is_whole = true;
+        self.classify(range, |_, place| {
+            is_whole &= place.is_some();
+            Ok(())
+        })?;
+        Ok(is_whole)
+    }
+
     /// How many pages at the start of `run` are zeros.
     fn leading_zero_pages(&self, run: PageRun) -> io::Result<u32> {
         let is_zeros =
@@ -63,7 +98,8 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> LayerCopy<'a> {
-    pub fn new(ram: &'a Ram, index: &'a EarlyIndex, file: File) -> io::Result<Self> {
+    /// `wants_huge_pages` is for a tmpfs file that no child maps before it is whole.
+    pub fn new(ram: &'a Ram, index: &'a EarlyIndex, file: File, wants_huge_pages: bool) -> io::Result<Self> {
         let mut places = Vec::with_capacity(index.written.len() + 1);
         let mut end = DATA_START;
         for run in &index.written {
@@ -73,9 +109,14 @@ impl<'a> LayerCopy<'a> {
         places.push(end);
         // Children may map the file at once, and must fault on a missing page, not past its end.
         file.set_len(end)?;
-        let most_cuts = 2 * ((end / PAGE) as usize / SHORTEST_ZERO_RUN as usize);
+        let most_cuts = 2 * ((end / PAGE) as usize / SHORTEST_ZERO_RUN as usize + end as usize / HUGE_PAGE);
         let extents = Vec::with_capacity(index.written.len() + index.freed.len() + most_cuts);
-        Ok(Self { source: Source { ram, runs: &index.written, places, file }, freed: &index.freed, extents })
+        Ok(Self {
+            source: Source { ram, runs: &index.written, places, file },
+            freed: &index.freed,
+            extents,
+            wants_huge_pages,
+        })
     }
 
     pub fn runs(&self) -> &'a [PageRun] {
@@ -90,35 +131,35 @@ impl<'a> LayerCopy<'a> {
         self.source.places.last().copied().unwrap_or(DATA_START)
     }
 
-    /// Writes the whole layer, calling `between` after each write.
+    /// Writes the whole layer, calling `between` around each write.
     pub fn run(&mut self, mut between: impl FnMut(&Source) -> io::Result<()>) -> io::Result<()> {
         let data_end = self.data_end();
-        let Self { source, freed, extents } = self;
-        between(source)?;
+        let Self { source, extents, wants_huge_pages, .. } = self;
+        let mut huge_pages = wants_huge_pages.then(|| HugePages::of(&source.file, data_end).ok()).flatten();
         let mut batch = Batch::new();
-        for (&run, &place) in source.runs.iter().zip(&source.places) {
-            let mut rest = run;
-            while rest.1 > 0 {
-                let zeros = source.leading_zero_pages(rest)?;
-                let is_hole = zeros >= SHORTEST_ZERO_RUN || zeros == run.1;
-                let part = PageRun(rest.0, if is_hole { zeros } else { (zeros + 1).min(rest.1) });
-                let file_offset = place + (part.offset() - run.offset());
-                if !is_hole {
-                    if !batch.takes(file_offset) {
-                        batch.write(&source.file)?;
-                        between(source)?;
-                    }
-                    batch.add(file_offset, source, part)?;
-                }
-                extend(extents, part, (!is_hole).then_some(file_offset));
-                rest = PageRun(rest.0 + part.1, rest.1 - part.1);
+        between(source)?;
+        for start in (0..data_end).step_by(HUGE_PAGE) {
+            let chunk = start..start + HUGE_PAGE as u64;
+            if chunk.end <= data_end && huge_pages.is_some() && source.has_no_hole(chunk.clone())? {
+                huge_pages.take_if(|huge_pages| !huge_pages.allocate(start));
             }
+            source.classify(chunk, |part, place| {
+                extend(extents, part, place);
+                let Some(file_offset) = place else { return Ok(()) };
+                if !batch.takes(file_offset) {
+                    batch.write(&source.file).and_then(|()| between(source))?;
+                }
+                batch.add(file_offset, source, part)
+            })?;
+            batch.write(&source.file).and_then(|()| between(source))?;
         }
-        batch.write(&source.file)?;
-        extents.extend(freed.iter().map(|run| Extent { offset: run.offset(), len: run.bytes(), data: None }));
-        extents.sort_unstable_by_key(|extent| extent.offset);
-        write_header(&source.file, source.ram.bytes())?;
-        write_index(&source.file, source.ram.bytes(), data_end, extents.iter().copied())
+        drop(huge_pages);
+        let zeros = |run: &PageRun| Extent { offset: run.offset(), len: run.bytes(), data: None };
+        self.extents.extend(self.freed.iter().map(zeros));
+        self.extents.sort_unstable_by_key(|extent| extent.offset);
+        let Source { file, ram, .. } = &self.source;
+        write_header(file, ram.bytes())?;
+        write_index(file, ram.bytes(), self.data_end(), self.extents.iter().copied())
     }
 }
 
@@ -176,7 +217,7 @@ impl<'a> Batch<'a> {
         while !parts.is_empty() {
             // SAFETY: `IoSlice` has the layout of `iovec`, and the slices outlive the call.
             let written = unsafe {
-                let fd = std::os::fd::AsRawFd::as_raw_fd(file);
+                let fd = file.as_raw_fd();
                 libc::pwritev(
                     fd,
                     parts.as_ptr().cast(),
@@ -208,7 +249,7 @@ mod tests {
         let written = vec![PageRun(10, 191), PageRun(250, 1), PageRun(300, 1)];
         let index = EarlyIndex { written, freed: vec![PageRun(0, 4), PageRun(512, 512)] };
         let file = tempfile::tempfile().unwrap();
-        let mut copy = LayerCopy::new(&ram, &index, file.try_clone().unwrap()).unwrap();
+        let mut copy = LayerCopy::new(&ram, &index, file.try_clone().unwrap(), true).unwrap();
         let capacity = copy.extents.capacity();
         copy.run(|source| source.write_page(200)).unwrap();
         assert_eq!(copy.extents.capacity(), capacity);

@@ -2,6 +2,7 @@
 
 mod changes;
 mod copy;
+mod huge_pages;
 mod prefetch;
 mod ram;
 mod writer;

@@ -1,7 +1,8 @@
 //! Faulting a working set in ahead of the running guest.
 //!
 //! One call populates many pages for much less than the guest pays to fault on each. It changes no
-//! contents and is not a write as far as captures go, so a wrong guess costs only time and memory.
+//! contents, so a wrong guess costs only time and memory. A page fetched for writing goes into the
+//! next capture once the guest touches it, even to read, since KVM then maps it writable.
 
 use std::collections::VecDeque;
 

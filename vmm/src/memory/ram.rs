@@ -18,6 +18,7 @@ use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
 
+use super::huge_pages::HUGE_PAGE;
 use crate::arch;
 use crate::error::{Context, Error};
 
@@ -26,7 +27,6 @@ pub type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
-const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone)]
 pub struct Ram(Arc<Inner>);

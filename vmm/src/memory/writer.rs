@@ -24,6 +24,10 @@ use crate::process::exit_now;
 
 /// The fork copies the page tables of this many ranges at most, which cover all changed pages.
 const MOST_FORKED_RANGES: usize = 64;
+/// How long the copy holds off for a child's next fault. Sleeping would cost more than the wait.
+const POLLS_FOR_NEXT_FAULT: u32 = 32;
+/// The copy goes on however busy the children are.
+const MOST_FAULTS_BETWEEN_BATCHES: usize = 1024;
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
 const UFFDIO_WAKE: libc::Ioctl = 0x8010_AA02;
 const UFFD_EVENT_PAGEFAULT: u8 = 0x12;
@@ -114,8 +118,10 @@ struct Children<'a> {
 }
 
 impl Children<'_> {
-    /// Serves faults until none is left.
+    /// Serves faults until they pause. A child that has just been served will soon fault again, and
+    /// would wait for a whole batch if the copy went on at once.
     fn serve(&mut self, source: &Source) -> io::Result<()> {
+        let (mut served, mut empty_polls_left) = (0, 0);
         while let Some(channel) = self.channel {
             let mut sources: [PollFd; MAX_WAITING_CHILDREN + 1] = std::array::from_fn(|at| {
                 let child = self.waiting.get(at.wrapping_sub(1)).and_then(Option::as_ref);
@@ -123,7 +129,7 @@ impl Children<'_> {
             });
             let sources = &mut sources[..=self.count];
             rustix::io::retry_on_intr(|| poll(sources, Some(&Timespec::default())))?;
-            let mut served = 0;
+            let served_before = served;
             for (polled, (ram_address, userfaultfd)) in sources[1..].iter().zip(self.waiting.iter().flatten())
             {
                 if polled.revents().contains(PollFlags::IN) {
@@ -140,8 +146,14 @@ impl Children<'_> {
                     Ok(_) => {}
                     Err(_) => self.channel = None,
                 }
-            } else if served == 0 {
+            } else if served > MOST_FAULTS_BETWEEN_BATCHES {
                 break;
+            } else if served > served_before {
+                empty_polls_left = POLLS_FOR_NEXT_FAULT;
+            } else if empty_polls_left == 0 {
+                break;
+            } else {
+                empty_polls_left -= 1;
             }
         }
         Ok(())

@@ -56,8 +56,8 @@ impl Driver {
                 self.resume(step, Connect { reboot: *reboot, ..connect }, timings).await
             }
             (_, Operation::Rewind { entry, .. }) => self.rewind(step, &entry, timings).await,
-            (_, Operation::Capture) => {
-                outcome.source = Some(self.fork_point(timings).await?);
+            (_, Operation::Capture { children }) => {
+                outcome.source = Some(self.fork_point(children, timings).await?);
                 Ok(())
             }
             (_, Operation::Snapshot { name, .. }) => {
@@ -247,9 +247,9 @@ impl Driver {
     }
 
     /// The sandbox's present state, as soon as children can start from it.
-    async fn fork_point(&mut self, timings: &mut Timings) -> Result<Source> {
+    async fn fork_point(&mut self, children: usize, timings: &mut Timings) -> Result<Source> {
         let Some(instance) = &mut self.instance else { return Ok(self.saved().await?.into()) };
-        let point = instance.machine.fork_point().await?;
+        let point = instance.machine.fork_point(children).await?;
         timings.lap("capture");
         let (mut next, unfinished) = (self.draft(), point.clone());
         next.lineage.will_capture(async move { unfinished.snapshot().await.ok() });

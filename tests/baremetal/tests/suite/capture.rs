@@ -102,7 +102,7 @@ async fn a_capture_of_65536_scattered_pages_restores() {
     source.ask(Command::Write(Pages::run(0, 2048), 1)).await.unwrap();
     source.machine.capture(AfterCapture::Resume).await.unwrap();
     source.ask(Command::Write(scattered, 2)).await.unwrap();
-    let point = source.machine.fork_point().await.unwrap();
+    let point = source.machine.fork_point(super::EARLY).await.unwrap();
     let mut child = rig.fork(&point).await.unwrap();
     source.machine.kill().await;
     assert_eq!(child.ask(Command::Sum(scattered)).await.unwrap(), scattered.sum_after_write(2));
@@ -116,7 +116,7 @@ async fn a_guest_that_never_stops_writing_is_captured_at_one_instant() {
     let mut source = rig.boot(rig.spec(64)).await.unwrap();
     source.ask(Command::Churn(Pages::run(0, 8 * PAGES_PER_MIB))).await.unwrap();
     for _ in 0..4 {
-        let point = source.machine.fork_point().await.unwrap();
+        let point = source.machine.fork_point(super::EARLY).await.unwrap();
         let mut early = rig.fork(&point).await.unwrap();
         let mut late = rig.restore(&point.snapshot().await.unwrap()).await.unwrap();
         for child in [&mut early, &mut late] {
@@ -136,7 +136,7 @@ async fn source_and_children_run_while_the_copy_stands_still() {
     let mut source = rig.boot(rig.spec(64)).await.unwrap();
     source.ask(Command::Write(pages, 1)).await.unwrap();
     let writer = HeldWriter::of(source.machine.pid());
-    let point = source.machine.fork_point().await.unwrap();
+    let point = source.machine.fork_point(super::EARLY).await.unwrap();
 
     source.ask(Command::Write(pages, 2)).await.unwrap();
     let mut child = rig.fork(&point).await.unwrap();
@@ -169,9 +169,9 @@ async fn a_working_set_is_fetched_ahead_and_changes_nothing() {
         assert!(std::time::Instant::now() < deadline, "the untouched pages never came");
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
-    assert_eq!(guest.ask(Command::Sum(written)).await.unwrap(), written.sum_after_write(1));
-    let next = guest.machine.capture(AfterCapture::StayFrozen).await.unwrap();
+    let next = guest.machine.capture(AfterCapture::Resume).await.unwrap();
     assert!(top_layer_on_disk(&next.memory) < MIB / 16);
+    assert_eq!(guest.ask(Command::Sum(written)).await.unwrap(), written.sum_after_write(1));
     guest.machine.kill().await;
 }
 

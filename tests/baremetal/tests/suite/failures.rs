@@ -107,7 +107,7 @@ async fn if_the_writer_dies_the_children_fail_and_the_source_loses_nothing() {
     let mut source = rig.boot(rig.spec(64)).await.unwrap();
     source.ask(Command::Write(pages, 1)).await.unwrap();
     let writer = HeldWriter::of(source.machine.pid());
-    let point = source.machine.fork_point().await.unwrap();
+    let point = source.machine.fork_point(super::EARLY).await.unwrap();
     let mut child = rig.fork(&point).await.unwrap();
     assert_eq!(child.ask(Command::Ping).await.unwrap(), 1);
 

@@ -15,6 +15,10 @@ use aenv_baremetal::Rig;
 const MIB: u64 = 1 << 20;
 const PAGES_PER_MIB: u64 = 256;
 
+/// A count of children for which starting early always pays, and one for which it never does.
+const EARLY: usize = 0;
+const LATE: usize = usize::MAX;
+
 fn rig() -> Rig {
     rig_in(&std::env::temp_dir())
 }

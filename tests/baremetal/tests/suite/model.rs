@@ -10,7 +10,7 @@ use proptest::sample::Index;
 
 use super::{MIB, rig_in};
 
-const PAGES: u64 = 3000;
+const PAGES: u64 = 6000;
 const BLOCKS: u64 = 600;
 const MOST_GUESTS: usize = 5;
 
@@ -18,7 +18,7 @@ const MOST_GUESTS: usize = 5;
 enum Step {
     Do(Command),
     Snapshot,
-    Fork,
+    Fork(usize),
     PauseAndResume,
     FreezeAndThaw,
     CaptureDisks,
@@ -26,8 +26,8 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    // Large writes are copied in the background, small ones while frozen; seed 0 writes zeros.
-    let count = prop_oneof![1..40u64, 520..700u64];
+    // Small writes are copied while frozen, larger ones by a writer, the largest into huge pages; seed 0 writes zeros.
+    let count = prop_oneof![3 => 1..40u64, 2 => 520..700u64, 1 => 1600..1700u64];
     let pages = (0..800u64, count, 1..4u64).prop_map(|(first, count, stride)| Pages { first, count, stride });
     let transfer = || (0..BLOCKS - 100, 1..100u64, 0..PAGES - 100);
     prop_oneof![
@@ -37,7 +37,8 @@ fn step() -> impl Strategy<Value = Step> {
         1 => transfer().prop_map(|(block, count, _)| Step::Do(Command::DiskZero { block, count })),
         2 => transfer().prop_map(|(_, count, page)| Step::Do(Command::Free { page, count })),
         2 => Just(Step::Snapshot),
-        3 => Just(Step::Fork),
+        2 => Just(Step::Fork(super::EARLY)),
+        1 => Just(Step::Fork(super::LATE)),
         2 => Just(Step::PauseAndResume),
         1 => Just(Step::FreezeAndThaw),
         1 => Just(Step::CaptureDisks),
@@ -84,10 +85,10 @@ impl Model {
 }
 
 async fn run(rig: Rig, warm: usize, steps: Vec<(Index, Step)>) {
-    let shape = Shape { vcpus: 1, memory_bytes: 32 * MIB, drives: 1 };
+    let shape = Shape { vcpus: 1, memory_bytes: 48 * MIB, drives: 1 };
     rig.host.keep_warm(shape, warm).await.unwrap();
     let first =
-        rig.boot(BootSpec { disks: vec![rig.empty_disk(BLOCKS).unwrap()], ..rig.spec(32) }).await.unwrap();
+        rig.boot(BootSpec { disks: vec![rig.empty_disk(BLOCKS).unwrap()], ..rig.spec(48) }).await.unwrap();
     let mut guests = vec![(first, Model { memory: vec![0; PAGES as usize], disk: vec![0; BLOCKS as usize] })];
     let mut snapshots: Vec<(Snapshot, Model)> = Vec::new();
     for (which, step) in steps {
@@ -100,8 +101,8 @@ async fn run(rig: Rig, warm: usize, steps: Vec<(Index, Step)>) {
             Step::Snapshot => {
                 snapshots.push((guest.machine.capture(AfterCapture::Resume).await.unwrap(), model.clone()))
             }
-            Step::Fork => {
-                let point = guest.machine.fork_point().await.unwrap();
+            Step::Fork(children) => {
+                let point = guest.machine.fork_point(children).await.unwrap();
                 let (one, two) = tokio::join!(rig.fork(&point), rig.fork(&point));
                 guests.extend([one, two].map(|child| (child.unwrap(), model.clone())));
             }
