@@ -35,7 +35,8 @@ pub struct Report {
 /// Examines this host. `own_kernel` says that the user has chosen sandboxes' kernel.
 pub fn examine(own_kernel: bool) -> Report {
     let kvm = Support::probe();
-    let mode = if native_obstacle(&kvm, own_kernel).is_none() { Mode::Native } else { Mode::Emulated };
+    let obstacle = native_obstacle(&kvm, own_kernel).or_else(privilege_obstacle);
+    let mode = if obstacle.is_none() { Mode::Native } else { Mode::Emulated };
     let images = tools("image tools", programs::require_image_tools());
     let emulator = tools("emulator", programs::require(programs::EMULATOR_TOOLS));
     let ready = images.remedy.is_none() && (mode == Mode::Native || emulator.remedy.is_none());
@@ -45,6 +46,7 @@ pub fn examine(own_kernel: bool) -> Report {
         ublk(),
         cgroups(),
         network(),
+        account(),
         images,
         emulator,
     ];
@@ -60,6 +62,18 @@ pub(crate) fn native_obstacle(kvm: &Support, own_kernel: bool) -> Option<String>
         Some(format!("Linux {release} is older than 6.8"))
     } else {
         None
+    }
+}
+
+/// Why a native node would not start with its default settings, which an operator may have changed.
+pub(crate) fn privilege_obstacle() -> Option<String> {
+    (!rustix::process::geteuid().is_root()).then(|| "a native node's jail and network need root".to_owned())
+}
+
+fn account() -> Check {
+    match privilege_obstacle() {
+        None => check("account", "root", None),
+        Some(obstacle) => check("account", obstacle, Some("For a native node, run `aenv up` as root.")),
     }
 }
 

@@ -106,9 +106,11 @@ fn choose_mode(directory: &DataDir, options: &UpOptions) -> Result<Mode> {
         None if was_emulated => return Ok(Mode::Emulated),
         Some(Mode::Native) | None => {}
     }
-    match doctor::native_obstacle(&kvm::Support::probe(), options.kernel.is_some()) {
+    let must_be_native = was_native || options.mode.is_some();
+    let obstacle = doctor::native_obstacle(&kvm::Support::probe(), options.kernel.is_some());
+    match obstacle.or_else(|| doctor::privilege_obstacle().filter(|_| !must_be_native)) {
         None => Ok(Mode::Native),
-        Some(obstacle) if was_native || options.mode.is_some() => Err(Error::NotNative(obstacle)),
+        Some(obstacle) if must_be_native => Err(Error::NotNative(obstacle)),
         Some(obstacle) => {
             eprintln!("The node will be emulated, because {obstacle}.");
             Ok(Mode::Emulated)
