@@ -80,6 +80,7 @@ pub const ROWS: &[Row] = &[
     versus("fork16-256m", Scenario::Fork(Dirty { mib: 256, stride: 1 }), RatioAtMost(0.6), 7),
     versus("fork16-1g", Scenario::Fork(Dirty { mib: 1024, stride: 1 }), RatioAtMost(0.3), 3),
     versus("start-touch-32m", Scenario::StartAndTouch, RatioAtMost(0.6), 15),
+    versus("fork16-1g-waiting", Scenario::ForkAfterCopy(Dirty { mib: 1024, stride: 1 }), Reported, 3),
     versus("rewrite-256m", capture(256, 1, Stage::Rewrite), Reported, 5),
     versus("freeze-256m-scattered", capture(256, 2, Stage::Freeze), Reported, 5),
     versus("capture-256m-scattered", capture(256, 2, Stage::Complete), Reported, 5),

@@ -118,7 +118,13 @@ pub async fn capture<V: Vmm>(
 }
 
 /// Each child checks its own random pages.
-pub async fn fork<V: Vmm>(vmm: &V, from: &V::Snapshot, dirty: Dirty) -> Result<Duration> {
+pub async fn fork<V: Vmm>(
+    vmm: &V,
+    from: &V::Snapshot,
+    dirty: Dirty,
+    may_start_early: bool,
+) -> Result<Duration> {
+    let announced = if may_start_early { CHILDREN as usize } else { usize::MAX };
     let mut source = vmm.start(from).await?;
     expect(&mut source, Command::Write(dirty.pages(), 1), 0).await?;
     let plan = vmm.plan_fork(from).await?;
@@ -126,7 +132,7 @@ pub async fn fork<V: Vmm>(vmm: &V, from: &V::Snapshot, dirty: Dirty) -> Result<D
     warm_free_memory(dirty.mib + SPARE_MIB)?;
     settle().await;
     let began = Instant::now();
-    let start_child = vmm.fork(&mut source, plan, CHILDREN as usize).await?;
+    let start_child = vmm.fork(&mut source, plan, announced).await?;
     let checked_child = async |sampler| {
         let mut child = start_child().await?;
         expect(&mut child, verify(dirty.pages(), 1, sampler), 0).await.map(|()| child)

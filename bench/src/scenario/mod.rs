@@ -34,14 +34,27 @@ pub enum Transfer {
 
 #[derive(Clone, Copy)]
 pub enum Scenario {
-    Start { memory_mib: u64, earlier_captures: u64, is_warm: bool },
+    Start {
+        memory_mib: u64,
+        earlier_captures: u64,
+        is_warm: bool,
+    },
     StartAndTouch,
-    Capture { memory_mib: u64, earlier_captures: u64, dirty: Dirty, stage: Stage },
+    Capture {
+        memory_mib: u64,
+        earlier_captures: u64,
+        dirty: Dirty,
+        stage: Stage,
+    },
     Fork(Dirty),
+    /// The same with children that wait for the copy, whatever its size.
+    ForkAfterCopy(Dirty),
     StartPython,
     Boot,
     Transfer(Transfer),
-    FreezeDisk { mib: u64 },
+    FreezeDisk {
+        mib: u64,
+    },
     Density,
     IdleWakeups,
     Reclaim,
@@ -49,7 +62,14 @@ pub enum Scenario {
 
 impl Scenario {
     pub fn needs_linux(self) -> bool {
-        !matches!(self, Self::Start { .. } | Self::StartAndTouch | Self::Capture { .. } | Self::Fork(_))
+        !matches!(
+            self,
+            Self::Start { .. }
+                | Self::StartAndTouch
+                | Self::Capture { .. }
+                | Self::Fork(_)
+                | Self::ForkAfterCopy(_)
+        )
     }
 
     pub fn unit(self) -> &'static str {
@@ -80,7 +100,7 @@ impl<'a, V: Vmm> Prepared<'a, V> {
                 bare_metal::template(vmm, memory_mib, earlier_captures).await?
             }
             Scenario::Capture { memory_mib, .. } => bare_metal::template(vmm, memory_mib, 0).await?,
-            Scenario::Fork(_) => bare_metal::template(vmm, 2048, 0).await?,
+            Scenario::Fork(_) | Scenario::ForkAfterCopy(_) => bare_metal::template(vmm, 2048, 0).await?,
             Scenario::StartAndTouch => bare_metal::template_with_working_set(vmm).await?,
             _ => linux::template(vmm, scenario).await?,
         };
@@ -96,7 +116,8 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Capture { earlier_captures, dirty, stage, .. } => {
                 bare_metal::capture(vmm, from, earlier_captures, dirty, stage).await?
             }
-            Scenario::Fork(dirty) => bare_metal::fork(vmm, from, dirty).await?,
+            Scenario::Fork(dirty) => bare_metal::fork(vmm, from, dirty, true).await?,
+            Scenario::ForkAfterCopy(dirty) => bare_metal::fork(vmm, from, dirty, false).await?,
             Scenario::StartPython => linux::start_python(vmm, from).await?,
             Scenario::Boot => linux::boot(vmm).await?,
             Scenario::Transfer(transfer) => linux::transfer(vmm, from, transfer, round).await?,

@@ -3,6 +3,8 @@
 //! Whatever fails, the guest runs on, and every change is either in a layer on the books or still
 //! counted as changed by the VMM.
 
+use std::time::Duration;
+
 use aenv_store::{Snapshot, Stack};
 use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, side_channel};
 
@@ -10,7 +12,7 @@ use crate::error::Context;
 use crate::exit::printable;
 use crate::fork_point::{LayerFile, MemoryCopy};
 use crate::lineage::{self, Addition};
-use crate::machine::{OpenUpper, Unsettled};
+use crate::machine::{OpenUpper, Unsettled, for_drive};
 use crate::{Error, ForkPoint, Machine, blocking};
 
 /// A child that starts early takes a detour through the writer for each of the thousand or so pages that
@@ -64,7 +66,7 @@ impl Machine {
     }
 
     async fn capture_memory(&mut self, after: AfterCapture, is_early: bool) -> Result<ForkPoint, Error> {
-        let parents = self.settle_memory().await?;
+        self.settle_memory().await?;
         let store = self.store.clone();
         let (file, writer) = blocking(move || LayerFile::create(&store, is_early)).await?;
         let (channel, far_channel) = side_channel::pair().context("make a socket pair")?;
@@ -80,6 +82,8 @@ impl Machine {
         self.unsettled = Some(Unsettled::Own(copy.clone()));
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
         let disks = self.disk_stacks().await?;
+        self.memory.take_compaction(&self.store).await?;
+        let parents = self.memory.stack(&self.store).await?;
         let known = Snapshot {
             vcpus,
             memory_bytes,
@@ -91,8 +95,8 @@ impl Machine {
         Ok(ForkPoint { known, copy: Some(copy) })
     }
 
-    /// Finds out what came of the last memory layer, and returns the stack that the next will top.
-    async fn settle_memory(&mut self) -> Result<Stack, Error> {
+    /// Finds out what came of the last memory layer, and makes room for the next.
+    async fn settle_memory(&mut self) -> Result<(), Error> {
         match &self.unsettled {
             Some(Unsettled::Inherited(copy)) => self.memory.add(copy.finished().await?),
             Some(Unsettled::Own(copy)) => {
@@ -102,15 +106,17 @@ impl Machine {
         }
         self.unsettled = None;
         self.memory.stack(&self.store).await?;
-        self.memory.take_compaction(&self.store).await?;
-        self.memory.stack(&self.store).await
+        if self.memory.is_too_deep() {
+            self.memory.take_compaction(&self.store).await?;
+        }
+        Ok(())
     }
 
     async fn disk_stacks(&mut self) -> Result<Vec<Stack>, Error> {
         let mut stacks = Vec::new();
         for disk in &mut self.disks {
             stacks.push(disk.lowers.stack(&self.store).await?);
-            disk.lowers.compact_in_background(&self.store);
+            disk.lowers.compact_in_background(&self.store, Duration::ZERO);
         }
         Ok(stacks)
     }
@@ -125,7 +131,7 @@ impl Machine {
                     stack.iter().map(|layer| Ok(layer.open()?)).collect::<Result<Vec<_>, _>>()
                 });
                 let mut descriptors = Descriptors::default();
-                let lowers = files.await?.into_iter().map(|file| descriptors.add(file)).collect();
+                let lowers = files.await?.into_iter().map(|file| for_drive(file, &mut descriptors)).collect();
                 self.vmm.call(&Request::ReplaceLowers { drive, lowers }, descriptors).await?;
             }
         }

@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 use crate::error::Context;
 use crate::lineage::{self, Addition};
+use crate::machine::is_on_tmpfs;
 use crate::process::Allowance;
 use crate::reactor::{self, Watched};
 use crate::vmm::Vmm;
@@ -69,7 +70,7 @@ impl LayerFile {
         const ACTION: &str = "make a memory layer";
         let pending = store.create_layer()?;
         let writer = pending.open_writer(false)?;
-        let is_in_memory = rustix::fs::fstatfs(&writer).context(ACTION)?.f_type == libc::TMPFS_MAGIC;
+        let is_in_memory = is_on_tmpfs(&writer);
         let kind = match (is_early, is_in_memory) {
             (true, _) => LayerKind::Early,
             (false, true) => LayerKind::InMemory,

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_jailer::Launcher;
 use aenv_store::{MemoryMap, Snapshot, Stack, Store, WorkingSet};
@@ -20,6 +21,9 @@ use crate::pool::Pool;
 use crate::userfaultfd::Userfaultfd;
 use crate::vmm::Vmm;
 use crate::{Error, ForkPoint, Machine, blocking, working_set};
+
+/// A guest that starts on a deep stack has it compacted only after this long: many end sooner, uncaptured.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
 
 /// What all of a node's machines have in common.
 pub struct HostConfig {
@@ -173,8 +177,8 @@ impl Host {
     ) -> Machine {
         vmm.userfaultfd = None;
         let mut memory = Lineage::new(memory, vmm.shape.memory_bytes);
-        memory.compact_in_background(&self.store);
-        disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store));
+        memory.compact_in_background(&self.store, SHORT_LIFE);
+        disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store, SHORT_LIFE));
         Machine {
             vmm,
             store: self.store.clone(),

@@ -7,8 +7,10 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use aenv_store::{Layer, PendingLayer, Stack, Store};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::error::Context;
@@ -18,6 +20,8 @@ use crate::{Error, blocking, lock};
 const DEEP: usize = 16;
 /// At this depth a capture waits for compaction, so a stack never nears the limit of 255.
 const TOO_DEEP: usize = 64;
+const REMOVAL_DELAY: Duration = Duration::from_millis(50);
+const BACKGROUND_NICENESS: i32 = 10;
 
 /// What one capture adds to a stack. Relatives share it, and it is taken into the store once.
 #[derive(Clone)]
@@ -90,8 +94,39 @@ pub struct Lineage {
     virtual_size: u64,
     /// Above `layers`, and perhaps still loose.
     additions: Vec<Addition>,
-    /// Yields a replacement for that many of the lowest layers.
-    compaction: Option<(usize, JoinHandle<aenv_store::Result<Option<Stack>>>)>,
+    compaction: Option<Compaction>,
+}
+
+/// Yields a replacement for the lowest layers of a stack. Dropped before it has begun, it never does.
+struct Compaction {
+    replaces: usize,
+    task: JoinHandle<Result<Option<Stack>, Error>>,
+}
+
+impl Compaction {
+    fn start(store: Store, layers: Stack, after: Duration) -> Self {
+        let replaces = layers.len();
+        let task = tokio::spawn(async move {
+            if !after.is_zero() {
+                tokio::time::sleep(after).await;
+            }
+            let (report, outcome) = oneshot::channel();
+            // A thread of its own, since one that has given way to others cannot take that back.
+            let work = move || {
+                let _ = rustix::process::nice(BACKGROUND_NICENESS);
+                let _ = report.send(store.compact(&layers));
+            };
+            std::thread::Builder::new().name("compaction".into()).spawn(work).context("compact a stack")?;
+            Ok(outcome.await.map_err(std::io::Error::other).context("compact a stack")??)
+        });
+        Self { replaces, task }
+    }
+}
+
+impl Drop for Compaction {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
 }
 
 impl Lineage {
@@ -125,29 +160,37 @@ impl Lineage {
         Ok(self.layers.clone())
     }
 
-    pub fn compact_in_background(&mut self, store: &Store) {
+    /// Starts a compaction if the stack is deep and none is under way.
+    pub fn compact_in_background(&mut self, store: &Store, after: Duration) {
         if self.layers.len() >= DEEP && self.compaction.is_none() {
-            let (store, layers) = (store.clone(), self.layers.clone());
-            self.compaction =
-                Some((layers.len(), tokio::task::spawn_blocking(move || store.compact(&layers))));
+            self.compaction = Some(Compaction::start(store.clone(), self.layers.clone(), after));
         }
+    }
+
+    pub fn is_too_deep(&self) -> bool {
+        self.layers.len() >= TOO_DEEP
     }
 
     /// Swaps in a finished compaction, and says whether there was one. Call it after [`Self::stack`].
     pub async fn take_compaction(&mut self, store: &Store) -> Result<bool, Error> {
-        self.compact_in_background(store);
-        let must_wait = self.layers.len() >= TOO_DEEP;
-        let Some((replaced, task)) = self.compaction.take_if(|(_, task)| must_wait || task.is_finished())
+        self.compact_in_background(store, Duration::ZERO);
+        let must_wait = self.is_too_deep();
+        let Some(mut compaction) = self.compaction.take_if(|work| must_wait || work.task.is_finished())
         else {
             return Ok(false);
         };
-        match task.await.context("compact a stack")? {
+        match (&mut compaction.task).await.context("compact a stack")? {
             Ok(Some(compacted)) => {
-                self.layers.splice(..replaced, compacted);
+                let replaced: Stack = self.layers.splice(..compaction.replaces, compacted).collect();
+                // Removing their files can wait until the capture's caller has been served.
+                tokio::spawn(async move {
+                    tokio::time::sleep(REMOVAL_DELAY).await;
+                    drop(replaced);
+                });
                 Ok(true)
             }
             Ok(None) => Ok(false),
-            Err(error) if must_wait => Err(error.into()),
+            Err(error) if must_wait => Err(error),
             Err(error) => {
                 tracing::warn!("cannot compact a stack: {error}");
                 Ok(false)

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::sync::Arc;
 
 use aenv_store::{PendingLayer, Stack, Store, WorkingSet};
-use aenv_vmm_protocol::{Descriptors, Drive, Request, Upper};
+use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
 
 use crate::fork_point::MemoryCopy;
 use crate::lineage::Lineage;
@@ -47,13 +48,26 @@ pub(crate) struct OpenUpper {
     pub reader: File,
 }
 
+/// Adds one of a disk's files to a request. io_uring hands all I/O on tmpfs to a worker thread, for fear
+/// that it blocks, unless the file is marked non-blocking.
+pub(crate) fn for_drive(file: File, descriptors: &mut Descriptors) -> Fd {
+    if is_on_tmpfs(&file) {
+        let _ = fcntl_getfl(&file).and_then(|flags| fcntl_setfl(&file, flags | OFlags::NONBLOCK));
+    }
+    descriptors.add(file)
+}
+
+pub(crate) fn is_on_tmpfs(file: &File) -> bool {
+    fstatfs(file).is_ok_and(|file_system| file_system.f_type == libc::TMPFS_MAGIC)
+}
+
 impl OpenUpper {
     /// Blocks.
     pub fn create(store: &Store, descriptors: &mut Descriptors) -> Result<(Self, Upper), Error> {
         let layer = store.create_layer()?;
         let upper = Upper {
-            writer: descriptors.add(layer.open_writer(true)?),
-            reader: descriptors.add(layer.open_reader()?),
+            writer: for_drive(layer.open_writer(true)?, descriptors),
+            reader: for_drive(layer.open_reader()?, descriptors),
         };
         Ok((Self { reader: layer.open_reader()?, layer }, upper))
     }
@@ -62,8 +76,10 @@ impl OpenUpper {
 impl Disk {
     /// Blocks.
     pub fn open(store: &Store, stack: Stack, descriptors: &mut Descriptors) -> Result<(Self, Drive), Error> {
-        let lowers =
-            stack.iter().map(|layer| Ok(descriptors.add(layer.open()?))).collect::<Result<_, Error>>()?;
+        let lowers = stack
+            .iter()
+            .map(|layer| Ok(for_drive(layer.open()?, descriptors)))
+            .collect::<Result<_, Error>>()?;
         let (open, upper) = OpenUpper::create(store, descriptors)?;
         let size = stack.last().map_or(0, |top| top.virtual_size());
         Ok((Self { lowers: Lineage::new(stack, size), upper: open }, Drive { lowers, upper }))

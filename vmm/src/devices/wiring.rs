@@ -5,7 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
-use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
+use virtio_bindings::virtio_mmio::{
+    VIRTIO_MMIO_INT_VRING, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_QUEUE_NOTIFY,
+};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::FIRST_DRIVE_SLOT;
@@ -37,13 +39,19 @@ impl Wiring {
         notices: &Notices,
     ) -> Result<Self, Error> {
         let lines = Lines::new(vm.clone());
+        // KVM swallows the usual acknowledgement of an interrupt, which saves an exit each time. So the
+        // status goes on saying "look at the queues", which on an edge-triggered line does no harm.
+        let sink = EventFd::new(EFD_NONBLOCK).context("make an eventfd")?;
         let mut slots = Vec::new();
         for slot in 0..FIRST_DRIVE_SLOT + drives {
             // One doorbell serves all of a device's queues.
             let doorbell = EventFd::new(EFD_NONBLOCK).context("make an eventfd")?;
-            let register =
-                IoEventAddress::Mmio(layout::virtio_address(slot) + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY));
-            vm.register_ioevent(&doorbell, &register, NoDatamatch).context("wire a device's doorbell")?;
+            let at = |register| IoEventAddress::Mmio(layout::virtio_address(slot) + u64::from(register));
+            vm.register_ioevent(&doorbell, &at(VIRTIO_MMIO_QUEUE_NOTIFY), NoDatamatch)
+                .and_then(|()| {
+                    vm.register_ioevent(&sink, &at(VIRTIO_MMIO_INTERRUPT_ACK), VIRTIO_MMIO_INT_VRING)
+                })
+                .context("wire a device's registers")?;
             slots.push(Slot { doorbell: Some(doorbell), saved: None, device: None });
         }
         Ok(Self {
