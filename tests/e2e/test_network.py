@@ -82,14 +82,17 @@ def test_the_internet_is_open_and_the_node_its_neighbours_and_private_ranges_are
     whole = "python3 -c 'import sys; print(sys.stdin.buffer.read() == bytes(range(256)) * (1 << 15))'"
     assert run(sandbox, f"curl -s {PUBLIC}/big | {whole}") == "True\n"
 
-    serve(create(), "subject.py")
+    serve(create(), "connections.py", PUBLIC)
     listing = node.shell("ip -4 -brief address | grep ^aenv")
     links = [ipaddress.ip_interface(line.split()[2]).ip for line in listing.splitlines()]
     closed = [*PRIVATE, CLOSED, f"[{PUBLIC_V6}]", NODE, links[0]]
     assert None not in answers(node.shell(curl(*closed))), "the node itself reaches each"
-    # The far end of one of the links is the neighbour.
-    closed += ["169.254.0.22", *(f"{link + 1}:7000" for link in links)]
-    assert fetch(sandbox, *closed) == [None] * len(closed)
+    assert fetch(sandbox, *closed, "169.254.0.22") == [None] * (len(closed) + 1)
+
+    # The far end of one of the links is the neighbour, which listens on 7001.
+    ends = " ".join(f"{link + 1}/7001" for link in links)
+    dial = f"for end in {ends} {PUBLIC}/80; do true 2>/dev/null >/dev/tcp/$end && echo $end; done"
+    assert run(sandbox, dial) == f"{PUBLIC}/80\n"
 
 
 @pytest.mark.parametrize(
