@@ -52,6 +52,7 @@ def profiles(certificate):
             "AENV_MEMORY_RESERVE": "4800M",
             "AENV_METRICS_INTERVAL": "1",
             "AENV_ON_TIMEOUT": "pause",
+            "AENV_API_KEY": f"e2b_{'1' * 40}, e2b_{'2' * 40}",
             "AENV_NODE_ID": "node-7",
             "AENV_LOG_FORMAT": "json",
         },

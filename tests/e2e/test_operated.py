@@ -49,6 +49,7 @@ def test_the_extension_hears_of_each_run_and_can_refuse(node, extension):
 
 
 def test_limits_and_defaults_hold(node, extension, create):
+    assert [key["name"] for key in node.get("/api-keys")] == ["configured", "configured"]
     assert "3600" in error_of(
         node.api.post("/v2/sandboxes", json={"templateID": "base", "timeout": 3601}), 400
     )

@@ -179,7 +179,10 @@ impl Node<'_> {
             Ok(key) => key,
             Err(_) => self.host.read_to_string(&self.data_dir.join("api-key")).await?,
         };
-        Ok(key.trim().to_owned())
+        // The server takes a list, with comments; a client needs one.
+        let lines = key.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split('#').next());
+        let mut keys = lines.flat_map(|line| line.split([',', ' ', '\t', '\r']));
+        Ok(keys.find(|key| !key.is_empty()).unwrap_or_default().to_owned())
     }
 
     fn announce(&self, api_key: Option<String>) -> Result<()> {
