@@ -84,6 +84,7 @@ def test_list_and_kill(sandbox):
     [listed] = sandbox.commands.list()
     assert (listed.pid, listed.envs, listed.args[-1]) == (command.pid, {"A": "b"}, "exec sleep 600")
     assert command.kill()
+    assert not Path(f"/proc/{command.pid}").exists()
     with pytest.raises(CommandExitException) as raised:
         command.wait()
     assert (raised.value.exit_code, raised.value.error) == (-1, "signal: killed")

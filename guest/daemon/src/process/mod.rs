@@ -51,8 +51,7 @@ pub async fn call(
         }
         "SendSignal" => {
             let SendSignal { process, signal, group } = message(request).await?;
-            let send = if group { Process::signal_group } else { Process::signal };
-            send(table.running(&process)?.as_ref(), signal.try_into()?)?;
+            table.running(&process)?.deliver(signal.try_into()?, group).await?;
         }
         "Update" => {
             let Update { process, pty } = message(request).await?;

@@ -25,6 +25,7 @@ use crate::http::connect;
 
 /// How long the leader's children have to finish writing, as in `command > >(tee log)`.
 const GRACE: Duration = Duration::from_millis(250);
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
 /// The most that a pipe can hold, so the most that the leader can have left unread.
 const MAX_BYTES_AFTER_EXIT: usize = 1 << 20;
 
@@ -130,12 +131,22 @@ impl Process {
     }
 
     /// Only while the leader runs: once it is reaped, its ID may be another's.
-    pub fn signal(&self, signal: Signal) -> Result<()> {
+    fn signal(&self, signal: Signal) -> Result<()> {
         Ok(rustix::process::kill_process(self.pid, signal).map_err(io::Error::from)?)
     }
 
-    pub fn signal_group(&self, signal: Signal) -> Result<()> {
-        Ok(rustix::process::kill_process_group(self.pid, signal).map_err(io::Error::from)?)
+    /// A client's signal. After SIGKILL it expects its next command to find the process gone.
+    pub async fn deliver(&self, signal: Signal, to_group: bool) -> Result<()> {
+        if to_group {
+            rustix::process::kill_process_group(self.pid, signal).map_err(io::Error::from)?;
+        } else {
+            self.signal(signal)?;
+        }
+        if signal == Signal::KILL {
+            // One that is stuck in the kernel dies later.
+            let _ = tokio::time::timeout(KILL_PATIENCE, self.exited()).await;
+        }
+        Ok(())
     }
 
     fn input(&self) -> Result<Channel> {
