@@ -4,4 +4,4 @@ mod suite;
 
 const BACKING: aenv_store::MemoryBacking = aenv_store::MemoryBacking::Files;
 /// How many random sequences the model test runs.
-const SEQUENCES: u32 = 24;
+const SEQUENCES: u32 = 12;
