@@ -12,7 +12,10 @@ for name in iptables ip6tables; do ln -s xtables-nft-multi /usr/sbin/$name; done
 containerd >/var/log/containerd.log 2>&1 &
 until [ -S /run/containerd/containerd.sock ]; do kill -0 $!; sleep 1; done
 dockerd --containerd /run/containerd/containerd.sock >/var/log/dockerd.log 2>&1 &
-until grep -q 'API listen' /var/log/dockerd.log; do kill -0 $! || { cat /var/log/dockerd.log >&2; exit 1; }; sleep 1; done
+until grep -q 'API listen' /var/log/dockerd.log; do
+    kill -0 $! || { cat /var/log/dockerd.log >&2; exit 1; }
+    sleep 1
+done
 mkdir /tmp/image
 cp /bin/busybox /tmp/image
 echo served >/tmp/image/index.html

@@ -1,4 +1,4 @@
-"""Runs in a guest: moves data through its second disk or its network, checks it, and prints the seconds taken."""
+"""In a guest: moves data through its second disk or its network, and prints the seconds taken."""
 
 import mmap
 import os

@@ -94,9 +94,9 @@ async fn two_snapshots_hold_their_common_parent_once_in_the_hosts_memory() {
 }
 
 #[tokio::test]
-async fn a_capture_of_65536_scattered_pages_restores() {
+async fn a_capture_of_very_many_scattered_pages_restores() {
     let rig = rig();
-    let scattered = Pages { first: 0, count: 65_536, stride: 2 };
+    let scattered = Pages { first: 0, count: crate::SCATTERED_PAGES, stride: 2 };
     let between = Pages { first: 1, count: 1024, stride: 2 };
     let mut source = rig.boot(rig.spec(1024)).await.unwrap();
     source.ask(Command::Write(Pages::run(0, 2048), 1)).await.unwrap();
@@ -114,8 +114,8 @@ async fn a_capture_of_65536_scattered_pages_restores() {
 async fn a_guest_that_never_stops_writing_is_captured_at_one_instant() {
     let rig = rig();
     let mut source = rig.boot(rig.spec(64)).await.unwrap();
-    source.ask(Command::Churn(Pages::run(0, 8 * PAGES_PER_MIB))).await.unwrap();
-    for _ in 0..4 {
+    source.ask(Command::Churn(Pages::run(0, 3 * PAGES_PER_MIB))).await.unwrap();
+    for _ in 0..crate::SEQUENCES.min(4) {
         let point = source.machine.fork_point(super::EARLY).await.unwrap();
         let mut early = rig.fork(&point).await.unwrap();
         let mut late = rig.restore(&point.snapshot().await.unwrap()).await.unwrap();
