@@ -223,13 +223,14 @@ def test_a_terminal_gets_a_table_that_labels_cannot_drive(aenv):
 
 
 def test_bench_times_each_operation_and_leaves_nothing(aenv):
+    snapshots = aenv.json("snapshot", "list")
     rows = {
         row["operation"]: row for row in aenv.json("bench", "--runs", "2", "--forks", "2", "--dirty", "1")
     }
     assert list(rows) == ["create", "first command", "snapshot", "fork 2", "pause", "resume"]
     assert all(row["runs"] == 2 and 0 < row["medianMs"] <= row["p99Ms"] for row in rows.values())
     assert 0 < dict(rows["create"]["stagesMs"])["total"] <= rows["create"]["medianMs"]
-    assert aenv.json("list") == aenv.json("snapshot", "list") == []
+    assert aenv.json("list") == [] and aenv.json("snapshot", "list") == snapshots
 
 
 def describe_tree(root):

@@ -55,7 +55,8 @@ def test_after_each_restore_the_clock_is_right_and_random_numbers_are_fresh(node
 
 
 def test_a_command_streaming_from_the_source_carries_on_across_a_fork(sandbox):
-    counter = "for ((n = 0; ; n++)); do echo $n; read -t 0.02 && break; done; echo end"
+    # A `read` that times out can swallow what arrives just then; `-t 0` only looks.
+    counter = "for ((n = 0; ; n++)); do echo $n; read -t 0 && break; sleep 0.02; done; echo end"
     process = sandbox.commands.run(counter, background=True, stdin=True, timeout=0)
     events = iter(process)
     output = next(events)[0]

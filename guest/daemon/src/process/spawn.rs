@@ -104,6 +104,11 @@ fn become_account(
             // Root in the sandbox may have rearranged the cgroups; its commands must still start.
             let _ = rustix::io::write(members, b"0");
         }
+        // A hosted daemon that a shell put in the background ignores these, and commands would inherit that.
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+            // SAFETY: the default action runs no code of ours.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
         rustix::process::setsid()?;
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
