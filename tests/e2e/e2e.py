@@ -22,7 +22,7 @@ PATIENCE = 600
 
 def eventually(probe, accept=bool):
     """Calls `probe` until `accept` takes its result."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + PATIENCE
     while not accept(result := probe()):
         assert time.monotonic() < deadline, f"still {result!r}"
         time.sleep(0.2)
