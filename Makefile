@@ -15,6 +15,12 @@ SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-ru
 	tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py)
 
+# An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
+SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated restart sdks streaming)
+pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$(TARGET)/second-half.log 2>&1 & \
+	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
+	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
+
 .PHONY: bench build demo kernel test test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
@@ -38,10 +44,10 @@ kernel: packages
 	resources/kernel/build $(TARGET)/kernel$(if $(PVM),-pvm resources/kernel/pvm.config)
 
 test: lint test-rust $(SDKS)
-	$(VENV)/bin/pytest -m 'not full'
+	$(call pytest-in-halves,-m 'not full')
 
 test-full: lint test-rust $(SDKS) kernel $(TARGET)/docker.tar
-	$(VENV)/bin/pytest
+	$(call pytest-in-halves)
 
 test-rust: build
 	cargo test $(CARGO_FLAGS)
