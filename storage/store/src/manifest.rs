@@ -71,6 +71,7 @@ pub(crate) struct Manifest {
     memory_bytes: u64,
     memory: Vec<LayerRecord>,
     disks: Vec<Vec<LayerRecord>>,
+    #[serde(default)]
     working_set: WorkingSet,
     #[serde(skip)]
     machine_state: Arc<[u8]>,
