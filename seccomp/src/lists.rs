@@ -66,8 +66,10 @@ const DEVICES: &[Allow] = &[
     any(libc::SYS_read),
     any(libc::SYS_readv),
     any(libc::SYS_writev),
-    // Disks; the two plain calls serve buffers that are not aligned for direct I/O.
+    // Disks; the plain calls serve files on tmpfs, and buffers that are not aligned for direct I/O.
     any(libc::SYS_io_uring_enter),
+    any(libc::SYS_preadv),
+    any(libc::SYS_pwritev),
     any(libc::SYS_pread64),
     any(libc::SYS_pwrite64),
     // vsock streams.
@@ -105,6 +107,9 @@ const CONTROL: &[Allow] = &[
     // Kernels and layer indexes.
     any(libc::SYS_pread64),
     any(libc::SYS_lseek),
+    // Disk layers on tmpfs.
+    with(libc::SYS_fcntl, 1, libc::F_GET_SEALS as u32),
+    with(libc::SYS_fcntl, 1, libc::F_DUPFD_CLOEXEC as u32),
     any(libc::SYS_getrandom),
     any(libc::SYS_epoll_ctl),
     with(libc::SYS_io_uring_register, 1, 6), // IORING_REGISTER_FILES_UPDATE
@@ -147,6 +152,7 @@ const CONTROL: &[Allow] = &[
     kvm(WRITE, 0xA5, 4096),       // KVM_SET_XSAVE
     kvm(READ, 0xA6, 392),         // KVM_GET_XCRS
     kvm(WRITE, 0xA7, 392),        // KVM_SET_XCRS
+    kvm(READ | WRITE, 0xD5, 64),  // KVM_PRE_FAULT_MEMORY
     kvm(NONE, 0xAD, 0),           // KVM_KVMCLOCK_CTRL
 ];
 

@@ -68,7 +68,7 @@ impl Control<'_> {
                     Descriptors::default(),
                 )?;
             } else {
-                vm.prefetch.step(&vm.ram);
+                vm.prefetch.step(&vm.ram, &vm.platform);
             }
         }
     }

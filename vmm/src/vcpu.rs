@@ -130,7 +130,8 @@ fn run_until_interrupted(fd: &mut VcpuFd, devices: &Devices) -> Option<StopReaso
                     return Some(reason);
                 }
             }
-            Ok(VcpuExit::MmioRead(address, data)) => devices.read_mmio(address, data),
+            // Devices are read without an exit, so there is none at this address.
+            Ok(VcpuExit::MmioRead(_, data)) => data.fill(0xFF),
             Ok(VcpuExit::MmioWrite(address, data)) => devices.write_mmio(address, data),
             Ok(VcpuExit::Shutdown) => return Some(StopReason::Reset),
             Ok(other) => return Some(StopReason::Fault(format!("KVM stopped a vCPU with {other:?}"))),

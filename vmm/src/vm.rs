@@ -8,7 +8,7 @@ use aenv_seccomp::{Filter, Role};
 use aenv_vmm_protocol::{Backends, Boot, Descriptors, Mapping, Prepare, Shape};
 
 use crate::arch::{self, Platform};
-use crate::devices::{DeviceThread, Devices, Wiring};
+use crate::devices::{DeviceThread, Devices, Windows, Wiring};
 use crate::error::Error;
 use crate::memory::{Prefetch, Ram};
 use crate::notice::Notices;
@@ -45,11 +45,12 @@ impl Vm {
         };
         let devices = Arc::new(OnceLock::new());
         let (device_thread, confining) = DeviceThread::spawn(&devices)?;
-        let (platform, vcpu_fds) = Platform::new(descriptors.take(request.kvm)?, &ram, shape.vcpus)?;
+        let windows = Windows::leak();
+        let (platform, vcpu_fds) = Platform::new(descriptors.take(request.kvm)?, &ram, windows, shape.vcpus)?;
         let vcpus = Vcpus::spawn(vcpu_fds, &devices, notices)?;
         let (console_input, dials) =
             (descriptors.take(request.console_input)?, descriptors.take(request.dials)?);
-        let wiring = Some(Wiring::new(platform.vm(), shape.drives, console_input, dials, notices)?);
+        let wiring = Some(Wiring::new(platform.vm(), windows, shape.drives, console_input, dials, notices)?);
         Filter::new(Role::Control)?.apply()?;
         confining.wait()?;
         let (vcpus, prefetch) = (vcpus.wait()?, Prefetch::default());

@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use super::{Scenario, Transfer};
 use crate::daemon::{greet, python, run};
 use crate::vmm::{Guest, Vmm};
-use crate::warm::settle;
+use crate::warm::{settle, warm_free_memory};
 
 const MEMORY_MIB: u64 = 1024;
 const TRANSFER: &str = include_str!("transfer.py");
@@ -49,6 +49,7 @@ pub async fn template<V: Vmm>(vmm: &V, scenario: Scenario) -> Result<V::Snapshot
 
 pub async fn start_python<V: Vmm>(vmm: &V, from: &V::Snapshot) -> Result<Duration> {
     vmm.warm_up(from, 1).await?;
+    warm_free_memory(TRANSFER_MIB as u64)?;
     settle().await;
     let began = Instant::now();
     let guest = start_ready(vmm, from).await?;
@@ -76,6 +77,7 @@ pub async fn transfer<V: Vmm>(
     round: u32,
 ) -> Result<Duration> {
     let guest = start_ready(vmm, from).await?;
+    warm_free_memory(2 * TRANSFER_MIB as u64)?;
     let order = |is_random| if is_random { "random" } else { "sequential" };
     let seconds = match transfer {
         Transfer::DiskRead { is_random } => {

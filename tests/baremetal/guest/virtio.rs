@@ -17,7 +17,7 @@ struct Queue {
 impl Queue {
     /// Sets the device up, unless that was done before.
     fn open(slot: u64, number: u32, features: u32) -> Self {
-        let (registers, page) = (REGISTERS + slot * 0x1000, RINGS + slot * 0x1000);
+        let (registers, page) = (REGISTERS + slot * 0x200, RINGS + slot * 0x1000);
         let set = |register, value: u32| store(registers + register, value);
         if load::<u32>(registers + 0x70) == 0 {
             set(0x70, 3); // acknowledge, driver

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use self::generation::Generation;
 use self::serial::{Serial, SerialState};
 pub use self::thread::DeviceThread;
+pub use self::virtio::Windows;
 use self::virtio::balloon::Balloon;
 use self::virtio::block::Block;
 pub use self::virtio::block::UpperFiles;
@@ -163,13 +164,6 @@ impl Devices {
         let offset = address.checked_sub(layout::VIRTIO_BASE)?;
         let device = self.virtio.get(usize::try_from(offset / layout::VIRTIO_STRIDE).ok()?)?.as_ref()?;
         Some((device, (offset % layout::VIRTIO_STRIDE) as u32))
-    }
-
-    pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
-        match self.virtio_at(address) {
-            Some((device, register)) => device.read(register, data),
-            None => data.fill(0xFF),
-        }
     }
 
     pub fn write_mmio(&self, address: u64, data: &[u8]) {

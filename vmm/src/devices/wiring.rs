@@ -15,7 +15,7 @@ use super::interrupt::Lines;
 use super::rate::Timer;
 use super::virtio::block::DriveWiring;
 use super::virtio::vsock::VsockWiring;
-use super::virtio::{Device, Mmio, TransportState};
+use super::virtio::{Device, Mmio, TransportState, Windows};
 use crate::arch::layout;
 use crate::error::{Context, Error};
 use crate::memory::Ram;
@@ -33,6 +33,7 @@ pub struct Wiring {
 impl Wiring {
     pub fn new(
         vm: &Arc<VmFd>,
+        windows: &'static Windows,
         drives: u8,
         console_input: File,
         dials: OwnedFd,
@@ -55,7 +56,7 @@ impl Wiring {
             slots.push(Slot { doorbell: Some(doorbell), saved: None, device: None });
         }
         Ok(Self {
-            slots: Slots { lines: lines.clone(), slots },
+            slots: Slots { lines: lines.clone(), windows, slots },
             lines,
             console_input,
             vsock: VsockWiring::new(dials, notices.clone()).context("set up vsock")?,
@@ -77,6 +78,7 @@ struct Slot {
 /// The places for virtio devices.
 pub(super) struct Slots {
     lines: Lines,
+    windows: &'static Windows,
     slots: Vec<Slot>,
 }
 
@@ -100,10 +102,11 @@ impl Slots {
         ram: &Ram,
         device: D,
     ) -> Result<Arc<Mmio<D>>, Error> {
-        let line = self.lines.get(layout::virtio_irq(slot));
+        let (line, window) = (self.lines.get(layout::virtio_irq(slot)), self.windows.of_slot(slot));
         let slot = &mut self.slots[usize::from(slot)];
         let doorbell = slot.doorbell.take().ok_or(Error::BadRequest("two devices want one slot"))?;
-        let device = Arc::new(Mmio::new(device, ram.guest().clone(), doorbell, line, slot.saved.as_ref())?);
+        let device =
+            Arc::new(Mmio::new(device, ram.guest().clone(), doorbell, line, window, slot.saved.as_ref())?);
         slot.device = Some(device.clone());
         Ok(device)
     }

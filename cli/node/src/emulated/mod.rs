@@ -31,6 +31,8 @@ use crate::{DataDir, programs};
 
 pub(crate) const SERVER: &str = "/opt/aenv/bin/aenv-server";
 pub(crate) const DATA_DIR: &str = "/var/lib/aenv";
+/// With these two features Linux copies and clears pages by `rep movsb`, which QEMU runs a byte at a time.
+const CPU: &str = "max,-erms,-fsrm";
 /// The file is sparse.
 const DATA_DISK_SIZE: &str = "128G";
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -79,7 +81,7 @@ impl Emulator {
         }
         let mut qemu = Command::new("qemu-system-x86_64");
         // With two emulated CPUs, about one restored guest in 40 crashes.
-        qemu.args(["-accel", "tcg,tb-size=1024", "-cpu", "max", "-smp", "1", "-machine", "q35,sata=off"])
+        qemu.args(["-accel", "tcg,tb-size=1024", "-cpu", CPU, "-smp", "1", "-machine", "q35,sata=off"])
             .args(["-m", &format!("{}G", settings.memory_gib)])
             .args(["-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"])
             .arg("-kernel")

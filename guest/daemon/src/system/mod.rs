@@ -38,6 +38,8 @@ pub fn boot() -> Result<Machine> {
     rustix::process::setrlimit(Resource::Nofile, descriptors).context("raising the limit on open files")?;
     // Each watcher is an instance.
     let _ = fs::write("/proc/sys/fs/inotify/max_user_instances", "1024");
+    // Left to tune themselves, the CPUs' own lists keep up to an eighth of memory from the balloon.
+    let _ = fs::write("/proc/sys/vm/percpu_pagelist_high_fraction", "256");
     let has_network = network::configure().context("configuring the network")?;
     Ok(Machine { random: File::open("/dev/urandom").context("opening /dev/urandom")?, has_network })
 }

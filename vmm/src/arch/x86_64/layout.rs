@@ -18,7 +18,7 @@ pub const HIGH_RAM: u64 = 0x10_0000;
 const HOLE_START: u64 = 3 << 30;
 const HOLE_END: u64 = 4 << 30;
 pub const VIRTIO_BASE: u64 = 0xD000_0000;
-pub const VIRTIO_STRIDE: u64 = 0x1000;
+pub const VIRTIO_STRIDE: u64 = 0x200;
 pub const IO_APIC: u32 = 0xFEC0_0000;
 pub const LOCAL_APIC: u32 = 0xFEE0_0000;
 pub const KVM_TSS: usize = 0xFFFB_D000;
@@ -43,6 +43,11 @@ pub const fn virtio_address(slot: u8) -> u64 {
 /// The interrupt line of the virtio device in `slot`.
 pub const fn virtio_irq(slot: u8) -> u32 {
     FIRST_VIRTIO_IRQ + slot as u32
+}
+
+/// Where the guest sees the RAM at `offset`.
+pub const fn ram_address(offset: u64) -> u64 {
+    if offset < HOLE_START { offset } else { offset - HOLE_START + HOLE_END }
 }
 
 /// The start and length of each range of RAM in a guest that has `bytes` of it.

@@ -8,6 +8,7 @@ mod cpuid;
 pub mod layout;
 mod msr;
 mod platform;
+mod premap;
 mod vcpu_state;
 
 pub use boot::{BootImages, load};

@@ -8,15 +8,17 @@ use std::sync::Arc;
 
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MAX_CPUID_ENTRIES,
-    KVM_MEM_LOG_DIRTY_PAGES, kvm_clock_data, kvm_cpuid_entry2, kvm_irqchip, kvm_userspace_memory_region,
-    kvm_xsave,
+    KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data, kvm_cpuid_entry2, kvm_irqchip,
+    kvm_userspace_memory_region, kvm_xsave,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::msr::{self, Msr};
+use super::premap::Premapper;
 use super::{VcpuState, boot, cpuid, layout};
+use crate::devices::Windows;
 use crate::error::{Context, Error};
 use crate::memory::Ram;
 
@@ -78,10 +80,16 @@ pub struct Platform {
     /// The MSRs of a vCPU that has never run. A restore writes only those that differ.
     fresh_msrs: Vec<Msr>,
     msr_indexes: Vec<u32>,
+    pub premapper: Option<Premapper>,
 }
 
 impl Platform {
-    pub fn new(kvm: OwnedFd, ram: &Ram, vcpus: u8) -> Result<(Self, Vec<VcpuFd>), Error> {
+    pub fn new(
+        kvm: OwnedFd,
+        ram: &Ram,
+        windows: &'static Windows,
+        vcpus: u8,
+    ) -> Result<(Self, Vec<VcpuFd>), Error> {
         // SAFETY: ownership of the descriptor moves into `Kvm`.
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
         let vm = Arc::new(kvm.create_vm().context("create a KVM machine")?);
@@ -89,15 +97,17 @@ impl Platform {
             return Err(Error::UnusableKvm("its extended register state exceeds 4 KiB"));
         }
         // Before the interrupt controllers: after them, each slot waits milliseconds for a grace period.
-        for (slot, region) in (0..).zip(ram.guest().iter()) {
-            let slot = kvm_userspace_memory_region {
-                slot,
-                flags: KVM_MEM_LOG_DIRTY_PAGES,
-                guest_phys_addr: region.start_addr().0,
-                memory_size: region.len(),
-                userspace_addr: region.as_ptr() as u64,
-            };
-            // SAFETY: the regions do not overlap, and `Ram` never unmaps them.
+        let regions = ram.guest().iter();
+        let regions =
+            regions.map(|ram| (KVM_MEM_LOG_DIRTY_PAGES, ram.start_addr().0, ram.len(), ram.as_ptr() as u64));
+        let windows =
+            (KVM_MEM_READONLY, layout::VIRTIO_BASE, size_of::<Windows>() as u64, &raw const *windows as u64);
+        for (slot, (flags, guest_phys_addr, memory_size, userspace_addr)) in
+            (0..).zip(regions.chain([windows]))
+        {
+            let slot =
+                kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr };
+            // SAFETY: the regions do not overlap and are never unmapped, and the windows hold nothing else.
             unsafe { vm.set_user_memory_region(slot) }.context("give KVM the guest's memory")?;
         }
         vm.set_tss_address(layout::KVM_TSS).context("set up the KVM machine")?;
@@ -111,12 +121,16 @@ impl Platform {
             vcpu.set_cpuid2(&cpuid::for_vcpu(&offered, id, vcpus)?).context("set a vCPU's CPUID")?;
             fds.push(vcpu);
         }
+        let premapper = Premapper::new(&vm, vcpus, &cpuid::for_vcpu(&offered, vcpus, vcpus)?);
         let listed = msr::to_save(&kvm)?;
         let fresh_msrs = msr::read(&fds[0], &listed)?;
         let msr_indexes = fresh_msrs.iter().map(|(index, _)| *index).collect();
         let tsc_khz = fds[0].get_tsc_khz().context("read the TSC frequency")?;
         let host_cpu = CpuModel { host: HostKind::detect(&listed), cpuid: offered, tsc_khz };
-        Ok((Self { vm, vcpus, guest_cpu: host_cpu.clone(), host_cpu, fresh_msrs, msr_indexes }, fds))
+        Ok((
+            Self { vm, vcpus, guest_cpu: host_cpu.clone(), host_cpu, fresh_msrs, msr_indexes, premapper },
+            fds,
+        ))
     }
 
     pub fn vm(&self) -> &Arc<VmFd> {
@@ -162,6 +176,16 @@ impl Platform {
             let cpuid = cpuid::for_vcpu(&self.guest_cpu.cpuid, index, self.vcpus)?;
             vcpu.set_cpuid2(&cpuid).context("set a vCPU's CPUID")?;
         }
+        let tsc = all.iter().map(VcpuState::tsc).max().unwrap_or(0);
+        if let Some(spare) = self.premapper.as_ref().filter(|_| index == 0).map(Premapper::vcpu) {
+            // KVM gives the guest a stable clock only while the counters of all vCPUs agree.
+            self.set_tsc_rate(spare).and_then(|()| msr::write(spare, &[(msr::TSC, tsc)]))?;
+        }
+        self.set_tsc_rate(vcpu)?;
+        all[usize::from(index)].restore(vcpu, &self.fresh_msrs, tsc)
+    }
+
+    fn set_tsc_rate(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         let (wanted, here) = (self.guest_cpu.tsc_khz, self.host_cpu.tsc_khz);
         // Calibration differs a little from boot to boot; KVM itself ignores 250 parts in a million.
         if wanted.abs_diff(here) > here / 4000 {
@@ -171,8 +195,7 @@ impl Platform {
                 ))
             })?;
         }
-        let tsc = all.iter().map(VcpuState::tsc).max().unwrap_or(0);
-        all[usize::from(index)].restore(vcpu, &self.fresh_msrs, tsc)
+        Ok(())
     }
 
     /// Comes after the vCPUs. The guest's monotonic clock goes on from where it stood.

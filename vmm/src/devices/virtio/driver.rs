@@ -7,7 +7,7 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::{Device, Mmio, TransportState};
+use super::{Device, Mmio, TransportState, Windows};
 use crate::devices::interrupt::Line;
 use crate::memory::Ram;
 
@@ -36,7 +36,8 @@ fn transport<D: Device>(
     saved: Option<&TransportState>,
 ) -> Mmio<D> {
     let line = Line::new(move || _ = count.fetch_add(1, Ordering::SeqCst));
-    Mmio::new(device, ram.guest().clone(), EventFd::new(EFD_NONBLOCK).unwrap(), line, saved).unwrap()
+    let (doorbell, window) = (EventFd::new(EFD_NONBLOCK).unwrap(), Windows::leak().of_slot(0));
+    Mmio::new(device, ram.guest().clone(), doorbell, line, window, saved).unwrap()
 }
 
 fn ring(queue: usize) -> u64 {
@@ -76,9 +77,7 @@ impl<D: Device> Driver<D> {
     }
 
     pub fn status(&self) -> u32 {
-        let mut word = [0; 4];
-        self.mmio.read(VIRTIO_MMIO_STATUS, &mut word);
-        u32::from_le_bytes(word)
+        self.mmio.status()
     }
 
     pub fn interrupts(&self) -> usize {

@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
@@ -18,7 +18,7 @@ use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::queue::QueueState;
-use super::{Device, Fault, Queue, feature_mask};
+use super::{Device, Fault, Queue, Window, feature_mask};
 use crate::devices::interrupt::Line;
 use crate::error::Error;
 use crate::memory::GuestMemory;
@@ -43,8 +43,8 @@ pub struct TransportState {
 pub struct Mmio<D: ?Sized> {
     doorbell: EventFd,
     line: Line,
-    /// Outside the lock, so that a vCPU can take an interrupt while the device is being served.
-    interrupt_status: AtomicU32,
+    /// Kept up to date with `inner`. The interrupt status is here alone.
+    window: &'static Window,
     inner: Mutex<Inner<D>>,
 }
 
@@ -62,6 +62,7 @@ impl<D: Device> Mmio<D> {
         memory: GuestMemory,
         doorbell: EventFd,
         line: Line,
+        window: &'static Window,
         saved: Option<&TransportState>,
     ) -> Result<Self, Error> {
         let sizes = device.queue_sizes();
@@ -72,12 +73,11 @@ impl<D: Device> Mmio<D> {
         let queues = sizes.iter().enumerate().map(queue).collect::<Result<_, _>>();
         let queues = queues.map_err(|fault| Error::CorruptState(fault.to_string()))?;
         let registers = saved.map(|saved| saved.registers.clone()).unwrap_or_default();
-        Ok(Self {
-            doorbell,
-            line,
-            interrupt_status: AtomicU32::new(saved.map_or(0, |saved| saved.interrupt_status)),
-            inner: Mutex::new(Inner { registers, queues, reset_pending: false, device }),
-        })
+        window.show_config(&device.config());
+        window.show(VIRTIO_MMIO_INTERRUPT_STATUS, saved.map_or(0, |saved| saved.interrupt_status));
+        let inner = Inner { registers, queues, reset_pending: false, device };
+        inner.show_in(window);
+        Ok(Self { doorbell, line, window, inner: Mutex::new(inner) })
     }
 }
 
@@ -86,9 +86,14 @@ impl<D: Device + ?Sized> Mmio<D> {
         let inner = lock(&self.inner);
         TransportState {
             registers: inner.registers.clone(),
-            interrupt_status: self.interrupt_status.load(Ordering::SeqCst),
+            interrupt_status: self.window.interrupt_status().load(Ordering::SeqCst),
             queues: inner.queues.iter().map(Queue::save).collect(),
         }
+    }
+
+    #[cfg(test)]
+    pub fn status(&self) -> u32 {
+        self.window.register(VIRTIO_MMIO_STATUS).load(Ordering::SeqCst)
     }
 
     pub fn wake_sources(&self) -> Vec<RawFd> {
@@ -136,7 +141,8 @@ impl<D: Device + ?Sized> Mmio<D> {
     fn clear(&self, inner: &mut Inner<D>) {
         inner.registers = Registers::default();
         inner.queues.iter_mut().for_each(|queue| queue.ring.reset());
-        self.interrupt_status.store(0, Ordering::SeqCst);
+        self.window.show(VIRTIO_MMIO_INTERRUPT_STATUS, 0);
+        inner.show_in(self.window);
     }
 
     fn end_turn(&self, inner: &mut Inner<D>, outcome: Result<(), Fault>) {
@@ -148,6 +154,7 @@ impl<D: Device + ?Sized> Mmio<D> {
             Err(fault) => {
                 eprintln!("aenv-vmm: virtio device of kind {} stopped: {fault}", inner.device.kind());
                 inner.registers.status |= NEEDS_RESET;
+                inner.show_in(self.window);
                 self.interrupt(VIRTIO_MMIO_INT_VRING | VIRTIO_MMIO_INT_CONFIG);
             }
         }
@@ -157,7 +164,7 @@ impl<D: Device + ?Sized> Mmio<D> {
     }
 
     fn interrupt(&self, causes: u32) {
-        self.interrupt_status.fetch_or(causes, Ordering::SeqCst);
+        self.window.interrupt_status().fetch_or(causes, Ordering::SeqCst);
         self.line.pulse();
     }
 
@@ -165,27 +172,19 @@ impl<D: Device + ?Sized> Mmio<D> {
         let _ = self.doorbell.write(1);
     }
 
-    pub fn read(&self, register: u32, data: &mut [u8]) {
-        data.fill(0);
-        if let Some(offset) = register.checked_sub(VIRTIO_MMIO_CONFIG) {
-            let config = lock(&self.inner).device.config();
-            data.iter_mut().zip(config.iter().skip(offset as usize)).for_each(|(into, byte)| *into = *byte);
-        } else if let Ok(word) = <&mut [u8; 4]>::try_from(data) {
-            let value = match register {
-                VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status.load(Ordering::SeqCst),
-                _ => lock(&self.inner).read(register),
-            };
-            *word = value.to_le_bytes();
-        }
-    }
-
     pub fn write(&self, register: u32, data: &[u8]) {
         let Ok(value) = data.try_into().map(u32::from_le_bytes) else { return };
         match register {
-            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.interrupt_status.fetch_and(!value, Ordering::SeqCst)),
+            VIRTIO_MMIO_INTERRUPT_ACK => {
+                self.window.interrupt_status().fetch_and(!value, Ordering::SeqCst);
+            }
             VIRTIO_MMIO_QUEUE_NOTIFY => self.ring_doorbell(),
             VIRTIO_MMIO_STATUS => self.set_status(value),
-            _ => lock(&self.inner).configure(register, value),
+            _ => {
+                let mut inner = lock(&self.inner);
+                inner.configure(register, value);
+                inner.show_in(self.window);
+            }
         }
     }
 
@@ -201,6 +200,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
         inner.reset_pending |= status == 0;
         inner.registers.status |= status;
+        inner.show_in(self.window);
         let has_event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
         inner.queues.iter_mut().for_each(|queue| queue.ring.set_event_idx(has_event_index));
         if inner.registers.status & DRIVER_OK != 0 {
@@ -215,21 +215,20 @@ impl<D: Device + ?Sized> Inner<D> {
             | feature_mask(&[VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC])
     }
 
-    fn read(&self, register: u32) -> u32 {
+    fn show_in(&self, window: &Window) {
         let queue = self.queues.get(self.registers.selected_queue as usize);
-        match register {
-            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
-            VIRTIO_MMIO_VERSION => 2,
-            VIRTIO_MMIO_DEVICE_ID => self.device.kind(),
-            VIRTIO_MMIO_DEVICE_FEATURES => match self.registers.device_features_page {
-                page @ (0 | 1) => (self.offered_features() >> (32 * page)) as u32,
-                _ => 0,
-            },
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.ring.max_size().into()),
-            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ring.ready()).into(),
-            VIRTIO_MMIO_STATUS => self.registers.status,
+        let features = match self.registers.device_features_page {
+            page @ (0 | 1) => (self.offered_features() >> (32 * page)) as u32,
             _ => 0,
-        }
+        };
+        window.show(VIRTIO_MMIO_MAGIC_VALUE, u32::from_le_bytes(*b"virt"));
+        window.show(VIRTIO_MMIO_VERSION, 2);
+        window.show(VIRTIO_MMIO_DEVICE_ID, self.device.kind());
+        window.show(VIRTIO_MMIO_DEVICE_FEATURES, features);
+        window.show(VIRTIO_MMIO_QUEUE_NUM_MAX, queue.map_or(0, |queue| queue.ring.max_size().into()));
+        window.show(VIRTIO_MMIO_QUEUE_READY, queue.is_some_and(|queue| queue.ring.ready()).into());
+        // Last: a driver that waits for a reset goes on when it sees this.
+        window.show(VIRTIO_MMIO_STATUS, self.registers.status);
     }
 
     fn configure(&mut self, register: u32, value: u32) {

@@ -14,6 +14,7 @@ pub mod net;
 mod queue;
 pub mod rng;
 pub mod vsock;
+mod window;
 
 use std::io;
 use std::os::fd::RawFd;
@@ -21,6 +22,7 @@ use std::os::fd::RawFd;
 pub use buffers::Buffers;
 pub use mmio::{Mmio, TransportState};
 pub use queue::{Chain, Queue};
+pub use window::{Window, Windows};
 
 /// Why a device has stopped. It stays stopped until the guest resets it.
 #[derive(Debug, thiserror::Error)]

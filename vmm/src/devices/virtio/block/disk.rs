@@ -90,14 +90,14 @@ impl<R> Requests<R> {
 
 impl<R> Disk<R> {
     pub fn new(
-        ring: Ring,
+        mut ring: Ring,
         lowers: &[File],
         upper: UpperFiles,
         upper_limit: Option<u64>,
     ) -> Result<Self, Error> {
         let indexes = read_indexes(lowers)?;
         let size = indexes.last().map_or(0, LayerIndex::virtual_size);
-        let files: Vec<RawFd> = [&upper.writer].into_iter().chain(lowers).map(File::as_raw_fd).collect();
+        let files: Vec<_> = [&upper.writer].into_iter().chain(lowers).map(Some).collect();
         ring.set_files(UPPER_FILE, &files).context("attach a disk's layers")?;
         let map = DiskMap::new(size, &indexes.iter().collect::<Vec<_>>());
         let requests = Requests { open: Slab::new(), finished: Vec::new() };
@@ -131,9 +131,9 @@ impl<R> Disk<R> {
             return Err(Error::BadRequest("a disk has too many layers to take another"));
         }
         let new_lower = FIRST_LOWER_FILE + self.lowers;
-        self.ring.set_files(new_lower, &[self.upper.reader.as_raw_fd()]).context("attach a sealed layer")?;
+        self.ring.set_files(new_lower, &[Some(&self.upper.reader)]).context("attach a sealed layer")?;
         self.map.seal_upper(&self.upper.writer).context("seal a disk's layer")?;
-        self.replace_files(UPPER_FILE, &[next.writer.as_raw_fd()]);
+        self.replace_files(UPPER_FILE, &[Some(&next.writer)]);
         self.upper = next;
         self.lowers += 1;
         Ok(true)
@@ -145,8 +145,8 @@ impl<R> Disk<R> {
         if indexes.last().map(LayerIndex::virtual_size) != Some(self.size) {
             return Err(Error::BadRequest("the new layers are of another size than the disk"));
         }
-        let mut files: Vec<RawFd> = lowers.iter().map(File::as_raw_fd).collect();
-        files.resize(files.len().max(self.lowers), -1);
+        let mut files: Vec<_> = lowers.iter().map(Some).collect();
+        files.resize(files.len().max(self.lowers), None);
         self.replace_files(FIRST_LOWER_FILE, &files);
         self.map.replace_lowers(&indexes.iter().collect::<Vec<_>>());
         self.lowers = lowers.len();
@@ -155,7 +155,7 @@ impl<R> Disk<R> {
 
     /// The kernel drops the old file before it can fail, so there is no way back. Stopping is better
     /// than serving a guest the wrong file.
-    fn replace_files(&self, first: usize, files: &[RawFd]) {
+    fn replace_files(&mut self, first: usize, files: &[Option<&File>]) {
         if let Err(error) = self.ring.set_files(first, files) {
             eprintln!("aenv-vmm: cannot attach a disk's layers: {error}");
             crate::exit_now(1);

@@ -1,11 +1,13 @@
 //! A drive's io_uring.
 //!
 //! io_uring bypasses seccomp, so the ring is made disabled and is restricted for good before it is
-//! enabled: vectored reads and writes, on its registered files alone.
+//! enabled: vectored reads and writes, on its registered files alone. Files on tmpfs go past it: they
+//! never wait, yet it would hand each of their operations to a worker thread.
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -40,6 +42,10 @@ pub struct Ring {
     /// Operations whose segment lists the kernel has yet to copy.
     queued: Vec<Operation>,
     in_flight: usize,
+    /// The files on tmpfs, by their place in the table.
+    in_memory: BTreeMap<u32, File>,
+    /// The tags and results of operations on those.
+    done: Vec<(u64, i32)>,
 }
 
 impl Ring {
@@ -55,21 +61,42 @@ impl Ring {
             Restriction::register_op(IORING_REGISTER_FILES_UPDATE),
         ])?;
         submitter.register_enable_rings()?;
-        Ok(Self { ring, waiting: VecDeque::new(), queued: Vec::new(), in_flight: 0 })
+        let (waiting, queued, in_memory, done) = Default::default();
+        Ok(Self { ring, waiting, queued, in_flight: 0, in_memory, done })
     }
 
-    /// Fills the table of files from `first` on; -1 empties a place. The ring keeps the files open.
-    pub fn set_files(&self, first: usize, files: &[RawFd]) -> io::Result<()> {
-        let updated = self.ring.submitter().register_files_update(first as u32, files)?;
-        if updated == files.len() { Ok(()) } else { Err(io::Error::other("io_uring took only some files")) }
+    /// Fills the table of files from `first` on; `None` empties a place. The ring keeps the files open.
+    pub fn set_files(&mut self, first: usize, files: &[Option<&File>]) -> io::Result<()> {
+        let raw: Vec<RawFd> = files.iter().map(|file| file.map_or(-1, File::as_raw_fd)).collect();
+        if self.ring.submitter().register_files_update(first as u32, &raw)? != files.len() {
+            return Err(io::Error::other("io_uring took only some files"));
+        }
+        // Only files in memory have seals. Asking for the file system would take in the devices in /dev.
+        let is_in_memory = |file: &&File| rustix::fs::fcntl_get_seals(file).is_ok();
+        for (place, file) in (first as u32..).zip(files) {
+            match file.filter(is_in_memory).and_then(|file| file.try_clone().ok()) {
+                Some(file) => self.in_memory.insert(place, file),
+                None => self.in_memory.remove(&place),
+            };
+        }
+        Ok(())
     }
 
     pub fn push(&mut self, operation: Operation) {
-        self.waiting.push_back(operation);
+        let Some(file) = self.in_memory.get(&operation.file) else {
+            return self.waiting.push_back(operation);
+        };
+        let Operation { is_write, offset, segments, tag, .. } = operation;
+        let call = if is_write { libc::pwritev } else { libc::preadv };
+        // SAFETY: the segments lie in guest memory, which holds no Rust values.
+        let moved =
+            unsafe { call(file.as_raw_fd(), segments.as_ptr(), segments.len() as i32, offset as i64) };
+        self.done.push((tag, moved as i32));
     }
 
     /// Submits what it can and reports each result, with its tag. With `to_the_end`, waits for all.
     pub fn advance(&mut self, to_the_end: bool, mut report: impl FnMut(u64, i32)) -> io::Result<()> {
+        self.done.drain(..).for_each(|(tag, result)| report(tag, result));
         loop {
             for completion in self.ring.completion() {
                 self.in_flight -= 1;

@@ -10,6 +10,11 @@ fn upper() -> UpperFiles {
     UpperFiles { reader: writer.try_clone().unwrap(), writer }
 }
 
+fn upper_in_memory() -> UpperFiles {
+    let writer = File::from(rustix::fs::memfd_create("upper", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    UpperFiles { reader: writer.try_clone().unwrap(), writer }
+}
+
 /// Eight blocks, of which the first four hold sevens.
 fn disk(upper: UpperFiles, limits: IoLimits) -> Block {
     let (mut raw, lower) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
@@ -40,6 +45,11 @@ fn read_all(driver: &mut Driver<Block>) -> Vec<u8> {
 
 #[test]
 fn a_read_joins_lowers_upper_and_zeros_before_and_after_sealing() {
+    joins_and_seals(upper);
+    joins_and_seals(upper_in_memory);
+}
+
+fn joins_and_seals(upper: fn() -> UpperFiles) {
     let mut driver = Driver::new(disk(upper(), IoLimits::default()));
     let aligned = driver.buffer(&[1; 2 * BLOCK]);
     assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 3 * 8, &[aligned]), OK);
