@@ -10,7 +10,7 @@ CARGO_FLAGS := --release --workspace --locked
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
-TEST_PACKAGES := openssl shellcheck
+TEST_PACKAGES := apache2-utils busybox-static docker-registry musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py)

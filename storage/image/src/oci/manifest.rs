@@ -1,0 +1,118 @@
+//! The JSON documents of an image, as far as we use them.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::digest::Digest;
+use crate::error::{Error, Result, invalid};
+
+pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+pub const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
+const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
+
+pub fn read<T: DeserializeOwned>(what: &str, contents: impl Read) -> Result<T> {
+    let mut json = Vec::new();
+    contents
+        .take(MAX_DOCUMENT_BYTES)
+        .read_to_end(&mut json)
+        .map_err(|error| Error::from(error).within(what))?;
+    if json.len() as u64 == MAX_DOCUMENT_BYTES {
+        return Err(invalid(format!("{what} is too large")));
+    }
+    serde_json::from_slice(&json).map_err(|error| invalid(format!("{what} is malformed: {error:.300}")))
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Platform {
+    os: String,
+    architecture: String,
+    variant: String,
+}
+
+impl Platform {
+    pub fn is_ours(&self) -> bool {
+        matches!((&*self.os, &*self.architecture), ("linux" | "", "amd64" | "x86_64" | ""))
+    }
+
+    /// Any amd64 processor runs it.
+    pub fn is_baseline(&self) -> bool {
+        matches!(&*self.variant, "" | "v1")
+    }
+}
+
+impl std::fmt::Display for Platform {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:.20}/{:.20}", self.os, self.architecture)
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    #[serde(default)]
+    pub platform: Platform,
+    pub annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Descriptor {
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(name).map(String::as_str)
+    }
+}
+
+/// An index, or an image's manifest.
+#[derive(Deserialize)]
+pub struct Manifest {
+    pub manifests: Option<Vec<Descriptor>>,
+    pub config: Option<Descriptor>,
+    pub layers: Option<Vec<Descriptor>>,
+}
+
+/// An item of the `manifest.json` that `docker save` writes.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Saved {
+    pub config: String,
+    pub repo_tags: Option<Vec<String>>,
+    pub layers: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+pub struct Config {
+    #[serde(flatten)]
+    pub platform: Platform,
+    pub config: Option<RunConfig>,
+    pub rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+pub struct RootFs {
+    pub diff_ids: Option<Vec<Digest>>,
+}
+
+/// How an image's programs are meant to run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct RunConfig {
+    /// Variables, as `NAME=VALUE`.
+    pub env: Option<Vec<String>>,
+    /// The account.
+    pub user: Option<String>,
+    /// The directory.
+    pub working_dir: Option<String>,
+    /// What comes before a command.
+    pub entrypoint: Option<Vec<String>>,
+    /// What runs a Dockerfile's commands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shell: Option<Vec<String>>,
+}
