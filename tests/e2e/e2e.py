@@ -119,9 +119,11 @@ class Node:
         return response.json() if response.content else None
 
     def clear(self):
-        """Deletes every sandbox, and every snapshot but the fixtures'."""
+        """Deletes every sandbox and volume, and every snapshot but the fixtures'."""
         for sandbox in self.get("/v2/sandboxes", limit=1000):
             self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
+        for volume in self.get("/volumes"):
+            self.api.delete(f"/volumes/{volume['volumeID']}")
         for snapshot in self.get("/snapshots", limit=1000):
             if not "".join(snapshot["names"]).startswith(FIXTURE_PREFIX):
                 self.api.delete(f"/templates/{snapshot['snapshotID']}")

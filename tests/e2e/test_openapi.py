@@ -15,16 +15,20 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         "templateID": sandbox.create_snapshot().snapshot_id,
         "nodeID": node.get("/nodes")[0]["id"],
         "apiKeyID": node.post("/api-keys", 201, name="doomed")["id"],
+        "volumeID": node.post("/volumes", 201, name="first", sizeMB=16)["volumeID"],
     }
     bodies = {
         "sandboxes": {"templateID": "base"},
         "timeout": {"timeout": 600},
         "rewind": {"snapshotID": "base"},
         "resume": {"timeout": 600},
+        "volumes": {"name": "second", "fromVolume": "first"},
     }
     # A key without a name is refused, and this node has no extension.
     refused = {("post", "/api-keys"), ("patch", "/sandboxes/{sandboxID}/custom-extension-params")}
     operations = [(method, path) for path, item in document["paths"].items() for method in item]
+    # Those have an order and a token of their own: see test_volumes.py.
+    operations = [(method, path) for method, path in operations if not path.startswith("/volumecontent/")]
 
     # Those that need a running sandbox come first.
     for method, path in sorted(

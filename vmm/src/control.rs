@@ -57,6 +57,7 @@ impl Control<'_> {
                 for notice in notices.take() {
                     self.send(&notice, Descriptors::default())?;
                     if matches!(notice, Reply::Stopped(_)) {
+                        vm.finish();
                         return Ok(());
                     }
                 }

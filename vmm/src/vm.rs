@@ -125,6 +125,12 @@ impl Vm {
         }
     }
 
+    /// Leaves the volumes of a guest that has stopped with all that it wrote to them.
+    pub fn finish(&mut self) {
+        self.freeze();
+        self.devices.get().into_iter().for_each(Devices::finish_drives);
+    }
+
     pub fn thaw(&mut self) {
         if self.devices.get().is_some() && !std::mem::replace(&mut self.running, true) {
             self.vcpus.run();

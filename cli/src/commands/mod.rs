@@ -18,6 +18,7 @@ mod transfer;
 mod tree;
 mod upload;
 mod values;
+mod volume;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -65,6 +66,9 @@ pub enum Command {
     Snapshot(snapshot::Command),
     /// Put a sandbox back to a snapshot, under the same ID
     Rewind(snapshot::Rewind),
+    /// Create, list, inspect and delete volumes
+    #[command(subcommand, visible_alias = "volumes")]
+    Volume(volume::Command),
     /// Draw what descends from what, and the bytes that each adds
     Tree(tree::Tree),
     /// Print a sandbox's events and console
@@ -108,6 +112,7 @@ impl Command {
             Self::Fork(command) => return command.run(&api()?).await,
             Self::Snapshot(command) => return command.run(&api()?).await,
             Self::Rewind(command) => command.run(&api()?).await?,
+            Self::Volume(command) => return command.run(&api()?).await,
             Self::Tree(command) => command.run(&api()?).await?,
             Self::Logs(command) => command.run(&api()?).await?,
             Self::Upload(command) => command.run(&api()?).await?,
@@ -196,6 +201,9 @@ mod tests {
             "download --user app --force abc there",
             "snap create abc --name good",
             "snap ls --sandbox-id abc --output table",
+            "volume create data --size-mb 1024 --mode ro --from-volume other",
+            "volume create --name data --image ubuntu",
+            "start base --volume /mnt/a=data --volume /mnt/b=other",
             "completion zsh",
         ] {
             let words = ["aenv"].into_iter().chain(line.split(' '));

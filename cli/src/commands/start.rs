@@ -35,6 +35,9 @@ struct Blueprint {
     /// Label it
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::pair)]
     metadata: Vec<(String, String)>,
+    /// Mount a volume, by its name or ID
+    #[arg(short, long, value_name = "PATH=NAME", value_parser = values::pair)]
+    volume: Vec<(String, String)>,
     /// Cut it off from the internet
     #[arg(long)]
     no_internet: bool,
@@ -53,6 +56,7 @@ impl Blueprint {
             "memoryMB": self.memory,
             "envVars": self.env.iter().cloned().collect::<BTreeMap<_, _>>(),
             "metadata": self.metadata.iter().cloned().collect::<BTreeMap<_, _>>(),
+            "volumeMounts": Vec::from_iter(self.volume.iter().map(|(path, name)| json!({ "path": path, "name": name }))),
             "allowInternetAccess": self.no_internet.then_some(false),
         });
         if self.cold {

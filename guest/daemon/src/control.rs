@@ -84,6 +84,7 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
                     eprintln!("aenv-guest: outbound connections are reset only when they next send: {error}");
                 }
             }
+            daemon.drives.mount(&init.mounts, daemon.machine.is_some()).await?;
             daemon.page_cache.note_restore();
             daemon.identity.replace(Some(Rc::new(init.into())));
             Ok(Reply::Ready { version: VERSION })
@@ -92,5 +93,6 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
             tokio::task::spawn_blocking(rustix::fs::sync).await?;
             Ok(Reply::Done)
         }
+        Request::SyncDrives => daemon.drives.sync().await.map(|()| Reply::Done),
     }
 }

@@ -28,7 +28,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::control::Identity;
 use crate::system::page_cache::PageCache;
 use crate::system::socket::{self, Listener};
-use crate::system::{Cgroup, Machine};
+use crate::system::{Cgroup, Drives, Machine};
 
 /// All that requests share.
 struct Daemon {
@@ -40,6 +40,7 @@ struct Daemon {
     watchers: files::Watchers,
     cpu_meter: metrics::CpuMeter,
     page_cache: PageCache,
+    drives: Drives,
 }
 
 fn main() -> Result<()> {
@@ -65,6 +66,7 @@ async fn serve(machine: Option<Machine>) -> Result<()> {
         watchers: files::Watchers::default(),
         cpu_meter: metrics::CpuMeter::default(),
         page_cache: PageCache::default(),
+        drives: Drives::default(),
     });
     let children = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
     if daemon.machine.is_some() {

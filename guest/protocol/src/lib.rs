@@ -39,11 +39,26 @@ pub const MAX_LINE_BYTES: usize = 4 << 20;
 /// What the server asks of the daemon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "requests are made one at a time")]
 pub enum Request {
     /// Sent after every boot and restore, before any client's request. Answered by [`Reply::Ready`].
     Init(Init),
     /// Write all cached file data to the disks, for a capture that keeps no memory.
     Sync,
+    /// The same for the disks after the root alone.
+    SyncDrives,
+}
+
+/// Where one of the disks after the root appears. It holds an ext4 file system.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mount {
+    /// An absolute path, which is made if it is missing.
+    pub path: String,
+    /// Whether it is mounted read-only.
+    pub read_only: bool,
+    /// The disk's directory that appears there, in place of its root.
+    pub sub_path: Option<String>,
 }
 
 /// Who the guest is from now on.
@@ -66,6 +81,8 @@ pub struct Init {
     pub unix_time_ns: u64,
     /// Fresh bytes with which to reseed the kernel's random generator.
     pub entropy: [u8; 32],
+    /// One for each disk after the root. Those that an earlier `Init` mounted stay as they are.
+    pub mounts: Vec<Mount>,
 }
 
 /// The daemon's answer. It comes from the guest, so the server does not trust it.

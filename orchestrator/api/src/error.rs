@@ -41,7 +41,7 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> ApiError {
         let status = match error {
-            Error::NoSandbox { .. } | Error::NoSnapshot(_) => StatusCode::NOT_FOUND,
+            Error::NoSandbox { .. } | Error::NoSnapshot(_) | Error::NoVolume(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Paused(_) | Error::Conflict(_) => StatusCode::CONFLICT,
             Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,

@@ -12,6 +12,8 @@ mod network;
 mod nodes;
 mod observe;
 mod snapshots;
+mod volume_content;
+mod volumes;
 mod wire;
 
 use std::sync::Arc;
@@ -24,7 +26,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
 use axum::{Json, Router};
 use utoipa::OpenApi;
-use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 pub(crate) use self::wire::SandboxInfo;
@@ -32,8 +34,10 @@ use crate::Context;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::Shared;
 
-/// The paths that need no API key.
-const OPEN: [&str; 2] = ["/health", "/openapi.json"];
+/// Whether a path needs no API key: it is open, or takes a volume's token too and checks that itself.
+fn is_unguarded(path: &str) -> bool {
+    matches!(path, "/health" | "/openapi.json") || path.starts_with("/volumecontent/")
+}
 
 type Route = (Method, &'static str, MethodRouter<Arc<Context>>);
 
@@ -75,6 +79,17 @@ fn table() -> Vec<Route> {
         route(M::DELETE, "/templates/{templateID}", snapshots::delete_snapshot),
         route(M::GET, "/templates/aliases/{alias}", snapshots::alias),
         route(M::GET, "/lineage", snapshots::lineage),
+        route(M::GET, "/volumes", volumes::list_volumes),
+        route(M::POST, "/volumes", volumes::create_volume),
+        route(M::GET, "/volumes/{volumeID}", volumes::volume),
+        route(M::DELETE, "/volumes/{volumeID}", volumes::delete_volume),
+        route(M::GET, "/volumecontent/{volumeID}/file", volume_content::read_file),
+        route(M::PUT, "/volumecontent/{volumeID}/file", volume_content::write_file),
+        route(M::GET, "/volumecontent/{volumeID}/dir", volume_content::list_directory),
+        route(M::POST, "/volumecontent/{volumeID}/dir", volume_content::make_directory),
+        route(M::GET, "/volumecontent/{volumeID}/path", volume_content::describe_path),
+        route(M::PATCH, "/volumecontent/{volumeID}/path", volume_content::change_path),
+        route(M::DELETE, "/volumecontent/{volumeID}/path", volume_content::remove_path),
         route(M::GET, "/nodes", nodes::list_nodes),
         route(M::GET, "/nodes/{nodeID}", nodes::node),
         route(M::GET, "/api-keys", keys::list_keys),
@@ -119,6 +134,17 @@ fn table() -> Vec<Route> {
         snapshots::delete_snapshot,
         snapshots::alias,
         snapshots::lineage,
+        volumes::list_volumes,
+        volumes::create_volume,
+        volumes::volume,
+        volumes::delete_volume,
+        volume_content::read_file,
+        volume_content::write_file,
+        volume_content::list_directory,
+        volume_content::make_directory,
+        volume_content::describe_path,
+        volume_content::change_path,
+        volume_content::remove_path,
         nodes::list_nodes,
         nodes::node,
         keys::list_keys,
@@ -133,13 +159,15 @@ fn document() -> utoipa::openapi::OpenApi {
     let mut document = Document::openapi();
     let api_key = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-Key")));
     document.components.get_or_insert_default().add_security_scheme("apiKey", api_key);
+    let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("volumeToken", token);
     let content = Content::new(Some(Ref::from_schema_name("Error")));
     let error =
         ResponseBuilder::new().description("The request failed").content("application/json", content).build();
     for item in document.paths.paths.values_mut() {
         let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
         for operation in operations.into_iter().flatten() {
-            operation.responses.responses.insert("default".into(), error.clone().into());
+            operation.responses.responses.entry("default".into()).or_insert(error.clone().into());
         }
     }
     document
@@ -149,8 +177,8 @@ pub(crate) fn router(context: Arc<Context>) -> Router {
     let guard = middleware::from_fn_with_state(context.clone(), require_key);
     let mut router = Router::new();
     for (_, path, handler) in table() {
-        router = router
-            .route(path, if OPEN.contains(&path) { handler } else { handler.route_layer(guard.clone()) });
+        router =
+            router.route(path, if is_unguarded(path) { handler } else { handler.route_layer(guard.clone()) });
     }
     let refuse = |status| {
         move |request: Request| async move {
@@ -208,7 +236,7 @@ mod tests {
         for (path, item) in document["paths"].as_object().unwrap() {
             for (method, operation) in item.as_object().unwrap() {
                 described.insert(format!("{} {path}", method.to_uppercase()));
-                assert_eq!(operation.get("security").is_some(), OPEN.contains(&path.as_str()), "{path}");
+                assert_eq!(operation.get("security").is_some(), is_unguarded(path), "{path}");
                 let parameters = operation["parameters"].as_array().into_iter().flatten();
                 let in_path: Vec<_> =
                     parameters.filter(|p| p["in"] == "path").map(|p| p["name"].as_str().unwrap()).collect();

@@ -12,7 +12,7 @@ use crate::error::Context;
 use crate::exit::printable;
 use crate::fork_point::{LayerFile, MemoryCopy};
 use crate::lineage::{self, Addition};
-use crate::machine::{OpenUpper, Unsettled, for_drive};
+use crate::machine::{Disk, OpenUpper, Unsettled, for_drive};
 use crate::{Error, ForkPoint, Machine, blocking};
 
 /// A child that starts early takes a detour through the writer for each of the thousand or so pages that
@@ -52,6 +52,18 @@ impl Machine {
         let disks = self.resume_if_failed(after, outcome).await?;
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
         Ok(Snapshot::of_disks(vcpus, memory_bytes, disks))
+    }
+
+    /// The disks of a machine that has ended: whole if its guest stopped, and as of the last capture if
+    /// its VMM died.
+    pub async fn last_disks(&mut self) -> Result<Vec<Stack>, Error> {
+        let mut stacks = Vec::new();
+        for Disk { mut lowers, upper } in std::mem::take(&mut self.disks) {
+            let size = lowers.virtual_size();
+            lowers.add_sealed(blocking(move || lineage::seal(upper.layer, size)).await.unwrap_or_default());
+            stacks.push(lowers.stack(&self.store).await?);
+        }
+        Ok(stacks)
     }
 
     async fn resume_if_failed<T>(

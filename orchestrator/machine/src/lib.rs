@@ -21,7 +21,7 @@ mod userfaultfd;
 mod vmm;
 mod working_set;
 
-pub use aenv_vmm_protocol::{GUEST_MAC, IoLimits, MAX_VCPUS, Shape};
+pub use aenv_vmm_protocol::{GUEST_MAC, IoLimits, MAX_DRIVES, MAX_VCPUS, Shape};
 pub use capture::AfterCapture;
 pub use console::Console;
 pub use dialer::Dialer;

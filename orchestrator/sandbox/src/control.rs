@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use aenv_guest_protocol::{CONTROL_PORT, Init, MAX_LINE_BYTES, Reply, Request};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
+use crate::drive::Drive;
 use crate::machine::Dialer;
 use crate::record::Record;
 use crate::secret::random_bytes;
@@ -13,13 +14,16 @@ use crate::secret::random_bytes;
 /// The most characters of a guest's complaint that are passed on.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
+/// What a guest that is no sandbox is told.
+pub(crate) fn nobody() -> Init {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Init { unix_time_ns: since_epoch.as_nanos() as u64, entropy: random_bytes(), ..Init::default() }
+}
+
 /// Tells a guest the time and who it is; one that is being made into a template is nobody.
 pub(crate) fn init(sandbox: Option<&Record>) -> Request {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let nobody =
-        Init { unix_time_ns: since_epoch.as_nanos() as u64, entropy: random_bytes(), ..Init::default() };
     Request::Init(match sandbox {
-        None => nobody,
+        None => nobody(),
         Some(record) => Init {
             sandbox_id: record.id.clone(),
             template_id: record.template_id.clone(),
@@ -27,7 +31,8 @@ pub(crate) fn init(sandbox: Option<&Record>) -> Request {
             env: record.guest.env.clone(),
             default_user: record.guest.default_user.clone(),
             default_workdir: record.guest.default_workdir.clone(),
-            ..nobody
+            mounts: record.guest.drives.iter().map(Drive::mount).collect(),
+            ..nobody()
         },
     })
 }
@@ -43,7 +48,8 @@ pub(crate) async fn ask(dialer: &Dialer, request: &Request) -> io::Result<()> {
         return Err(io::Error::other("its daemon closed the connection without an answer"));
     }
     let complaint = match (request, serde_json::from_slice(&line)) {
-        (Request::Init(_), Ok(Reply::Ready { .. })) | (Request::Sync, Ok(Reply::Done)) => return Ok(()),
+        (Request::Init(_), Ok(Reply::Ready { .. }))
+        | (Request::Sync | Request::SyncDrives, Ok(Reply::Done)) => return Ok(()),
         (_, Ok(Reply::Failed { message })) => message,
         _ => "its daemon's answer makes no sense".to_owned(),
     };

@@ -5,6 +5,7 @@
 //! published only when the last thing that can fail has succeeded.
 
 mod actions;
+mod volumes;
 
 use std::future::pending;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use crate::node::Services;
 use crate::record::{Record, Time, now};
 use crate::sandbox::{Access, Connect, Outcome, Sandbox, Shared, Status};
 use crate::timings::Timings;
+use crate::volume::Hold;
 
 /// An [`Event`] with what it takes to carry it out.
 pub(crate) enum Operation {
@@ -50,6 +52,8 @@ pub(crate) enum Operation {
     SetEgress(Egress),
     PatchParams(ExtensionParams),
     ReadConsole,
+    /// Put what the guest has written to its volumes into them.
+    SaveVolumes,
 }
 
 impl Operation {
@@ -61,7 +65,10 @@ impl Operation {
             Operation::Capture { .. } => Event::Capture(Kept::Everything),
             Operation::Snapshot { kept, .. } => Event::Capture(*kept),
             Operation::Rewind { ttl, .. } => Event::Rewind { ttl: *ttl },
-            Operation::SetEgress(_) | Operation::PatchParams(_) | Operation::ReadConsole => Event::Amend,
+            Operation::SetEgress(_)
+            | Operation::PatchParams(_)
+            | Operation::ReadConsole
+            | Operation::SaveVolumes => Event::Amend,
         }
     }
 }
@@ -82,10 +89,18 @@ struct Driver {
     saved: Option<Snapshot>,
     /// Present while a sandbox runs that is paused when idle.
     idle_watch: Option<idle::Watch>,
+    /// The volumes that it has mounted, running or paused.
+    holds: Vec<Hold>,
+    volumes_saved_at: Instant,
 }
 
 /// Makes a sandbox known to the node, and gives it its task. Without an instance it is paused.
-pub(crate) fn spawn(services: &Arc<Services>, record: Record, instance: Option<Instance>) -> Result<Sandbox> {
+pub(crate) fn spawn(
+    services: &Arc<Services>,
+    record: Record,
+    instance: Option<Instance>,
+    holds: Vec<Hold>,
+) -> Result<Sandbox> {
     let record = Arc::new(record);
     let (sandbox, mailbox) =
         Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
@@ -97,6 +112,8 @@ pub(crate) fn spawn(services: &Arc<Services>, record: Record, instance: Option<I
         instance,
         saved: None,
         idle_watch: None,
+        holds,
+        volumes_saved_at: Instant::now(),
     };
     if driver.instance.is_some() {
         let record = &driver.record;
@@ -146,12 +163,14 @@ impl Driver {
     async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<Command>) {
         while self.record.lifecycle.state != State::Gone {
             let idle_due = self.idle_watch().map(|(watch, _)| watch.due);
+            let checkpoint_due = self.checkpoint_due();
             tokio::select! {
                 biased;
                 why = exit_of(self.instance.as_mut()) => self.react(Event::Crash(why)).await,
                 () = sleep_until(self.record.lifecycle.alarm()) => self.react(Event::Alarm).await,
                 Some(command) = mailbox.recv() => self.serve(command).await,
                 () = reach(idle_due) => self.pause_if_idle().await,
+                () = reach(checkpoint_due) => self.checkpoint().await,
             }
         }
     }

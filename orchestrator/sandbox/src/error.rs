@@ -24,6 +24,9 @@ pub enum Error {
     /// No snapshot or template goes by this reference.
     #[error("template or snapshot '{0}' does not exist")]
     NoSnapshot(String),
+    /// No volume has this name or ID.
+    #[error("volume '{0}' does not exist")]
+    NoVolume(String),
     /// The operation needs a running sandbox.
     #[error("sandbox {0} is paused")]
     Paused(String),
@@ -67,6 +70,9 @@ pub enum Error {
     /// A guest's network could not be set up or changed.
     #[error(transparent)]
     Network(#[from] aenv_network::Error),
+    /// An image could not be read, or a file system made.
+    #[error(transparent)]
+    Image(#[from] aenv_image::Error),
     /// The layer store failed.
     #[error(transparent)]
     Store(#[from] aenv_store::Error),

@@ -137,6 +137,10 @@ impl Machine {
         "Kernel panic"
     }
 
+    pub async fn last_disks(&mut self) -> Result<Vec<aenv_store::Stack>, Error> {
+        Ok(self.snapshot.disks.clone())
+    }
+
     pub async fn kill(self) {}
 
     pub fn dialer(&self) -> Dialer {

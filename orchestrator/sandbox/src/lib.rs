@@ -13,6 +13,7 @@ mod admission;
 mod archive;
 mod catalog;
 mod control;
+mod drive;
 mod driver;
 mod egress;
 mod error;
@@ -35,6 +36,7 @@ mod sandbox;
 mod secret;
 mod templates;
 mod timings;
+mod volume;
 mod warm_sizes;
 
 #[cfg(test)]
@@ -49,6 +51,7 @@ use aenv_machine as machine;
 use fake_machine as machine;
 
 pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
+pub use drive::{Drive, VolumeRef};
 pub use egress::Egress;
 pub use error::{Error, Result, describe};
 pub use hooks::{ExtensionParams, Hooks};
@@ -65,6 +68,7 @@ pub use record_dir::RecordDir;
 pub use sandbox::{Connect, Outcome, Sandbox};
 pub use secret::{ID_LEN, Secret, new_id};
 pub use timings::Timings;
+pub use volume::{Serving, Volume, VolumeMode, VolumeRecord, Volumes};
 
 /// Runs file I/O off the runtime's threads.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -10,11 +10,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use aenv_machine::IoLimits;
-use aenv_store::Store;
+use aenv_store::{Stack, Store};
 use tokio::task::JoinSet;
 
 use crate::archive::Archive;
 use crate::catalog::{Catalog, Kind, SnapshotRecord};
+use crate::drive::Drive;
 use crate::driver::{self, Operation};
 use crate::egress::Egress;
 use crate::error::{Error, Result, describe};
@@ -31,6 +32,7 @@ use crate::sandbox::Sandbox;
 use crate::secret::new_id;
 use crate::templates::{self, Resizer};
 use crate::timings::Timings;
+use crate::volume::{Hold, VolumeIndex, Volumes};
 use crate::{blocking, to_the_end};
 
 /// How a node is set up.
@@ -91,6 +93,10 @@ pub struct NewSandbox {
     pub egress: Egress,
     /// What the extension is told, in place of the template's parameters.
     pub extension_params: Option<ExtensionParams>,
+    /// Disks of its own, after the template's.
+    pub drives: Vec<(Drive, Stack)>,
+    /// The path at which to mount each volume, and the volume's name or ID.
+    pub volumes: Vec<(String, String)>,
 }
 
 /// How a node's starts have gone since it was opened.
@@ -111,6 +117,7 @@ pub(crate) struct Services {
     pub launcher: Launcher,
     pub catalog: Catalog,
     pub paused: Archive,
+    pub volumes: VolumeIndex,
     pub registry: Registry,
     pub resizer: Resizer,
     pub max_size: Size,
@@ -135,9 +142,10 @@ impl Node {
     /// Takes up the paused sandboxes and the snapshots in the data directory, and sees that `base` exists.
     pub async fn open(config: Config, store: Store, host: Host) -> Result<Node> {
         let (data_dir, layers) = (config.data_dir.clone(), store.clone());
-        let (catalog, (paused, records)) = blocking(move || {
+        let (catalog, volumes, (paused, records)) = blocking(move || {
             Ok::<_, Error>((
                 Catalog::open(&data_dir, layers.clone())?,
+                VolumeIndex::open(&data_dir, layers.clone())?,
                 Archive::open(&data_dir, "paused", layers)?,
             ))
         })
@@ -146,6 +154,7 @@ impl Node {
             launcher: Launcher::new(host, &config),
             catalog,
             paused,
+            volumes,
             registry: Registry::default(),
             resizer: Resizer::default(),
             max_size: config.max_size,
@@ -158,7 +167,8 @@ impl Node {
         services.launcher.warm_sizes.adjust(config.default_size).await?;
         templates::sweep_sizes(&services).await?;
         for record in records {
-            driver::spawn(&services, record, None)?;
+            let holds = services.volumes.hold_again(&record);
+            driver::spawn(&services, record, None, holds)?;
         }
         Ok(Node(services))
     }
@@ -166,6 +176,11 @@ impl Node {
     /// The templates and snapshots.
     pub fn catalog(&self) -> &Catalog {
         &self.0.catalog
+    }
+
+    /// The volumes.
+    pub fn volumes(&self) -> Volumes {
+        Volumes(self.0.clone())
     }
 
     /// The running or paused sandbox with this ID.
@@ -200,6 +215,15 @@ impl Node {
         let template = services.catalog.resolve(&new.template)?;
         let source = &template.record;
         let size = new.size.resolve(source.size, services.max_size)?;
+        let (id, mut guest) = (new_id(), source.guest.with_env(new.env));
+        let mut holds = services.volumes.inherit(&id, &mut guest.drives, &[]);
+        let mut added = new.drives;
+        for (path, volume) in &new.volumes {
+            let hold = services.volumes.get(volume)?.hold_for(&id)?;
+            added.push((hold.drive_at(path)?, hold.disk().await?));
+            holds.push(hold);
+        }
+        let disks = guest.add_drives(added)?;
         let seat = services.launcher.admission.take_seat()?;
         let start = async {
             let entry = match source.kept {
@@ -209,17 +233,18 @@ impl Node {
                 _ => template.clone(),
             };
             let snapshot = services.catalog.snapshot_to_start(&entry).await?;
-            let snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
+            let mut snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
+            snapshot.disks.extend(disks);
             timings.lap("template");
             let record = Record {
-                id: new_id(),
+                id,
                 template_id: source.id.clone(),
                 alias: source.name.as_ref().map(|name| name.stem.clone()),
                 started_at: now(),
                 size,
                 disk_bytes: source.disk_bytes,
                 metadata: new.metadata,
-                guest: source.guest.with_env(new.env),
+                guest,
                 ingress: new.ingress,
                 egress: new.egress,
                 extension_params: new.extension_params.unwrap_or_else(|| source.extension_params.clone()),
@@ -234,17 +259,17 @@ impl Node {
                 lineage: entry.record.lineage.child_of(&entry.record.id),
             };
             let instance = services.launcher.start(snapshot.into(), Some(&record), seat, timings).await?;
-            Ok((record, instance))
+            Ok((record, instance, holds))
         };
         self.admit(start.await, new.ttl)
     }
 
     /// Starts the lifetime of a guest that is ready, and makes it known.
-    fn admit(&self, started: Result<(Record, Instance)>, ttl: Seconds) -> Result<Sandbox> {
-        let admitted = started.and_then(|(mut record, instance)| {
+    fn admit(&self, started: Result<(Record, Instance, Vec<Hold>)>, ttl: Seconds) -> Result<Sandbox> {
+        let admitted = started.and_then(|(mut record, instance, holds)| {
             record.started_at = now();
             record.lifecycle = record.lifecycle.restarted(record.started_at, ttl);
-            driver::spawn(&self.0, record, Some(instance))
+            driver::spawn(&self.0, record, Some(instance), holds)
         });
         if let Err(error) = &admitted {
             tracing::warn!("a sandbox did not start: {}", describe(error).escape_debug());
@@ -267,11 +292,12 @@ impl Node {
         let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
         let mut starts = JoinSet::new();
         for seat in seats {
-            let (services, source, record) = (self.0.clone(), source.clone(), outcome.record.forked());
+            let (services, source, mut record) = (self.0.clone(), source.clone(), outcome.record.forked());
+            let holds = services.volumes.inherit(&record.id, &mut record.guest.drives, &[]);
             starts.spawn(async move {
                 let instance =
                     services.launcher.start(source, Some(&record), seat?, &mut Timings::start()).await?;
-                Ok((record, instance))
+                Ok((record, instance, holds))
             });
         }
         let children = starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)).collect();

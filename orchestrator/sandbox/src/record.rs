@@ -9,6 +9,7 @@ use aenv_store::Snapshot;
 use chrono::SubsecRound;
 use serde::{Deserialize, Serialize};
 
+use crate::drive::Drive;
 use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
@@ -83,7 +84,7 @@ impl SizeRequest {
     }
 }
 
-/// How the guest daemon runs commands. A snapshot hands it on.
+/// What the guest daemon mounts, and how it runs commands. A snapshot hands it on.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GuestSetup {
@@ -93,6 +94,8 @@ pub struct GuestSetup {
     pub default_user: Option<String>,
     /// The directory for requests that name none.
     pub default_workdir: Option<String>,
+    /// One for each disk after the root.
+    pub drives: Vec<Drive>,
 }
 
 impl GuestSetup {

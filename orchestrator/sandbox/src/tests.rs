@@ -40,6 +40,8 @@ fn new_sandbox() -> NewSandbox {
         ingress: Ingress { access_token: Some(Secret::generate()), ..Ingress::default() },
         egress: Egress::default(),
         extension_params: None,
+        drives: Vec::new(),
+        volumes: Vec::new(),
     }
 }
 

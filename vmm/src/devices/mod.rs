@@ -14,7 +14,7 @@ mod wiring;
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 
-use aenv_vmm_protocol::{Backends, Descriptors, StopReason};
+use aenv_vmm_protocol::{Backends, Descriptors, MAX_DRIVES, StopReason};
 use serde::{Deserialize, Serialize};
 
 use self::generation::Generation;
@@ -39,6 +39,7 @@ const VSOCK_SLOT: u8 = 1;
 const NET_SLOT: u8 = 2;
 const BALLOON_SLOT: u8 = 3;
 const FIRST_DRIVE_SLOT: u8 = 4;
+const END_OF_SLOTS: u8 = FIRST_DRIVE_SLOT + MAX_DRIVES;
 
 #[derive(Serialize, Deserialize)]
 pub struct DevicesState {
@@ -100,9 +101,11 @@ impl Devices {
         })
     }
 
-    /// The slots that hold a device.
+    /// The slots that a booting guest is told of: those with a device, and all that a restore may give a drive.
     pub fn slots(&self) -> Vec<u8> {
-        (0..).zip(&self.virtio).filter_map(|(slot, device)| device.as_ref().map(|_| slot)).collect()
+        (0..END_OF_SLOTS)
+            .filter(|&slot| slot >= FIRST_DRIVE_SLOT || self.virtio[usize::from(slot)].is_some())
+            .collect()
     }
 
     /// The state of a frozen guest's devices.
@@ -127,6 +130,11 @@ impl Devices {
             sealed.push(drive.with_device(|block| block.seal(next))?);
         }
         Ok(())
+    }
+
+    /// Seals the uppers of a guest that has stopped for good, but for the root's, which nothing outlives.
+    pub fn finish_drives(&self) {
+        self.drives.iter().skip(1).for_each(|drive| drive.with_device(Block::finish));
     }
 
     /// The device thread must be parked.

@@ -6,16 +6,17 @@ use std::sync::Arc;
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use virtio_bindings::virtio_mmio::{
-    VIRTIO_MMIO_INT_VRING, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_QUEUE_NOTIFY,
+    VIRTIO_MMIO_INT_VRING, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_MAGIC_VALUE, VIRTIO_MMIO_QUEUE_NOTIFY,
+    VIRTIO_MMIO_VERSION,
 };
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::FIRST_DRIVE_SLOT;
 use super::interrupt::Lines;
 use super::rate::Timer;
 use super::virtio::block::DriveWiring;
 use super::virtio::vsock::VsockWiring;
 use super::virtio::{Device, Mmio, TransportState, Windows};
+use super::{END_OF_SLOTS, FIRST_DRIVE_SLOT};
 use crate::arch::layout;
 use crate::error::{Context, Error};
 use crate::memory::Ram;
@@ -55,6 +56,11 @@ impl Wiring {
                 .context("wire a device's registers")?;
             slots.push(Slot { doorbell: Some(doorbell), saved: None, device: None });
         }
+        // A device of kind 0 is a placeholder, which a guest passes over without complaint.
+        for window in (FIRST_DRIVE_SLOT + drives..END_OF_SLOTS).map(|slot| windows.of_slot(slot)) {
+            window.show(VIRTIO_MMIO_MAGIC_VALUE, u32::from_le_bytes(*b"virt"));
+            window.show(VIRTIO_MMIO_VERSION, 2);
+        }
         Ok(Self {
             slots: Slots { lines: lines.clone(), windows, slots },
             lines,
@@ -83,10 +89,11 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    /// Makes each device that is plugged in from now on continue from its saved state.
+    /// Makes each device that is plugged in from now on continue from its saved state. Drives
+    /// beyond those are new, and wait for the guest to probe their slots again.
     pub fn restore_from(&mut self, saved: &[Option<TransportState>]) -> Result<(), Error> {
-        if saved.len() != self.slots.len() {
-            return Err(Error::CorruptState("it describes a guest with another number of drives".into()));
+        if saved.len() > self.slots.len() {
+            return Err(Error::CorruptState("it describes a guest with more drives".into()));
         }
         self.slots.iter_mut().zip(saved).for_each(|(slot, saved)| slot.saved.clone_from(saved));
         Ok(())

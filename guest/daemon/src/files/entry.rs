@@ -20,7 +20,7 @@ const ATTRIBUTE_PREFIX: &str = "user.e2b.";
 /// All of a file's attributes share one block of ext4.
 const MAX_ATTRIBUTE_BYTES: usize = 4096;
 /// The end of the year 9999, past which RFC 3339 has no dates.
-const LAST_TIME: Duration = Duration::from_secs(253_402_300_799);
+pub const LAST_TIME: Duration = Duration::from_secs(253_402_300_799);
 
 pub type Metadata = BTreeMap<String, String>;
 

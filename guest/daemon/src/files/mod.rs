@@ -8,6 +8,7 @@ mod download;
 mod entry;
 mod inotify;
 mod upload;
+mod volume;
 mod watch;
 
 use std::fs;
@@ -22,6 +23,7 @@ pub use self::archive::{pack, unpack};
 pub use self::download::download;
 use self::entry::Entry;
 pub use self::upload::upload;
+pub use self::volume::content;
 pub use self::watch::Watchers;
 use crate::Daemon;
 use crate::accounts::{Account, Accounts};

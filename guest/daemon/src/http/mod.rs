@@ -70,9 +70,7 @@ async fn route(daemon: &Rc<Daemon>, mut request: Request) -> Response {
 
 async fn plain(daemon: &Daemon, request: &mut Request) -> Result<Response> {
     if request.uri().path() == "/health" {
-        let mut response = hyper::Response::new(Either::Left(Full::default()));
-        *response.status_mut() = StatusCode::NO_CONTENT;
-        return Ok(response);
+        return Ok(no_content());
     }
     let identity = identity(daemon)?;
     let query = Query::of(request);
@@ -80,6 +78,13 @@ async fn plain(daemon: &Daemon, request: &mut Request) -> Result<Response> {
         auth::check_token_or_signature(&identity, request, &query)?;
     } else {
         auth::check_token(&identity, request)?;
+    }
+    let uri = request.uri().clone();
+    if let Some((position, resource)) =
+        uri.path().strip_prefix("/drives/").and_then(|rest| rest.split_once('/'))
+        && let Some(root) = position.parse().ok().and_then(|position| daemon.drives.root(position))
+    {
+        return files::content(root, resource, request, &query).await;
     }
     let caller = || Caller::new(identity.clone(), query.get("username"));
     let path = query.get("path").unwrap_or_default();
@@ -120,7 +125,7 @@ impl Query {
         )
     }
 
-    fn get(&self, name: &str) -> Option<&str> {
+    pub fn get(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 }
@@ -136,6 +141,12 @@ pub fn broken_body(error: impl std::fmt::Display) -> Error {
 pub fn json(status: StatusCode, value: &impl Serialize) -> Response {
     let mut response = whole("application/json", serde_json::to_vec(value).unwrap_or_default().into());
     *response.status_mut() = status;
+    response
+}
+
+pub fn no_content() -> Response {
+    let mut response = hyper::Response::new(Either::Left(Full::default()));
+    *response.status_mut() = StatusCode::NO_CONTENT;
     response
 }
 

@@ -1,6 +1,7 @@
 //! PID 1's duties to the machine: booting it, and making a restored copy its own.
 
 mod cgroup;
+mod drives;
 mod mounts;
 mod network;
 pub mod outbound;
@@ -18,6 +19,7 @@ use rustix::time::{ClockId, Timespec};
 use tokio::io::unix::AsyncFd;
 
 pub use self::cgroup::Cgroup;
+pub use self::drives::Drives;
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;

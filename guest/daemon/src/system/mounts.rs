@@ -20,10 +20,14 @@ pub fn mount_devices() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")
 }
 
+pub fn mount_disk(device: &str, target: &str, flags: MountFlags) -> Result<()> {
+    // Access times and the lazy zeroing of inode tables would fill each capture with writes nobody made.
+    mount(device, target, "ext4", flags | MountFlags::NOATIME, c"noinit_itable,discard")
+}
+
 /// The daemon stays the same process, with the initramfs's libraries still mapped.
 pub fn enter_root_disk() -> Result<()> {
-    // Access times and the lazy zeroing of inode tables would fill each capture with writes nobody made.
-    mount(ROOT_DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")?;
+    mount_disk(ROOT_DISK, NEW_ROOT, MountFlags::empty())?;
     std::env::set_current_dir(NEW_ROOT)?;
     rustix::mount::mount_move(".", "/").context("moving the root")?;
     rustix::process::chroot(".").context("entering the root")?;

@@ -12,6 +12,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::network::{NetworkConfig, has_content};
+use super::volumes::VolumeMounts;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
@@ -60,8 +61,7 @@ pub struct CreateRequest {
     /// Passed to the operator's extension.
     #[schema(value_type = Option<Object>)]
     custom_extension_params: Option<ExtensionParams>,
-    /// Refused unless empty.
-    volume_mounts: Option<Value>,
+    volume_mounts: Option<VolumeMounts>,
     /// Refused unless it names no tokens.
     iam: Option<Value>,
 }
@@ -75,9 +75,6 @@ enum Generation {
 
 impl CreateRequest {
     fn check(self, context: &Context, generation: Generation) -> ApiResult<NewSandbox> {
-        if has_content(self.volume_mounts.as_ref()) {
-            return Err(ApiError::unsupported("volumeMounts"));
-        }
         if has_content(self.iam.as_ref().map(|iam| iam.get("tokens").unwrap_or(iam))) {
             return Err(ApiError::unsupported("iam"));
         }
@@ -121,6 +118,8 @@ impl CreateRequest {
             ingress,
             egress,
             extension_params: self.custom_extension_params,
+            drives: Vec::new(),
+            volumes: self.volume_mounts.map(VolumeMounts::into_pairs).unwrap_or_default(),
         })
     }
 }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::network::NetworkConfig;
+use super::volumes::VolumeMount;
 use super::wire::{Ancestry, Credentials, Identity, SandboxPath, SandboxState};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
@@ -30,6 +31,7 @@ pub struct ListedSandbox {
     #[serde(rename = "diskSizeMB")]
     disk_size_mb: u64,
     metadata: BTreeMap<String, String>,
+    volume_mounts: Vec<VolumeMount>,
     #[schema(required)]
     paused_retention_seconds: Option<u32>,
     /// When a paused sandbox will be deleted.
@@ -49,6 +51,7 @@ impl ListedSandbox {
             },
             disk_size_mb: record.disk_bytes >> 20,
             metadata: record.metadata.clone(),
+            volume_mounts: VolumeMount::all_of(record),
             paused_retention_seconds: record.lifecycle.retention,
             expires_at: record.lifecycle.expires_at(),
         }

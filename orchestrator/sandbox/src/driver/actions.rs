@@ -72,7 +72,7 @@ impl Driver {
         (*self.record).clone()
     }
 
-    fn running(&mut self) -> Result<&mut Instance> {
+    pub(super) fn running(&mut self) -> Result<&mut Instance> {
         self.instance.as_mut().ok_or_else(|| Error::Paused(self.record.id.clone()))
     }
 
@@ -126,6 +126,7 @@ impl Driver {
                 self.read_console();
                 return Ok(());
             }
+            Operation::SaveVolumes => return self.save_volumes(AfterCapture::Resume).await,
             _ if next.lifecycle == self.record.lifecycle => return Ok(()),
             _ => {}
         }
@@ -140,12 +141,13 @@ impl Driver {
 
     async fn capture(&mut self, kept: Kept, after: AfterCapture, timings: &mut Timings) -> Result<Snapshot> {
         let shared = self.shared.clone();
-        let instance = self.running()?;
         if kept == Kept::Disks {
-            unless_killed(&shared, instance.ask(&Request::Sync)).await?;
+            unless_killed(&shared, self.running()?.ask(&Request::Sync)).await?;
             timings.lap("sync");
+        } else {
+            self.flush_volumes().await;
         }
-        let snapshot = instance.capture(kept, after).await?;
+        let snapshot = self.capture_with_volumes(kept, after).await?;
         timings.lap("capture");
         Ok(snapshot)
     }
@@ -235,13 +237,17 @@ impl Driver {
     }
 
     async fn rewind(&mut self, step: &Step, entry: &Entry, timings: &mut Timings) -> Result<()> {
-        let (from, target) = (self.services.catalog.snapshot_to_start(entry).await?, &entry.record);
+        let (mut from, target) = (self.services.catalog.snapshot_to_start(entry).await?, &entry.record);
         timings.lap("load");
         let mut next = self.draft();
         (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
         next.guest = target.guest.with_env(next.guest.env);
         next.lineage = target.lineage.child_of(&target.id);
+        let shared = self.services.volumes.inherit(&next.id, &mut next.guest.drives, &self.holds);
+        let later = self.volumes_missing_from(&next.guest).await?;
+        from.disks.extend(next.guest.add_drives(later)?);
         self.start(step, next, from, timings).await?;
+        self.holds.extend(shared);
         self.log(Level::Info, &format!("rewound to {}", target.id));
         Ok(())
     }
@@ -304,7 +310,12 @@ impl Driver {
     }
 
     async fn destroy(&mut self, step: &Step, cause: Cause) -> Result<()> {
-        if let Err(error) = self.forget_saved().await {
+        let left = if self.instance.is_some() {
+            self.leave_volumes(&cause).await
+        } else {
+            self.forget_saved().await
+        };
+        if let Err(error) = left {
             self.shared.doomed.send_replace(false);
             return Err(error);
         }
@@ -316,6 +327,7 @@ impl Driver {
         self.shared.cause.get_or_init(|| cause.clone());
         self.services.registry.bury(&self.record.id, cause.clone());
         let next = Record { lifecycle: step.finish(now()), ..self.draft() };
+        self.holds.clear();
         self.switch(next, None, Ending::Gone(cause)).await;
         Ok(())
     }

@@ -139,6 +139,13 @@ impl<R> Disk<R> {
         Ok(true)
     }
 
+    /// If this fails, the server finds the layer invalid.
+    pub fn finish(&mut self) {
+        if !self.map.upper_is_empty() {
+            let _ = self.map.seal_upper(&self.upper.writer);
+        }
+    }
+
     /// Nothing may be in flight.
     pub fn replace_lowers(&mut self, lowers: &[File]) -> Result<(), Error> {
         let indexes = read_indexes(lowers)?;

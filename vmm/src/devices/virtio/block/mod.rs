@@ -77,6 +77,11 @@ impl Block {
         self.disk.seal(next)
     }
 
+    /// Seals the upper of a drained device that is never served again.
+    pub fn finish(&mut self) {
+        self.disk.finish();
+    }
+
     /// Swaps the sealed layers of a drained device.
     pub fn replace_lowers(&mut self, lowers: &[File]) -> Result<(), Error> {
         self.disk.replace_lowers(lowers)

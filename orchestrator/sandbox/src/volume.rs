@@ -1,0 +1,349 @@
+//! Volumes: disk stacks with a life of their own.
+//!
+//! Whoever mounts a volume starts from its stack, and writes to an upper of its own like any disk's. So
+//! a volume changes only when a [`Hold`] commits a new stack, and it has at most one holder who does.
+
+mod content;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use aenv_store::{Snapshot, Stack, Store};
+use serde::{Deserialize, Serialize};
+
+use self::content::Attendant;
+pub use self::content::Serving;
+use crate::archive::Archive;
+use crate::drive::{Drive, VolumeRef};
+use crate::driver::Operation;
+use crate::error::{Error, Result};
+use crate::node::Services;
+use crate::record::{Record, Time, now};
+use crate::secret::{Secret, new_id};
+use crate::{blocking, lock, to_the_end};
+
+const MAX_NAME_BYTES: usize = 128;
+
+/// Who may mount a volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeMode {
+    /// One sandbox, which may write to it.
+    Exclusive,
+    /// Any number, which may not.
+    ReadOnly,
+}
+
+/// What is stored about a volume. Fields are never removed or renamed, and a new one has a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeRecord {
+    /// Its ID.
+    pub id: String,
+    /// Its name, which no other volume has.
+    pub name: String,
+    /// Who may mount it.
+    pub mode: VolumeMode,
+    /// The size of its disk.
+    pub bytes: u64,
+    /// When it was made.
+    pub created_at: Time,
+    /// Opens its files to the content API.
+    pub token: Secret,
+}
+
+/// One volume.
+pub struct Volume {
+    /// What is known about it.
+    pub record: VolumeRecord,
+    archive: Archive,
+    /// Absent once it has been deleted.
+    users: Mutex<Option<Vec<User>>>,
+    contents: tokio::sync::Mutex<Contents>,
+}
+
+#[derive(Clone, PartialEq)]
+enum User {
+    Sandbox(String),
+    /// A write through the content API.
+    Upload,
+}
+
+#[derive(Default)]
+struct Contents {
+    /// Read at its first use.
+    disk: Option<Stack>,
+    /// A guest that has `disk` mounted.
+    attendant: Option<Arc<Attendant>>,
+}
+
+/// A use of a volume, until this is dropped.
+pub(crate) struct Hold {
+    volume: Arc<Volume>,
+    user: User,
+}
+
+impl Volume {
+    fn new(record: VolumeRecord, archive: Archive) -> Arc<Volume> {
+        Arc::new(Volume {
+            record,
+            archive,
+            users: Mutex::new(Some(Vec::new())),
+            contents: Default::default(),
+        })
+    }
+
+    /// The IDs of the running and paused sandboxes that have it mounted.
+    pub fn holders(&self) -> Vec<String> {
+        let id = |user: &User| if let User::Sandbox(id) = user { Some(id.clone()) } else { None };
+        lock(&self.users).iter().flatten().filter_map(id).collect()
+    }
+
+    fn in_use(&self, by: &User) -> Error {
+        let name = &self.record.name;
+        Error::Conflict(match by {
+            User::Sandbox(id) => format!("volume '{name}' is mounted by sandbox {id}"),
+            User::Upload => format!("volume '{name}' is being written to through its content API"),
+        })
+    }
+
+    fn hold(self: &Arc<Self>, user: User) -> Result<Hold> {
+        let mut users = lock(&self.users);
+        let users = users.as_mut().ok_or_else(|| Error::NoVolume(self.record.name.clone()))?;
+        let can_share = |other: &User| match (&user, other) {
+            (User::Sandbox(_), User::Sandbox(_)) => self.record.mode == VolumeMode::ReadOnly,
+            // Uploads all go through one guest.
+            _ => user == *other,
+        };
+        // All users are of one kind.
+        if let Some(other) = users.first().filter(|other| !can_share(other)) {
+            return Err(self.in_use(other));
+        }
+        users.push(user.clone());
+        Ok(Hold { volume: self.clone(), user })
+    }
+
+    pub(crate) fn hold_for(self: &Arc<Self>, sandbox: &str) -> Result<Hold> {
+        self.hold(User::Sandbox(sandbox.to_owned()))
+    }
+
+    async fn load(&self, contents: &mut Contents) -> Result<Stack> {
+        if contents.disk.is_none() {
+            contents.disk = self.archive.snapshot(&self.record.id).await?.disks.pop();
+        }
+        contents.disk.clone().ok_or_else(|| Error::NoVolume(self.record.name.clone()))
+    }
+
+    /// Must run to its end. Says whether `disk` is new.
+    async fn store(&self, contents: &mut Contents, disk: &Stack) -> Result<bool> {
+        if contents.disk.as_ref() == Some(disk) {
+            return Ok(false);
+        }
+        let snapshot = Snapshot::of_disks(0, 0, vec![disk.clone()]);
+        self.archive.add(&self.record.id, self.record.clone(), snapshot).await?;
+        contents.disk = Some(disk.clone());
+        Ok(true)
+    }
+}
+
+impl Hold {
+    pub fn id(&self) -> &str {
+        &self.volume.record.id
+    }
+
+    pub fn writes(&self) -> bool {
+        self.volume.record.mode == VolumeMode::Exclusive
+    }
+
+    pub fn drive_at(&self, path: &str) -> Result<Drive> {
+        let VolumeRecord { id, name, .. } = self.volume.record.clone();
+        Ok(Drive { volume: Some(VolumeRef { id, name }), ..Drive::new(path, !self.writes(), None)? })
+    }
+
+    /// The volume as it was last committed.
+    pub async fn disk(&self) -> Result<Stack> {
+        self.volume.load(&mut *self.volume.contents.lock().await).await
+    }
+
+    /// Makes `disk` the volume's contents. Must run to its end.
+    pub async fn commit(&self, disk: &Stack) -> Result<()> {
+        let mut contents = self.volume.contents.lock().await;
+        if self.volume.store(&mut contents, disk).await? {
+            contents.attendant = None;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if let Some(users) = lock(&self.volume.users).as_mut()
+            && let Some(place) = users.iter().position(|user| *user == self.user)
+        {
+            users.swap_remove(place);
+        }
+    }
+}
+
+/// The node's volumes, each under its ID and its name.
+pub(crate) struct VolumeIndex {
+    store: Store,
+    archive: Archive,
+    volumes: Mutex<HashMap<String, Arc<Volume>>>,
+    /// Held while a volume is made or deleted, so that no two ever have one name.
+    naming: tokio::sync::Mutex<()>,
+}
+
+impl VolumeIndex {
+    /// Blocks.
+    pub fn open(data_dir: &Path, store: Store) -> Result<VolumeIndex> {
+        let (archive, records) = Archive::open(data_dir, "volumes", store.clone())?;
+        let index = VolumeIndex { store, archive, volumes: Mutex::default(), naming: Default::default() };
+        for record in records {
+            index.insert(Volume::new(record, index.archive.clone()));
+        }
+        Ok(index)
+    }
+
+    fn insert(&self, volume: Arc<Volume>) {
+        let keys = [volume.record.id.clone(), volume.record.name.clone()];
+        lock(&self.volumes).extend(keys.map(|key| (key, volume.clone())));
+    }
+
+    pub fn get(&self, reference: &str) -> Result<Arc<Volume>> {
+        lock(&self.volumes)
+            .get(reference.trim())
+            .cloned()
+            .ok_or_else(|| Error::NoVolume(reference.to_owned()))
+    }
+
+    /// Gives a sandbox the `drives` of what it starts from. It shares the read-only volumes among them,
+    /// and gets a copy of its own of any other, unless it has `held` that all along.
+    pub fn inherit(&self, sandbox: &str, drives: &mut [Drive], held: &[Hold]) -> Vec<Hold> {
+        let mut holds = Vec::new();
+        for drive in drives {
+            drive.volume.take_if(|volume| {
+                if held.iter().any(|hold| hold.id() == volume.id) {
+                    return false;
+                }
+                let shared = self.get(&volume.id).ok().filter(|_| drive.read_only);
+                shared.and_then(|volume| volume.hold_for(sandbox).ok()).map(|hold| holds.push(hold)).is_none()
+            });
+        }
+        holds
+    }
+
+    /// The holds that a sandbox had under the server before this one.
+    pub fn hold_again(&self, record: &Record) -> Vec<Hold> {
+        let hold = |volume: &VolumeRef| {
+            let hold = self.get(&volume.id).and_then(|volume| volume.hold_for(&record.id));
+            hold.inspect_err(|error| tracing::error!(sandbox = record.id, "it keeps a copy instead: {error}"))
+                .ok()
+        };
+        record.guest.drives.iter().filter_map(|drive| hold(drive.volume.as_ref()?)).collect()
+    }
+}
+
+/// A handle to the node's volumes.
+#[derive(Clone)]
+pub struct Volumes(pub(crate) Arc<Services>);
+
+impl Volumes {
+    /// The volume with this ID or name.
+    pub fn get(&self, reference: &str) -> Result<Arc<Volume>> {
+        self.0.volumes.get(reference)
+    }
+
+    /// Every volume, in no order.
+    pub fn all(&self) -> Vec<Arc<Volume>> {
+        let volumes = lock(&self.0.volumes.volumes);
+        volumes
+            .iter()
+            .filter(|(key, volume)| **key == volume.record.id)
+            .map(|(_, volume)| volume.clone())
+            .collect()
+    }
+
+    /// Says what stands in the way of giving a new volume this name.
+    pub fn check_name(&self, name: &str) -> Result<()> {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+            return Err(Error::Invalid(format!(
+                "a volume's name is 1 to {MAX_NAME_BYTES} letters, digits, '-' and '_', not {name:?}"
+            )));
+        }
+        self.get(name).map_or(Ok(()), |_| Err(Error::Conflict(format!("volume '{name}' exists already"))))
+    }
+
+    /// A disk that holds an empty file system.
+    pub async fn empty_disk(&self, bytes: u64) -> Result<Stack> {
+        let store = self.0.volumes.store.clone();
+        blocking(move || {
+            let layer = store.create_layer()?;
+            aenv_image::empty_disk(bytes, &layer.open_writer(false)?)?;
+            Ok(layer.seal()?)
+        })
+        .await
+    }
+
+    /// Makes a volume of a disk that holds an ext4 file system. No data is copied.
+    pub async fn create(&self, name: &str, mode: VolumeMode, disk: Stack) -> Result<Arc<Volume>> {
+        let bytes = disk.last().map_or(0, |top| top.virtual_size());
+        let (name, token) = (name.to_owned(), Secret::generate());
+        let record = VolumeRecord { id: new_id(), name, mode, bytes, created_at: now(), token };
+        let volumes = self.clone();
+        to_the_end(async move {
+            let index = &volumes.0.volumes;
+            let _turn = index.naming.lock().await;
+            volumes.check_name(&record.name)?;
+            let volume = Volume::new(record, index.archive.clone());
+            volume.store(&mut *volume.contents.lock().await, &disk).await?;
+            index.insert(volume.clone());
+            Ok(volume)
+        })
+        .await
+    }
+
+    /// A volume's disk as it is now, with all that a running sandbox has written to it.
+    pub async fn disk_of(&self, volume: &Volume) -> Result<Stack> {
+        if let Some(writer) = self.writer_of(volume) {
+            match writer.run(Operation::SaveVolumes).await {
+                // Its end has saved the volume.
+                Ok(_) | Err(Error::NoSandbox { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        volume.load(&mut *volume.contents.lock().await).await
+    }
+
+    fn writer_of(&self, volume: &Volume) -> Option<crate::Sandbox> {
+        let id = (volume.record.mode == VolumeMode::Exclusive).then(|| volume.holders().pop())??;
+        self.0.registry.get(&id).ok()
+    }
+
+    /// Deletes a volume that nobody uses. Its clones, and snapshots that have it, stay whole.
+    pub async fn delete(&self, reference: &str) -> Result<()> {
+        let (services, reference) = (self.0.clone(), reference.to_owned());
+        to_the_end(async move {
+            let index = &services.volumes;
+            let _turn = index.naming.lock().await;
+            let volume = index.get(&reference)?;
+            {
+                let mut users = lock(&volume.users);
+                if let Some(user) = users.iter().flatten().next() {
+                    return Err(volume.in_use(user));
+                }
+                *users = None;
+            }
+            let mut contents = volume.contents.lock().await;
+            let removed = index.archive.remove(&volume.record.id).await;
+            removed.inspect_err(|_| *lock(&volume.users) = Some(Vec::new()))?;
+            *contents = Contents::default();
+            for key in [&volume.record.id, &volume.record.name] {
+                lock(&index.volumes).remove(key);
+            }
+            Ok(())
+        })
+        .await
+    }
+}
