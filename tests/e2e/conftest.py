@@ -33,6 +33,8 @@ def certificate(tmp_path_factory):
 @pytest.fixture(scope="session")
 def profiles(certificate):
     common = {"AENV_GUEST_TIMEOUT": str(PATIENCE), "AENV_WARM_POOL": "2", "AENV_LOG_LEVEL": "debug"}
+    # Uploads would compete with the guests for the one processor; test_repository.py waits for its own.
+    common |= {"AENV_UPLOAD_DELAY": "3600"}
     # Both lie in the world that test_network.py builds.
     common |= {"AENV_OPEN_RANGES": "192.168.77.0/24", "AENV_CLOSE_RANGES": "198.51.100.0/24"}
     return {

@@ -27,9 +27,10 @@ impl Job {
         Self { command, variables: Vec::new() }
     }
 
-    /// With this process's `AENV_*` and `RUST_*` variables.
+    /// With this process's `AENV_*`, `AWS_*` and `RUST_*` variables.
     pub fn with_our_settings(command: Vec<OsString>) -> Self {
-        let is_setting = |name: &[u8]| name.starts_with(b"AENV_") || name.starts_with(b"RUST_");
+        let is_setting =
+            |name: &[u8]| [&b"AENV_"[..], b"AWS_", b"RUST_"].iter().any(|prefix| name.starts_with(prefix));
         let variables = std::env::vars_os().filter(|(name, _)| is_setting(name.as_encoded_bytes())).collect();
         Self { command, variables }
     }

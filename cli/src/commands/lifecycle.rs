@@ -20,13 +20,16 @@ pub struct Pause {
     /// Keep only the disk, so that resuming is a reboot
     #[arg(long)]
     no_memory: bool,
+    #[command(flatten)]
+    wait: super::repo::Wait,
 }
 
 impl Pause {
     pub async fn run(self, api: &Api) -> ExitCode {
         let pause = async |reference: &str| {
             let sandbox = api.sandbox(reference).await?;
-            match api.act(&sandbox.path("/pause"), &json!({ "memory": !self.no_memory })).await {
+            let path = sandbox.path("/pause") + self.wait.query();
+            match api.act(&path, &json!({ "memory": !self.no_memory })).await {
                 Err(error) if Refusal::has_status(&error, StatusCode::CONFLICT) => {
                     Ok(format!("{} was paused already.", sandbox.id))
                 }

@@ -12,6 +12,7 @@ mod list;
 mod logs;
 #[cfg(target_os = "linux")]
 mod node;
+mod repo;
 mod snapshot;
 mod start;
 mod transfer;
@@ -77,6 +78,9 @@ pub enum Command {
     Upload(upload::Upload),
     /// Copy a file or a directory out of a sandbox
     Download(download::Download),
+    /// Check the repository, and collect its garbage
+    #[command(subcommand)]
+    Repo(repo::Command),
     /// Time creating, pausing, resuming, snapshotting and forking on the node
     Bench(bench::Bench),
     /// Save the URL and API key of a remote node
@@ -117,6 +121,7 @@ impl Command {
             Self::Logs(command) => command.run(&api()?).await?,
             Self::Upload(command) => command.run(&api()?).await?,
             Self::Download(command) => command.run(&api()?).await?,
+            Self::Repo(command) => return command.run(&api()?).await,
             Self::Bench(command) => return command.run(&api()?).await,
             Self::Auth(command) => command.run().await?,
             #[cfg(target_os = "linux")]

@@ -22,6 +22,8 @@ pub enum Command {
         /// Keep only the disk, so that its sandboxes boot
         #[arg(long)]
         no_memory: bool,
+        #[command(flatten)]
+        wait: super::repo::Wait,
     },
     /// List snapshots
     #[command(visible_alias = "ls")]
@@ -44,8 +46,8 @@ pub enum Command {
 impl Command {
     pub async fn run(self, api: &Api) -> Result<ExitCode> {
         match self {
-            Self::Create { sandbox, name, no_memory } => {
-                let path = running_sandbox(api, &sandbox).await?.path("/snapshots");
+            Self::Create { sandbox, name, no_memory, wait } => {
+                let path = running_sandbox(api, &sandbox).await?.path("/snapshots") + wait.query();
                 let snapshot: Snapshot =
                     api.post(&path, &json!({ "name": name, "memory": !no_memory })).await?;
                 output::line(output::inert(&snapshot.id))?;

@@ -45,7 +45,7 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Paused(_) | Error::Conflict(_) => StatusCode::CONFLICT,
             Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Draining | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Draining | Error::Unresponsive(_) | Error::NotStored(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         ApiError::new(status, describe(&error))

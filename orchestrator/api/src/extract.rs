@@ -96,7 +96,7 @@ impl FromRequestParts<Arc<Context>> for Found {
 
     async fn from_request_parts(parts: &mut Parts, context: &Arc<Context>) -> ApiResult<Self> {
         let PathId(id) = PathId::from_request_parts(parts, context).await?;
-        Ok(Found(context.node.sandbox(&id)?))
+        Ok(Found(context.node.find_sandbox(&id).await?))
     }
 }
 

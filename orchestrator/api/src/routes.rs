@@ -11,6 +11,7 @@ mod lifetime;
 mod network;
 mod nodes;
 mod observe;
+mod repository;
 mod snapshots;
 mod volume_content;
 mod volumes;
@@ -90,6 +91,8 @@ fn table() -> Vec<Route> {
         route(M::GET, "/volumecontent/{volumeID}/path", volume_content::describe_path),
         route(M::PATCH, "/volumecontent/{volumeID}/path", volume_content::change_path),
         route(M::DELETE, "/volumecontent/{volumeID}/path", volume_content::remove_path),
+        route(M::POST, "/repository/check", repository::check),
+        route(M::POST, "/repository/gc", repository::collect),
         route(M::GET, "/nodes", nodes::list_nodes),
         route(M::GET, "/nodes/{nodeID}", nodes::node),
         route(M::GET, "/api-keys", keys::list_keys),
@@ -145,6 +148,8 @@ fn table() -> Vec<Route> {
         volume_content::describe_path,
         volume_content::change_path,
         volume_content::remove_path,
+        repository::check,
+        repository::collect,
         nodes::list_nodes,
         nodes::node,
         keys::list_keys,

@@ -51,7 +51,8 @@ pub(crate) struct OpenUpper {
 /// Adds one of a disk's files to a request. io_uring hands all I/O on tmpfs to a worker thread, for fear
 /// that it blocks, unless the file is marked non-blocking.
 pub(crate) fn for_drive(file: File, descriptors: &mut Descriptors) -> Fd {
-    if is_on_tmpfs(&file) {
+    // A device's node is on a tmpfs too, but its reads do block.
+    if is_on_tmpfs(&file) && file.metadata().is_ok_and(|file| file.is_file()) {
         let _ = fcntl_getfl(&file).and_then(|flags| fcntl_setfl(&file, flags | OFlags::NONBLOCK));
     }
     descriptors.add(file)

@@ -1,53 +1,124 @@
-//! Records that each pin one snapshot in the layer store.
+//! Records that each pin one snapshot in the layer store, and that follow it into the repository.
 //!
 //! The record is what counts: it is written after its snapshot and removed before it, and a snapshot
-//! that a crash left without a record is swept at the next start.
+//! that a crash left without a record is swept at the next start. No change waits for the repository.
 
+mod mirror;
+mod uploads;
+
+use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use aenv_store::{Snapshot, Store};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::blocking;
+use self::uploads::Uploads;
 use crate::error::Result;
 use crate::record_dir::RecordDir;
+use crate::{blocking, lock};
+
+/// Whether a record goes to the repository.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Filing {
+    #[default]
+    Stored,
+    /// It does, and is found there by this label too.
+    Labelled(String),
+    LocalOnly,
+}
+
+/// What a capture would survive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// The death of any process.
+    Local,
+    /// The loss of the node.
+    Stored,
+}
+
+/// What is kept beside a record.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Head {
+    /// The time of its last change in microseconds, or later if need be: it only ever grows.
+    revision: u64,
+    /// Counts its snapshots. Each has its own key, so that replacing the record replaces both at once.
+    generation: u64,
+    filing: Filing,
+}
 
 #[derive(Clone)]
-pub(crate) struct Archive {
+pub(crate) struct Archive(Arc<Inner>);
+
+struct Inner {
     kind: &'static str,
     records: RecordDir,
+    /// What the repository has, or may have, of each record.
+    receipts: RecordDir,
     store: Store,
+    heads: Mutex<HashMap<String, Head>>,
+    /// One for each ID that is being worked on.
+    turns: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    last_revision: AtomicU64,
+    uploads: Uploads,
 }
 
 impl Archive {
-    /// Opens `data_dir/kind`, and reads its records. Blocks.
+    /// Opens `data_dir/kind`, and reads its records. The first time, it adds those that a node of the same
+    /// name left in the repository. Blocks.
     pub fn open<T: DeserializeOwned>(
         data_dir: &Path,
         kind: &'static str,
         store: Store,
     ) -> Result<(Self, Vec<T>)> {
-        let archive = Archive { kind, records: RecordDir::open(data_dir.join(kind))?, store };
-        for key in archive.store.keys() {
-            if key.strip_prefix(&archive.key("")).is_some_and(|id| !archive.records.contains(id)) {
-                archive.store.delete(&key)?;
+        let records = RecordDir::open(data_dir.join(kind))?;
+        let receipts = RecordDir::open(data_dir.join("stored").join(kind))?;
+        let archive = Archive(Arc::new_cyclic(|this| Inner {
+            kind,
+            records,
+            receipts,
+            store,
+            heads: Mutex::default(),
+            turns: Mutex::default(),
+            last_revision: AtomicU64::new(0),
+            uploads: Uploads::new(this.clone()),
+        }));
+        let inner = &*archive.0;
+        inner.restore();
+        let mut records = Vec::new();
+        for id in inner.records.keys()? {
+            match inner.records.load_with::<Head, T>(&id) {
+                Ok((head, record)) => {
+                    inner.file(&id, head);
+                    records.push(record);
+                }
+                Err(error) => tracing::error!("skipping an unreadable record: {error}"),
             }
         }
-        let records = archive.records.load_readable()?;
+        inner.sweep()?;
+        inner.resume_uploads()?;
         Ok((archive, records))
     }
 
-    fn key(&self, id: &str) -> String {
-        format!("{}-{id}", self.kind)
+    pub fn store(&self) -> &Store {
+        &self.0.store
+    }
+
+    pub fn contains(&self, id: &str) -> bool {
+        self.0.head(id).is_some()
     }
 
     async fn run<T: Send + 'static>(
         &self,
         id: &str,
-        work: impl FnOnce(&Self, &str) -> T + Send + 'static,
+        work: impl FnOnce(&Inner, &str) -> T + Send + 'static,
     ) -> T {
-        let (archive, id) = (self.clone(), id.to_owned());
-        blocking(move || work(&archive, &id)).await
+        let (inner, id) = (self.0.clone(), id.to_owned());
+        blocking(move || inner.in_turn(&id, || work(&inner, &id))).await
     }
 
     pub async fn add(
@@ -56,28 +127,139 @@ impl Archive {
         record: impl Serialize + Send + 'static,
         snapshot: Snapshot,
     ) -> Result<()> {
-        self.run(id, move |archive, id| {
-            archive.store.save(&archive.key(id), &snapshot)?;
-            archive.records.save(id, &record).inspect_err(|_| archive.unpin(id))
+        self.add_as(id, record, snapshot, Filing::Stored).await
+    }
+
+    /// Adds a record and its snapshot, or replaces both. On an error the old ones stay.
+    pub async fn add_as(
+        &self,
+        id: &str,
+        record: impl Serialize + Send + 'static,
+        snapshot: Snapshot,
+        filing: Filing,
+    ) -> Result<()> {
+        self.run(id, move |inner, id| {
+            inner.settle_removal(id)?;
+            let generation = inner.head(id).map_or(0, |old| old.generation + 1);
+            inner.write(
+                id,
+                Head { revision: inner.next_revision(), generation, filing },
+                &record,
+                &snapshot,
+            )?;
+            inner.changed(id);
+            Ok(())
         })
         .await
     }
 
     pub async fn update(&self, id: &str, record: impl Serialize + Send + 'static) -> Result<()> {
-        self.run(id, move |archive, id| archive.records.save(id, &record)).await
+        self.run(id, move |inner, id| {
+            let head = Head { revision: inner.next_revision(), ..inner.head(id).unwrap_or_default() };
+            inner.records.save_with(id, &head, &record)?;
+            inner.file(id, head);
+            inner.changed(id);
+            Ok(())
+        })
+        .await
     }
 
+    /// A record's snapshot, ready to start from.
     pub async fn snapshot(&self, id: &str) -> Result<Snapshot> {
-        self.run(id, |archive, id| Ok(archive.store.load(&archive.key(id))?)).await
+        let inner = self.0.clone();
+        let snapshot = self.run(id, |inner, id| inner.saved(id)).await?;
+        blocking(move || Ok(inner.store.prepare(&snapshot).map(|()| snapshot)?)).await
     }
 
     pub async fn remove(&self, id: &str) -> Result<()> {
-        self.run(id, |archive, id| archive.records.remove(id).map(|()| archive.unpin(id))).await
+        self.run(id, |inner, id| {
+            inner.records.remove(id)?;
+            let head = lock(&inner.heads).remove(id).unwrap_or_default();
+            inner.unpin(id, &head);
+            if head.filing != Filing::LocalOnly {
+                inner.removed(id);
+            }
+            Ok(())
+        })
+        .await
     }
 
-    fn unpin(&self, id: &str) {
-        if let Err(error) = self.store.delete(&self.key(id)) {
-            tracing::warn!("the layers of {} stay until the next start: {error}", self.key(id));
+    /// The record with this ID: the node's own, or else the repository's, which becomes the node's own.
+    pub async fn find<T: DeserializeOwned + Send + 'static>(&self, id: &str) -> Result<Option<T>> {
+        self.run(id, |inner, id| inner.find(id)).await
+    }
+
+    /// The same for each record that the repository has under `label`.
+    pub async fn find_labelled<T: DeserializeOwned + Send + 'static>(&self, label: &str) -> Result<Vec<T>> {
+        let (inner, label) = (self.0.clone(), label.to_owned());
+        blocking(move || inner.find_labelled(&label)).await
+    }
+}
+
+impl Inner {
+    fn key(&self, id: &str, head: &Head) -> String {
+        match head.generation {
+            0 => format!("{}-{id}", self.kind),
+            generation => format!("{}-{id}.{generation}", self.kind),
         }
+    }
+
+    fn head(&self, id: &str) -> Option<Head> {
+        lock(&self.heads).get(id).cloned()
+    }
+
+    fn file(&self, id: &str, head: Head) -> Option<Head> {
+        self.last_revision.fetch_max(head.revision, Ordering::SeqCst);
+        lock(&self.heads).insert(id.to_owned(), head)
+    }
+
+    fn next_revision(&self) -> u64 {
+        self.last_revision.fetch_max(crate::now().timestamp_micros().unsigned_abs(), Ordering::SeqCst);
+        self.last_revision.fetch_add(1, Ordering::SeqCst) + 1
+    }
+
+    fn in_turn<T>(&self, id: &str, work: impl FnOnce() -> T) -> T {
+        let mut turns = lock(&self.turns);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let slot = turns.entry(id.to_owned()).or_default();
+        let turn = slot.upgrade().unwrap_or_default();
+        *slot = Arc::downgrade(&turn);
+        drop(turns);
+        let _held = lock(&turn);
+        work()
+    }
+
+    fn write(&self, id: &str, head: Head, record: &impl Serialize, snapshot: &Snapshot) -> Result<()> {
+        self.store.save(&self.key(id, &head), snapshot)?;
+        aenv_failpoint::reach("archive.pinned");
+        self.records.save_with(id, &head, record).inspect_err(|_| self.unpin(id, &head))?;
+        if let Some(replaced) = self.file(id, head) {
+            self.unpin(id, &replaced);
+        }
+        Ok(())
+    }
+
+    fn saved(&self, id: &str) -> Result<Snapshot> {
+        Ok(self.store.saved(&self.key(id, &self.head(id).unwrap_or_default()))?)
+    }
+
+    fn unpin(&self, id: &str, head: &Head) {
+        if let Err(error) = self.store.delete(&self.key(id, head)) {
+            tracing::warn!("the layers of {} stay until the next start: {error}", self.key(id, head));
+        }
+    }
+
+    /// Deletes the snapshots that no record means. An unreadable record keeps all that it might.
+    fn sweep(&self) -> Result<()> {
+        let prefix = format!("{}-", self.kind);
+        for key in self.store.keys() {
+            let Some(id) = key.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()) else {
+                continue;
+            };
+            if self.head(id).map_or_else(|| !self.records.contains(id), |head| self.key(id, &head) != key) {
+                self.store.delete(&key)?;
+            }
+        }
+        Ok(())
     }
 }

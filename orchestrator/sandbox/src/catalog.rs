@@ -2,6 +2,7 @@
 //!
 //! An entry never changes. A name means the newest entry that was given it, so taking a name over is
 //! one atomic write. Look-ups are served from memory; layers are opened at an entry's first use.
+//! The repository is asked only for what is not here.
 
 use std::collections::{HashMap, VecDeque};
 use std::path::Path;
@@ -9,9 +10,8 @@ use std::sync::{Arc, Mutex};
 
 use aenv_store::{MemoryMap, Snapshot, Store};
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
 
-use crate::archive::Archive;
+use crate::archive::{Archive, Durability, Filing};
 use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
 use crate::lifecycle::Kept;
@@ -72,7 +72,6 @@ pub struct SnapshotRecord {
 pub struct Entry {
     /// What is known about it.
     pub record: SnapshotRecord,
-    snapshot: OnceCell<Snapshot>,
 }
 
 type Groups = HashMap<String, Vec<Arc<Entry>>>;
@@ -86,8 +85,11 @@ struct Index {
     resized: Groups,
     /// The entries that were started from last, latest first. Closing a ublk device drops its cached
     /// pages, which the next start would have to read again.
-    mapped: VecDeque<(String, Arc<MemoryMap>)>,
+    mapped: VecDeque<(String, Ready)>,
 }
+
+/// A snapshot that has been opened, and its memory.
+type Ready = (Snapshot, Arc<MemoryMap>);
 
 impl Index {
     fn group_of<'a>(&mut self, record: &'a SnapshotRecord) -> Option<(&mut Groups, &'a str)> {
@@ -99,6 +101,7 @@ impl Index {
     }
 
     fn insert(&mut self, entry: Arc<Entry>) {
+        self.remove(&entry.record);
         if let Some((groups, key)) = self.group_of(&entry.record) {
             let group = groups.entry(key.to_owned()).or_default();
             let place = group.partition_point(|other| other.record.created_at <= entry.record.created_at);
@@ -108,7 +111,9 @@ impl Index {
     }
 
     fn remove(&mut self, record: &SnapshotRecord) {
-        self.by_id.remove(&record.id);
+        if self.by_id.remove(&record.id).is_none() {
+            return;
+        }
         self.mapped.retain(|(id, _)| *id != record.id);
         if let Some((groups, key)) = self.group_of(record)
             && let Some(group) = groups.get_mut(key)
@@ -134,7 +139,7 @@ impl Catalog {
         let (archive, records) = Archive::open(data_dir, "snapshots", store.clone())?;
         let mut index = Index::default();
         for record in records {
-            index.insert(Arc::new(Entry { record, snapshot: OnceCell::new() }));
+            index.insert(Arc::new(Entry { record }));
         }
         Ok(Catalog { archive, store, index: Mutex::new(index) })
     }
@@ -154,6 +159,55 @@ impl Catalog {
         let found =
             Name::parse(reference).ok().and_then(|name| self.get(&name.stem).or_else(|| self.named(&name)));
         found.ok_or_else(|| Error::NoSnapshot(reference.to_owned()))
+    }
+
+    /// The same, but what this node does not have is looked for in the repository.
+    pub async fn find(&self, reference: &str) -> Result<Arc<Entry>> {
+        if let (Err(_), Ok(name)) = (self.resolve(reference), Name::parse(reference)) {
+            self.take_up(&name.stem).await?;
+        }
+        self.resolve(reference)
+    }
+
+    /// Like [`Self::matching`], but if nothing here matches, the repository is asked.
+    pub async fn find_matching(&self, pattern: &Name) -> Result<Vec<Arc<Entry>>> {
+        if self.matching(pattern).is_empty() {
+            self.take_up(&pattern.stem).await?;
+        }
+        Ok(self.matching(pattern))
+    }
+
+    /// Takes up the entry with this ID, or those with this name. An entry comes with all its namesakes, or
+    /// the name would mean an older one here.
+    async fn take_up(&self, id_or_stem: &str) -> Result<()> {
+        let by_id: Option<SnapshotRecord> = self.archive.find(id_or_stem).await?;
+        let stem = by_id.as_ref().map_or(Some(id_or_stem), |record| Some(&record.name.as_ref()?.stem));
+        let mut records = match stem {
+            Some(stem) => self.archive.find_labelled(stem).await?,
+            None => Vec::new(),
+        };
+        records.extend(by_id);
+        let mut index = lock(&self.index);
+        for record in records {
+            if !index.by_id.contains_key(&record.id) && self.archive.contains(&record.id) {
+                index.insert(Arc::new(Entry { record }));
+            }
+        }
+        Ok(())
+    }
+
+    /// What an entry would survive.
+    pub fn durability(&self, id: &str) -> Durability {
+        self.archive.durability(id)
+    }
+
+    /// Waits until an entry is in the repository.
+    pub async fn wait_stored(&self, id: &str) -> Result<()> {
+        self.archive.wait_stored(id).await
+    }
+
+    pub(crate) fn archive(&self) -> &Archive {
+        &self.archive
     }
 
     fn named(&self, name: &Name) -> Option<Arc<Entry>> {
@@ -190,32 +244,28 @@ impl Catalog {
 
     pub(crate) async fn snapshot(&self, entry: &Entry) -> Result<Snapshot> {
         let id = &entry.record.id;
-        match entry.snapshot.get_or_try_init(|| self.archive.snapshot(id)).await {
-            Ok(snapshot) => Ok(snapshot.clone()),
+        match self.archive.snapshot(id).await {
             Err(_) if self.get(id).is_none() => Err(Error::NoSnapshot(id.clone())),
-            Err(error) => Err(error),
+            loaded => loaded,
         }
     }
 
     /// An entry's snapshot, for a guest to start from. Its memory stays mapped for the next.
     pub(crate) async fn snapshot_to_start(&self, entry: &Entry) -> Result<Snapshot> {
-        let (snapshot, id) = (self.snapshot(entry).await?, &entry.record.id);
-        if snapshot.memory.is_empty() {
-            return Ok(snapshot);
-        }
+        let id = &entry.record.id;
         let known =
-            lock(&self.index).mapped.iter().find(|(other, _)| other == id).map(|(_, map)| map.clone());
-        let map = match known {
-            Some(map) => map,
+            lock(&self.index).mapped.iter().find(|(other, _)| other == id).map(|(_, ready)| ready.clone());
+        let (snapshot, map) = match known {
+            Some(ready) => ready,
             None => {
-                let (store, memory) = (self.store.clone(), snapshot.memory.clone());
-                crate::blocking(move || store.memory_map(&memory)).await?
+                let (store, snapshot) = (self.store.clone(), self.snapshot(entry).await?);
+                crate::blocking(move || store.memory_map(&snapshot.memory).map(|map| (snapshot, map))).await?
             }
         };
         let mut index = lock(&self.index);
         if index.by_id.contains_key(id) {
             index.mapped.retain(|(other, _)| other != id);
-            index.mapped.push_front((id.clone(), map));
+            index.mapped.push_front((id.clone(), (snapshot.clone(), map)));
             index.mapped.truncate(KEPT_MAPPED);
         }
         Ok(snapshot)
@@ -224,8 +274,14 @@ impl Catalog {
     /// Must run to its end.
     pub(crate) async fn add(&self, mut record: SnapshotRecord, snapshot: Snapshot) -> Result<Arc<Entry>> {
         record.lineage.captured(&snapshot);
-        self.archive.add(&record.id, record.clone(), snapshot.clone()).await?;
-        let entry = Arc::new(Entry { record, snapshot: snapshot.into() });
+        let filing = match (&record.kind, &record.name) {
+            // Each node makes these for itself.
+            (Kind::Base { .. } | Kind::Resized { .. }, _) => Filing::LocalOnly,
+            (_, Some(name)) => Filing::Labelled(name.stem.clone()),
+            (_, None) => Filing::Stored,
+        };
+        self.archive.add_as(&record.id, record.clone(), snapshot, filing).await?;
+        let entry = Arc::new(Entry { record });
         lock(&self.index).insert(entry.clone());
         Ok(entry)
     }
@@ -238,6 +294,10 @@ impl Catalog {
             if let Err(error) = self.archive.remove(&entry.record.id).await {
                 lock(&self.index).insert(entry);
                 return Err(error);
+            }
+            // A look-up may have found the record meanwhile.
+            if !self.archive.contains(&entry.record.id) {
+                lock(&self.index).remove(&entry.record);
             }
             doomed.extend(self.resized(&entry.record.id));
         }

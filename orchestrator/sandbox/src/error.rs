@@ -36,6 +36,9 @@ pub enum Error {
     /// The request does not fit the present state.
     #[error("{0}")]
     Conflict(String),
+    /// A capture is whole on this node, and has not reached the repository.
+    #[error("it was saved, but is not stored: {0}")]
+    NotStored(String),
     /// The node has no room.
     #[error("the node has reached its maximum number of concurrent sandboxes: {0}")]
     Full(String),
@@ -76,6 +79,12 @@ pub enum Error {
     /// The layer store failed.
     #[error(transparent)]
     Store(#[from] aenv_store::Error),
+}
+
+impl From<aenv_repo::Error> for Error {
+    fn from(error: aenv_repo::Error) -> Error {
+        Error::Store(error.into())
+    }
 }
 
 impl Error {

@@ -29,6 +29,7 @@ mod link;
 mod metrics;
 mod name;
 mod node;
+mod node_repository;
 mod record;
 mod record_dir;
 mod registry;
@@ -50,6 +51,7 @@ use aenv_machine as machine;
 #[cfg(test)]
 use fake_machine as machine;
 
+pub use archive::Durability;
 pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
 pub use drive::{Drive, VolumeRef};
 pub use egress::Egress;

@@ -136,7 +136,7 @@ impl Services {
 
 /// A handle to the node.
 #[derive(Clone)]
-pub struct Node(Arc<Services>);
+pub struct Node(pub(crate) Arc<Services>);
 
 impl Node {
     /// Takes up the paused sandboxes and the snapshots in the data directory, and sees that `base` exists.
@@ -212,7 +212,7 @@ impl Node {
         if new.extension_params.as_ref().is_some_and(|params| !params.is_empty()) {
             services.hooks()?;
         }
-        let template = services.catalog.resolve(&new.template)?;
+        let template = services.catalog.find(&new.template).await?;
         let source = &template.record;
         let size = new.size.resolve(source.size, services.max_size)?;
         let (id, mut guest) = (new_id(), source.guest.with_env(new.env));
@@ -307,8 +307,8 @@ impl Node {
 
     /// Deletes the snapshot with this ID, or all that were given this name. Their descendants stay whole.
     pub async fn delete_snapshot(&self, reference: &str) -> Result<()> {
-        let entries =
-            Name::parse(reference).map(|pattern| self.0.catalog.matching(&pattern)).unwrap_or_default();
+        let pattern = Name::parse(reference).map_err(|_| Error::NoSnapshot(reference.to_owned()))?;
+        let entries = self.0.catalog.find_matching(&pattern).await?;
         if entries.is_empty() {
             return Err(Error::NoSnapshot(reference.to_owned()));
         }

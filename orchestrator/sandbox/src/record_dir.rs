@@ -16,8 +16,10 @@ use crate::error::{Error, Result};
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Versioned<T> {
+struct Versioned<H, T> {
     version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    head: Option<H>,
     record: T,
 }
 
@@ -38,20 +40,39 @@ impl RecordDir {
 
     /// Writes a record; on an error the old one stays.
     pub fn save(&self, key: &str, record: &impl Serialize) -> Result<()> {
-        self.write(key, record, false)
+        self.write(key, None::<()>, record, false)
+    }
+
+    /// The same, with what its keeper notes about it.
+    pub(crate) fn save_with(&self, key: &str, head: &impl Serialize, record: &impl Serialize) -> Result<()> {
+        self.write(key, Some(head), record, false)
     }
 
     /// Writes a record, and waits until it would survive a power cut.
     pub fn save_durably(&self, key: &str, record: &impl Serialize) -> Result<()> {
-        self.write(key, record, true)?;
+        self.write(key, None::<()>, record, true)?;
+        self.sync(key)
+    }
+
+    /// Waits until a record, or its removal, would survive a power cut.
+    pub(crate) fn sync(&self, key: &str) -> Result<()> {
+        if let Ok(file) = fs::File::open(self.path(key)) {
+            file.sync_all().map_err(Error::file(self.path(key)))?;
+        }
         fs::File::open(&self.0).and_then(|dir| dir.sync_all()).map_err(Error::file(&self.0))
     }
 
-    fn write(&self, key: &str, record: &impl Serialize, sync: bool) -> Result<()> {
+    fn write(
+        &self,
+        key: &str,
+        head: Option<impl Serialize>,
+        record: &impl Serialize,
+        sync: bool,
+    ) -> Result<()> {
         let path = self.path(key);
         let draft = path.with_extension("draft");
         let write = || -> io::Result<()> {
-            let json = serde_json::to_vec(&Versioned { version: VERSION, record })?;
+            let json = serde_json::to_vec(&Versioned { version: VERSION, head, record })?;
             let mut file =
                 fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
             file.write_all(&json)?;
@@ -78,15 +99,23 @@ impl RecordDir {
 
     /// Reads a record.
     pub fn load<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        let read = || -> io::Result<T> {
+        self.load_with(key).map(|(IgnoredAny, record)| record)
+    }
+
+    pub(crate) fn load_with<H: DeserializeOwned + Default, T: DeserializeOwned>(
+        &self,
+        key: &str,
+    ) -> Result<(H, T)> {
+        let read = || -> io::Result<(H, T)> {
             let json = fs::read(self.path(key))?;
-            let Versioned { version, record: IgnoredAny } = serde_json::from_slice(&json)?;
+            let Versioned::<IgnoredAny, IgnoredAny> { version, .. } = serde_json::from_slice(&json)?;
             if version > VERSION {
                 return Err(io::Error::other(format!(
                     "a newer release wrote it in version {version}; this one reads up to {VERSION}"
                 )));
             }
-            Ok(serde_json::from_slice::<Versioned<T>>(&json)?.record)
+            let Versioned::<H, T> { head, record, .. } = serde_json::from_slice(&json)?;
+            Ok((head.unwrap_or_default(), record))
         };
         read().map_err(Error::file(self.path(key)))
     }
@@ -103,13 +132,5 @@ impl RecordDir {
             }
         }
         Ok(keys)
-    }
-
-    /// Every record that can be read. The others are reported and left as they are, with their layers.
-    pub(crate) fn load_readable<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        let load = |key: &String| {
-            self.load(key).inspect_err(|error| tracing::error!("skipping an unreadable record: {error}")).ok()
-        };
-        Ok(self.keys()?.iter().filter_map(load).collect())
     }
 }

@@ -1,6 +1,7 @@
 //! `aenv-server`: one node. It puts the store, the machines, the sandboxes and the API together, and
 //! turns signals into their effects.
 
+mod repository;
 mod settings;
 
 use std::fs::{DirBuilder, File, TryLockError};
@@ -15,7 +16,7 @@ use aenv_api::{Api, Keys, Tls};
 use aenv_machine::{Host, HostConfig};
 use aenv_network::Network;
 use aenv_sandbox::Node;
-use aenv_store::{Store, StoreConfig};
+use aenv_store::{RemoteConfig, Store, StoreConfig};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
@@ -49,6 +50,7 @@ async fn run(settings: Settings) -> Result<()> {
     let mut config = settings.node()?;
     let certificate = settings.tls_cert.clone().zip(settings.tls_key.clone());
     let tls = certificate.map(|(chain, key)| Tls::load(chain, key, settings.allow_plaintext)).transpose()?;
+    let remote = settings.repository.config(&config.data_dir, settings.api().node_id)?;
     let claim = claim(&config.data_dir)?;
     let keys = Keys::open(&config.data_dir, Settings::api_keys().as_deref())?;
     let bind = |address| aenv_api::bind(address).with_context(|| format!("cannot listen on {address}"));
@@ -63,13 +65,14 @@ async fn run(settings: Settings) -> Result<()> {
         }
     });
     tokio::spawn(renew_certificate(signal(SignalKind::hangup())?, tls.clone()));
-    let (store, host) = open_host(&settings)?;
+    let (store, host) = open_host(&settings, remote)?;
     let network = open_network(&settings)?;
     config.network = network.clone();
     let node = tokio::select! {
         node = Node::open(config, store.clone(), host) => node.context("cannot start the node")?,
         () = &mut stop => return Ok(()),
     };
+    settings.repository.keep_up(&store);
     let api = Api::new(node.clone(), keys, settings.api());
     for listener in listeners {
         tracing::info!("listening on {}", listener.local_addr()?);
@@ -86,6 +89,7 @@ async fn run(settings: Settings) -> Result<()> {
     // The host may be about to go down too.
     store.sync().context("cannot write the layers to their disk")?;
     rustix::fs::syncfs(&claim).context("cannot write the data directory to its disk")?;
+    settings.repository.finish_uploads(&node).await;
     ensure!(lost.is_empty(), "these sandboxes could not be paused, and are lost: {}", lost.join(", "));
     Ok(())
 }
@@ -112,14 +116,14 @@ fn raise_descriptor_limit() -> Result<()> {
         .context("cannot raise the limit on open files")
 }
 
-fn open_host(settings: &Settings) -> Result<(Store, Host)> {
+fn open_host(settings: &Settings, remote: RemoteConfig) -> Result<(Store, Host)> {
     let server = std::env::current_exe().context("cannot find the server's own binary")?;
     let store = StoreConfig {
         dir: settings.data_dir().join("store"),
         memory_backing: settings.memory_backing,
         storage_binary: server.with_file_name("aenv-storage"),
     };
-    let store = Store::open(store).context("cannot open the layer store")?;
+    let store = Store::open_with(store, Some(remote)).context("cannot open the layer store")?;
     // The jails' cgroup is named after the data directory, which is this node's alone.
     let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
     let jail = (!settings.no_jail).then(|| format!("{:x}-{:x}", home.dev(), home.ino()));

@@ -65,6 +65,8 @@ pub struct Settings {
     /// Where restored guests' memory is mapped from: auto, ublk or files
     #[arg(long, env = "AENV_MEMORY_BACKING", value_name = "BACKING", default_value = "auto")]
     pub memory_backing: MemoryBacking,
+    #[command(flatten)]
+    pub repository: crate::repository::RepositorySettings,
 
     /// The processors of `base`
     #[arg(long, env = "AENV_DEFAULT_VCPUS", value_name = "N", default_value_t = 2)]
@@ -178,7 +180,7 @@ fn parse_dns_server(text: &str) -> Result<SocketAddr, String> {
         .map_err(|_| format!("{text:?} is not an IP address, with or without a port"))
 }
 
-fn parse_mib(text: &str) -> Result<u32, String> {
+pub fn parse_mib(text: &str) -> Result<u32, String> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let scale = match unit.trim() {

@@ -7,7 +7,7 @@ use crate::lsmt::{
     Aligned, ENTRIES_PER_PAGE, ENTRY_BYTES, MAX_ENTRY_LEN, MAX_VIRTUAL_SIZE, RECORD_BYTES, Record, VERSION,
     decode_entry,
 };
-use crate::{DATA_START, Error, MAX_ENTRIES, Source};
+use crate::{DATA_START, Error, MARGIN, MAX_ENTRIES, Source, Window};
 
 /// A range of the disk that a layer defines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,19 @@ impl LayerIndex {
     /// Reads the index of a plain sealed LSMT, in a regular file or a block device.
     pub fn read(source: &(impl Source + ?Sized)) -> Result<Self, Error> {
         Self::read_up_to(source, MAX_ENTRIES)
+    }
+
+    /// Like [`read`](Self::read), but the layer may also lie between a device's [`MARGIN`]s. The
+    /// extents then point into the device.
+    pub fn read_file_or_device(source: &impl Source) -> Result<Self, Error> {
+        match Self::read(source) {
+            Err(Error::NotALayer(_)) if source.size()? > 2 * MARGIN => {
+                let mut index = Self::read(&Window::within_margins(source)?)?;
+                index.extents.iter_mut().flat_map(|extent| &mut extent.data).for_each(|at| *at += MARGIN);
+                Ok(index)
+            }
+            plain => plain,
+        }
     }
 
     /// Like [`read`](Self::read) with another limit, for a fresh layer that may still have to be split.

@@ -42,7 +42,7 @@ impl Layer {
 
         let mut lsmt: Arc<dyn Source> = Arc::new(source);
         let mut wrapping = Wrapping::default();
-        if let Some(member) = tar::Member::find(&lsmt)? {
+        if let Some(member) = tar::member(&lsmt)? {
             wrapping.tar = true;
             lsmt = Arc::new(member);
         }

@@ -29,6 +29,6 @@ pub use index::{Extent, LayerIndex};
 pub use layer::{Layer, Wrapping};
 pub use lsmt::{DATA_START, MAX_ENTRIES, MAX_LAYERS, PAGE, SECTOR, write_header, write_index};
 pub use piece::{Piece, Place, flatten};
-pub use source::Source;
+pub use source::{MARGIN, Source, Window};
 pub use stack::Stack;
 pub use write::{LayerWriter, import_raw};

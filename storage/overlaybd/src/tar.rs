@@ -2,64 +2,37 @@
 
 use std::sync::Arc;
 
-use crate::error::check_range;
-use crate::{Error, Source};
+use crate::{Error, Source, Window};
 
 const BLOCK: u64 = 512;
 const MAX_PAX_BYTES: u64 = 64 << 10;
 
 type Header = [u8; BLOCK as usize];
 
-/// The contents of an archive's first member.
-pub(crate) struct Member {
-    archive: Arc<dyn Source>,
-    start: u64,
-    size: u64,
-}
-
-impl Member {
-    /// `None` if `archive` is no tar archive.
-    pub fn find(archive: &Arc<dyn Source>) -> Result<Option<Self>, Error> {
-        let archive_size = archive.size()?;
-        if archive_size < BLOCK {
-            return Ok(None);
-        }
-        let Some(first) = read_header(&**archive, 0)? else { return Ok(None) };
-        let (mut start, mut size) = (BLOCK, member_size(&first)?);
-        if first[156] == b'x' {
-            if size > MAX_PAX_BYTES {
-                return Err(Error::TooMany {
-                    what: "bytes of PAX records",
-                    count: size,
-                    limit: MAX_PAX_BYTES,
-                });
-            }
-            let mut records = vec![0; size as usize];
-            archive.read_into(&mut records, start)?;
-            start += size.next_multiple_of(BLOCK);
-            let second = read_header(&**archive, start)?
-                .ok_or_else(|| Error::Corrupt("no tar header follows the PAX records".into()))?;
-            start += BLOCK;
-            size = pax_size(&records).map_or_else(|| member_size(&second), Ok)?;
-        }
-        if start.saturating_add(size) > archive_size {
-            return Err(Error::Truncated(format!(
-                "a tar of {archive_size} bytes announces a member of {size}"
-            )));
-        }
-        Ok(Some(Self { archive: archive.clone(), start, size }))
+/// The contents of an archive's first member; `None` if `archive` is no tar archive.
+pub(crate) fn member(archive: &Arc<dyn Source>) -> Result<Option<Window<Arc<dyn Source>>>, Error> {
+    let archive_size = archive.size()?;
+    if archive_size < BLOCK {
+        return Ok(None);
     }
-}
-
-impl Source for Member {
-    fn size(&self) -> Result<u64, Error> {
-        Ok(self.size)
+    let Some(first) = read_header(&**archive, 0)? else { return Ok(None) };
+    let (mut start, mut size) = (BLOCK, member_size(&first)?);
+    if first[156] == b'x' {
+        if size > MAX_PAX_BYTES {
+            return Err(Error::TooMany { what: "bytes of PAX records", count: size, limit: MAX_PAX_BYTES });
+        }
+        let mut records = vec![0; size as usize];
+        archive.read_into(&mut records, start)?;
+        start += size.next_multiple_of(BLOCK);
+        let second = read_header(&**archive, start)?
+            .ok_or_else(|| Error::Corrupt("no tar header follows the PAX records".into()))?;
+        start += BLOCK;
+        size = pax_size(&records).map_or_else(|| member_size(&second), Ok)?;
     }
-
-    fn read_into(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
-        check_range(offset, buf.len() as u64, self.size)?;
-        self.archive.read_into(buf, self.start + offset)
+    if start.saturating_add(size) > archive_size {
+        return Err(Error::Truncated(format!("a tar of {archive_size} bytes announces a member of {size}")));
     }
+    Ok(Some(Window { whole: archive.clone(), start, size }))
 }
 
 fn read_header(archive: &dyn Source, at: u64) -> Result<Option<Header>, Error> {

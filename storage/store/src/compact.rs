@@ -1,6 +1,7 @@
 //! Keeping stacks shallow, by size tiers: small recent layers are merged often, large old ones seldom.
 //!
 //! The lowest layer is the template's, which every sandbox shares in the page cache, and is never merged.
+//! An image's layers below that, which many templates share, are neither merged nor counted.
 
 use std::sync::Arc;
 
@@ -21,9 +22,16 @@ pub struct Cached {
 }
 
 pub fn compact(home: &Arc<Home>, stack: &[Layer]) -> Result<Option<Stack>> {
-    let Some(top) = stack.last().filter(|_| stack.len() >= DEEP) else { return Ok(None) };
-    let (kept, rest) =
-        stack.split_at(layers_to_keep(&stack.iter().map(Layer::data_bytes).collect::<Vec<_>>()));
+    let Some(top) = stack.last() else { return Ok(None) };
+    let is_of_image = |layer: &&Layer| {
+        layer.virtual_size() != top.virtual_size() || layer.remote().is_some_and(|copy| copy.origin.is_some())
+    };
+    let shared = stack.iter().take_while(is_of_image).count();
+    let sizes: Vec<u64> = stack[shared..].iter().map(Layer::data_bytes).collect();
+    if sizes.len() < DEEP {
+        return Ok(None);
+    }
+    let (kept, rest) = stack.split_at(shared + layers_to_keep(&sizes));
     let mut cached = lock(&top.derived().compacted);
     let shared = (cached.as_ref().filter(|cached| cached.of == ids(rest)))
         .and_then(|cached| cached.merged.iter().map(WeakLayer::upgrade).collect());

@@ -47,6 +47,20 @@ pub enum Error {
     /// Memory was to be served through ublk, and cannot be.
     #[error(transparent)]
     Ublk(#[from] aenv_ublk::Error),
+    /// The repository failed.
+    #[error(transparent)]
+    Repository(#[from] aenv_repo::Error),
+    /// Something needs a repository, and the store was opened without.
+    #[error("this store has no repository")]
+    NoRepository,
+    /// The store depends on another repository than the one that it was given.
+    #[error(
+        "{0} is not the repository in which this node has stored layers: mount that one, or copy all of it there"
+    )]
+    OtherRepository(String),
+    /// A node was asked to drop its own holds.
+    #[error("{0} is this node, which still needs what it holds")]
+    OwnHolds(String),
     /// Another process has the directory.
     #[error("{0} is in use by another node")]
     InUse(PathBuf),

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! layers/ID.lsmt           a sealed layer
+//! layers/ID.remote         where else it is; with this, the file above may be missing
 //! pending/ID.BOOT          a layer being written; after sealing, a second name until it is synced
 //! snapshots/KEY.snapshot   a manifest
 //! devices/                 the storage process's records
@@ -10,15 +11,21 @@
 //! `BOOT` is the kernel's boot ID. So a name left in `pending` by an earlier boot marks a layer whose
 //! data may never have left the page cache.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
+
+use aenv_ublk::Storage;
 
 use crate::background::Background;
 use crate::error::failed;
-use crate::{Error, LayerId, Result};
+use crate::layer::WeakLayer;
+use crate::link::Link;
+use crate::{Error, Layer, LayerId, RemoteConfig, Result, StoreConfig, lock};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const MAX_NAME_BYTES: usize = 240;
@@ -29,12 +36,17 @@ pub struct Home {
     pub snapshots: PathBuf,
     pub boot: String,
     pub background: Background,
+    pub link: Option<Link>,
+    /// The storage process, where ublk is used.
+    pub storage: OnceLock<Storage>,
+    /// Every layer that has a handle.
+    pub known: Mutex<HashMap<LayerId, WeakLayer>>,
     _lock: File,
 }
 
 impl Home {
-    pub fn open(dir: &Path) -> Result<Self> {
-        let dir = std::path::absolute(dir).map_err(failed("find", dir))?;
+    pub fn open(config: &StoreConfig, remote: Option<RemoteConfig>) -> Result<Self> {
+        let dir = std::path::absolute(&config.dir).map_err(failed("find", &config.dir))?;
         let [layers, pending, snapshots] = ["layers", "pending", "snapshots"].map(|name| dir.join(name));
         fs::create_dir_all(&dir).map_err(failed("create", &dir))?;
         for path in [&layers, &pending, &snapshots] {
@@ -43,7 +55,17 @@ impl Home {
         let _lock = lock_dir(&dir)?;
         let boot = fs::read_to_string(BOOT_ID).map_err(failed("read", Path::new(BOOT_ID)))?.trim().to_owned();
         let background = Background::start().map_err(failed("start the thread that syncs", &dir))?;
-        Ok(Self { layers, pending, snapshots, boot, background, _lock })
+        let link = remote.map(|remote| Link::open(config, remote)).transpose()?;
+        let (storage, known) = Default::default();
+        Ok(Self { layers, pending, snapshots, boot, background, link, storage, known, _lock })
+    }
+
+    pub fn link(&self) -> Result<&Link> {
+        self.link.as_ref().ok_or(Error::NoRepository)
+    }
+
+    pub fn known_layers(&self) -> Vec<Layer> {
+        lock(&self.known).values().filter_map(WeakLayer::upgrade).collect()
     }
 
     pub fn layer_path(&self, id: LayerId) -> PathBuf {
@@ -80,6 +102,14 @@ impl Home {
         }
         self.background.close(file);
     }
+}
+
+/// Replaces a file by way of `draft`, and waits until that would survive a power cut.
+pub fn write_durably(draft: &Path, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    fs::write(draft, bytes)?;
+    File::open(draft)?.sync_all()?;
+    fs::rename(draft, path)?;
+    File::open(path.with_file_name("."))?.sync_all()
 }
 
 /// The key of the manifest with this file name.

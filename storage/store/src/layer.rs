@@ -1,16 +1,18 @@
 //! A handle to a sealed layer.
 //!
 //! The file is checked again whenever its size or time has changed, so damage shows as an error that
-//! names the layer, not as a fault in a guest.
+//! names the layer, not as a fault in a guest. If the layer is stored, that copy is used instead.
+
+mod remote;
 
 use std::fmt;
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use aenv_overlaybd::LayerIndex;
+use aenv_overlaybd::{LayerIndex, Source, Window};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{failed, in_layer};
@@ -30,6 +32,10 @@ impl LayerId {
         let mut bytes = [0; 16];
         rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
         Ok(Self(u128::from_le_bytes(bytes)))
+    }
+
+    pub(crate) fn of_digest(hex: &str) -> Self {
+        Self(hex.get(..32).and_then(|half| u128::from_str_radix(half, 16).ok()).unwrap_or_default())
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
@@ -105,12 +111,15 @@ struct Inner {
     home: Arc<Home>,
     id: LayerId,
     path: PathBuf,
-    summary: Summary,
-    lost: bool,
+    /// Empty only until a layer from a registry has first been read.
+    summary: OnceLock<Summary>,
+    lost: AtomicBool,
     /// How many saved snapshots name it. Those outlast this process, and so must the file.
     pins: AtomicUsize,
     sync_requested: AtomicBool,
-    checked: Mutex<Option<(Stamp, Arc<LayerIndex>)>>,
+    /// Without a stamp if it came from the remote copy.
+    checked: Mutex<Option<(Option<Stamp>, Arc<LayerIndex>)>>,
+    elsewhere: remote::Elsewhere,
     derived: Derived,
 }
 
@@ -126,23 +135,44 @@ pub(crate) struct Derived {
 impl Layer {
     /// A layer whose file will be checked at its first use.
     pub(crate) fn new(home: Arc<Home>, id: LayerId, summary: Summary, lost: bool) -> Self {
-        Self(Arc::new(Inner {
-            path: home.layer_path(id),
-            home,
-            id,
-            summary,
-            lost,
-            pins: AtomicUsize::new(0),
-            sync_requested: AtomicBool::new(false),
-            checked: Mutex::new(None),
-            derived: Derived::default(),
-        }))
+        let layer = Self::known_or_new(&home, id, Some(summary));
+        layer.0.lost.fetch_or(lost, Ordering::Relaxed);
+        layer
+    }
+
+    /// The one handle that this ID has.
+    pub(crate) fn known_or_new(home: &Arc<Home>, id: LayerId, summary: Option<Summary>) -> Self {
+        loop {
+            let mut known = lock(&home.known);
+            match known.get(&id).map(WeakLayer::upgrade) {
+                Some(Some(layer)) => return layer,
+                // Its last handle is removing its files.
+                Some(None) => drop(known),
+                None => {
+                    let layer = Self(Arc::new(Inner {
+                        path: home.layer_path(id),
+                        home: home.clone(),
+                        id,
+                        summary: summary.map(OnceLock::from).unwrap_or_default(),
+                        lost: AtomicBool::new(false),
+                        pins: AtomicUsize::new(0),
+                        sync_requested: AtomicBool::new(false),
+                        checked: Mutex::new(None),
+                        elsewhere: Default::default(),
+                        derived: Derived::default(),
+                    }));
+                    known.insert(id, layer.downgrade());
+                    return layer;
+                }
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
     }
 
     /// A layer whose index has just been read.
     pub(crate) fn checked(home: Arc<Home>, id: LayerId, stamp: Stamp, index: LayerIndex) -> Self {
         let layer = Self::new(home, id, Summary::of(&index), false);
-        *lock(&layer.0.checked) = Some((stamp, Arc::new(index)));
+        *lock(&layer.0.checked) = Some((Some(stamp), Arc::new(index)));
         layer
     }
 
@@ -158,47 +188,96 @@ impl Layer {
 
     /// How many bytes of data it holds.
     pub fn data_bytes(&self) -> u64 {
-        self.0.summary.data_bytes
+        self.summary().data_bytes
     }
 
     /// The size of the disk or memory that it is part of.
     pub fn virtual_size(&self) -> u64 {
-        self.0.summary.virtual_size
+        self.summary().virtual_size
     }
 
-    /// Checks the layer, and opens it read-only.
+    /// Checks the layer, and opens it read-only. A remote one may come as a device, between margins, which
+    /// lasts while this handle does: see [`LayerIndex::read_file_or_device`].
     pub fn open(&self) -> Result<File> {
+        self.open_either().map(|(file, _)| file)
+    }
+
+    /// The file or the device, and whether it is the device.
+    fn open_either(&self) -> Result<(File, bool)> {
         self.index()?;
-        File::open(self.path()).map_err(failed("open layer", self.path()))
+        match File::open(self.path()) {
+            Err(_) if self.is_remote() => match self.open_device()? {
+                Some(device) => Ok((device, true)),
+                None => Ok((self.open_whole()?, false)),
+            },
+            file => Ok((file.map_err(failed("open layer", self.path()))?, false)),
+        }
+    }
+
+    /// Checks the layer, and opens its local file, which is fetched if need be.
+    pub(crate) fn open_whole(&self) -> Result<File> {
+        self.index()?;
+        loop {
+            match File::open(self.path()) {
+                Err(_) if self.is_remote() => self.download()?,
+                file => return file.map_err(failed("open layer", self.path())),
+            }
+        }
     }
 
     /// Checks the layer, and gives its index.
     pub fn index(&self) -> Result<Arc<LayerIndex>> {
+        self.note_use();
+        self.local_index().or_else(|error| {
+            if self.remote().is_none() {
+                return Err(error);
+            }
+            if matches!(error, Error::Lost(_) | Error::Layer { .. }) {
+                tracing::warn!("{error}; its stored copy is used instead");
+                self.evict();
+            }
+            self.remote_index()
+        })
+    }
+
+    fn local_index(&self) -> Result<Arc<LayerIndex>> {
         let path = self.path();
-        if self.0.lost {
+        if self.0.lost.load(Ordering::Relaxed) {
             return Err(Error::Lost(path.to_owned()));
         }
-        let stamp = Stamp::from(fs::metadata(path).map_err(failed("find layer", path))?);
+        let stamp = Some(Stamp::from(fs::metadata(path).map_err(failed("find layer", path))?));
         let mut checked = lock(&self.0.checked);
         if let Some((_, index)) = checked.as_ref().filter(|(then, _)| *then == stamp) {
             return Ok(index.clone());
         }
         let file = File::open(path).map_err(failed("open layer", path))?;
-        let index = Arc::new(LayerIndex::read(&file).map_err(in_layer(path))?);
-        if Summary::of(&index) != self.0.summary {
-            let problem = "its index is not the one that was sealed".into();
-            return Err(in_layer(path)(aenv_overlaybd::Error::Corrupt(problem)));
-        }
+        let index = self.as_sealed(LayerIndex::read(&file).map_err(in_layer(path))?)?;
         *checked = Some((stamp, index.clone()));
         Ok(index)
     }
 
-    pub(crate) fn reader(&self) -> Result<aenv_overlaybd::Layer> {
-        Ok(aenv_overlaybd::Layer::from_parts(Arc::new(self.open()?), self.index()?))
+    fn as_sealed(&self, index: LayerIndex) -> Result<Arc<LayerIndex>> {
+        let found = Summary::of(&index);
+        if *self.0.summary.get_or_init(|| found) != found {
+            let problem = "its index is not the one that was sealed".into();
+            return Err(in_layer(self.path())(aenv_overlaybd::Error::Corrupt(problem)));
+        }
+        Ok(Arc::new(index))
+    }
+
+    /// Checks the layer, and opens it for reading its data. Keep this handle for as long.
+    pub fn reader(&self) -> Result<aenv_overlaybd::Layer> {
+        let lsmt: Arc<dyn Source> = match self.open_either()? {
+            (device, true) => {
+                Arc::new(Window::within_margins(Box::new(device)).map_err(in_layer(self.path()))?)
+            }
+            (file, false) => Arc::new(file),
+        };
+        Ok(aenv_overlaybd::Layer::from_parts(lsmt, self.index()?))
     }
 
     pub(crate) fn summary(&self) -> Summary {
-        self.0.summary
+        self.0.summary.get().copied().unwrap_or_default()
     }
 
     pub(crate) fn derived(&self) -> &Derived {
@@ -236,7 +315,9 @@ impl Drop for Inner {
         if *self.pins.get_mut() == 0 {
             self.home.discard(&self.path);
             self.home.discard(&self.home.pending_path(self.id));
+            self.remove_stub();
         }
+        lock(&self.home.known).remove(&self.id);
     }
 }
 

@@ -4,9 +4,11 @@
 //! immutable and valid ([`Layer`]). A [`Snapshot`] names stacks of sealed layers. A layer's file lives
 //! as long as a handle or a saved snapshot names it.
 //!
-//! Every call blocks, and none waits for the disk but [`Store::sync`]: what has been saved survives the
+//! Every call blocks, and saving does not wait for the disk: what has been saved survives the
 //! death of any process at once, and a power cut shortly after. A layer that a power cut caught in
 //! between is reported lost, never served.
+//!
+//! A layer is *stored* once the repository has it too. Its file may then be evicted, and it is read on demand.
 
 mod background;
 mod compact;
@@ -14,14 +16,17 @@ mod error;
 mod home;
 mod layer;
 mod lease;
+mod link;
 mod manifest;
 mod memory;
 mod pending;
 mod recover;
 mod store;
 
+pub use aenv_cache::{CacheConfig, Remote, in_parallel};
 pub use error::Error;
 pub use layer::{Layer, LayerId, Stack};
+pub use link::RemoteConfig;
 pub use manifest::{Snapshot, WorkingSet};
 pub use memory::{Mapping, MemoryBacking, MemoryMap};
 pub use pending::PendingLayer;

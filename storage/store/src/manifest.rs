@@ -142,7 +142,7 @@ impl Manifest {
         Self::decode(&bytes).map_err(|problem| Error::Manifest { path: path.to_owned(), problem })
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, String> {
+    pub fn decode(bytes: &[u8]) -> Result<Self, String> {
         const TRUNCATED: &str = "is truncated";
         let (checked, crc) = bytes.split_last_chunk().ok_or(TRUNCATED)?;
         let rest = checked.strip_prefix(MAGIC).ok_or("is corrupt: it does not begin like a manifest")?;

@@ -8,6 +8,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use aenv_cache::Stub;
+
 use crate::error::failed;
 use crate::home::{Home, key_of};
 use crate::layer::{Pins, Summary};
@@ -19,7 +21,7 @@ pub fn recover(home: &Arc<Home>) -> Result<HashMap<String, Pins>> {
     // Everything that can fail comes before the first handle, since dropping one deletes its file.
     let on_disk: HashSet<LayerId> = list(&home.layers)?
         .iter()
-        .filter_map(|(name, _)| LayerId::parse(name.strip_suffix(".lsmt")?))
+        .filter_map(|(name, _)| LayerId::parse(name.strip_suffix(".lsmt").or(name.strip_suffix(".remote"))?))
         .collect();
     let manifests = list(&home.snapshots)?;
     let mut lost = HashSet::new();
@@ -54,6 +56,13 @@ pub fn recover(home: &Arc<Home>) -> Result<HashMap<String, Pins>> {
         layer.request_sync();
     }
     let all: Vec<Layer> = on_disk.iter().map(|&id| handle(id, Summary::default())).collect();
+    for layer in &all {
+        match Stub::read(layer.path()) {
+            Ok(stub) => layer.recall(stub),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            Err(error) => tracing::error!("layer {}: {error}", layer.path().display()),
+        }
+    }
     saved.extend(unreadable.into_iter().map(|key| (key, Pins::new(all.clone()))));
     Ok(saved)
 }

@@ -1,5 +1,7 @@
 //! The store's operations.
 
+mod shared;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
@@ -11,7 +13,9 @@ use crate::home::Home;
 use crate::layer::{Pins, Stamp, WeakLayer};
 use crate::manifest::Manifest;
 use crate::memory::Mapper;
-use crate::{Error, Layer, MemoryBacking, MemoryMap, PendingLayer, Result, Snapshot, Stack, lock};
+use crate::{
+    Error, Layer, MemoryBacking, MemoryMap, PendingLayer, RemoteConfig, Result, Snapshot, Stack, lock,
+};
 
 /// Where a store keeps its files, and how it serves guest memory.
 #[derive(Clone, Debug)]
@@ -39,7 +43,12 @@ struct Inner {
 impl Store {
     /// Opens the directory, and removes the layers that no saved snapshot names.
     pub fn open(config: StoreConfig) -> Result<Self> {
-        let home = Arc::new(Home::open(&config.dir)?);
+        Self::open_with(config, None)
+    }
+
+    /// The same, with a repository.
+    pub fn open_with(config: StoreConfig, remote: Option<RemoteConfig>) -> Result<Self> {
+        let home = Arc::new(Home::open(&config, remote)?);
         let mapper = Mapper::start(&home, &config)?;
         let saved = Mutex::new(crate::recover::recover(&home)?);
         Ok(Self(Arc::new(Inner { home, mapper, saved, imported: Mutex::default() })))
@@ -105,16 +114,19 @@ impl Store {
 
     /// The snapshot saved under `key`, with its manifest and all its layers' indexes checked.
     pub fn load(&self, key: &str) -> Result<Snapshot> {
+        let snapshot = self.saved(key)?;
+        self.prepare(&snapshot).map(|()| snapshot)
+    }
+
+    /// The snapshot saved under `key`, without a look at its layers.
+    pub fn saved(&self, key: &str) -> Result<Snapshot> {
         let path = self.0.home.manifest_path(key)?;
         let saved = lock(&self.0.saved);
         let pins = saved.get(key).ok_or_else(|| Error::NotFound(key.to_owned()))?;
-        let snapshot = Manifest::read(&path)?.resolve(pins.layers()).ok_or_else(|| Error::Manifest {
+        Manifest::read(&path)?.resolve(pins.layers()).ok_or_else(|| Error::Manifest {
             path,
             problem: "was changed while the node ran; restart the node to read it".into(),
-        })?;
-        drop(saved);
-        snapshot.layers().try_for_each(|layer| layer.index().map(drop))?;
-        Ok(snapshot)
+        })
     }
 
     /// Forgets the snapshot under `key`, if there is one, even a damaged one.

@@ -91,6 +91,11 @@ impl Storage {
         let file = File::open(&path).map_err(|error| Error::Open(path.clone(), error))?;
         Ok(Device { path, file, _claim: claim })
     }
+
+    /// Has it begin to fetch these ranges of a remote layer's bare LSMT.
+    pub fn prefetch(&self, layer: &Path, ranges: Vec<std::ops::Range<u64>>) -> Result<(), Error> {
+        self.0.socket.call(&Request::Prefetch(layer.to_owned(), ranges)).map(drop)
+    }
 }
 
 impl Drop for Inner {

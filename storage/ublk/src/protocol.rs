@@ -2,6 +2,7 @@
 //!
 //! Requests may be repeated, since the process may die before it answers.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// every other user of ublk on the host.
 pub type Token = u64;
 
-/// What a device shows. The files must stay for as long as it does.
+/// What a device shows. Each file, or the stub beside it, must stay for as long as the device does.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Content {
@@ -35,6 +36,8 @@ pub struct Spec {
 pub enum Request {
     Attach(Token, Spec),
     Detach(Token),
+    /// Begin to fetch these ranges of a layer's bare LSMT.
+    Prefetch(PathBuf, Vec<Range<u64>>),
 }
 
 /// The number of the device, if there is one now.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::network::NetworkConfig;
+use super::repository::Storage;
 use super::volumes::VolumeMount;
 use super::wire::{Ancestry, Credentials, Identity, SandboxPath, SandboxState};
 use crate::Context;
@@ -25,6 +26,9 @@ pub struct ListedSandbox {
     #[serde(flatten)]
     identity: Identity,
     state: SandboxState,
+    /// Present while it is paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    storage: Option<Storage>,
     started_at: DateTime<Utc>,
     /// Its deadline, or when it was paused.
     end_at: DateTime<Utc>,
@@ -44,6 +48,8 @@ impl ListedSandbox {
         ListedSandbox {
             identity: Identity::new(context, record),
             state: SandboxState::of(record),
+            storage: (SandboxState::of(record) == SandboxState::Paused)
+                .then(|| context.node.durability_of_paused(&record.id).into()),
             started_at: record.started_at,
             end_at: match (record.lifecycle.deadline(), record.lifecycle.state) {
                 (Some(end), _) | (_, Phase::Paused { since: end, .. }) => end,

@@ -8,10 +8,11 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::repository::Wait;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Domain, Found, Shared};
+use crate::extract::{Body, Domain, Found, Query, Shared};
 
 /// Kill a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{sandboxID}", params(SandboxPath),
@@ -32,12 +33,20 @@ pub struct PauseRequest {
 
 /// Pause a sandbox
 ///
-/// 409 means that it is paused already, and nothing else.
-#[utoipa::path(post, path = "/sandboxes/{sandboxID}/pause", params(SandboxPath), request_body = PauseRequest,
+/// 409 means that it is paused already, and nothing else. `wait` holds for that answer too.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/pause", params(SandboxPath, Wait), request_body = PauseRequest,
     responses((status = 204, description = "It is saved")))]
-pub async fn pause(Found(sandbox): Found, Body(request): Body<PauseRequest>) -> ApiResult<Response> {
-    let outcome =
-        sandbox.pause(wire::kept(request.memory), request.require_healthy_guest == Some(true)).await?;
+pub async fn pause(
+    State(context): Shared,
+    Found(sandbox): Found,
+    Query(wait): Query<Wait>,
+    Body(request): Body<PauseRequest>,
+) -> ApiResult<Response> {
+    let paused = sandbox.pause(wire::kept(request.memory), request.require_healthy_guest == Some(true)).await;
+    if wait.is_for_stored() && matches!(paused, Ok(_) | Err(Error::Paused(_))) {
+        context.node.wait_paused_stored(&sandbox.record().id).await?;
+    }
+    let outcome = paused?;
     Ok((StatusCode::NO_CONTENT, server_timing(&outcome.timings)).into_response())
 }
 

@@ -9,9 +9,10 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::repository::{Storage, Wait};
 use super::wire::{self, Ancestry, SandboxInfo, SandboxPath, SandboxState, server_timing};
 use crate::Context;
-use crate::error::ApiResult;
+use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, Domain, Found, PathId, Query, Shared};
 use crate::paging::Paging;
 
@@ -28,6 +29,7 @@ pub struct SnapshotInfo {
     sandbox_id: Option<String>,
     /// False if it holds only the disk.
     memory: bool,
+    storage: Storage,
     cpu_count: u8,
     #[serde(rename = "memoryMB")]
     memory_mb: u32,
@@ -51,6 +53,7 @@ impl SnapshotInfo {
             names: context.node.catalog().current_name(record).iter().map(ToString::to_string).collect(),
             sandbox_id: source_of(record).cloned(),
             memory: record.kept == Kept::Everything,
+            storage: context.node.catalog().durability(&record.id).into(),
             cpu_count: record.size.vcpus,
             memory_mb: record.size.memory_mib,
             disk_size_mb: record.disk_bytes >> 20,
@@ -70,15 +73,24 @@ pub struct SnapshotRequest {
 }
 
 /// Take a snapshot of a sandbox, which runs on
-#[utoipa::path(post, path = "/sandboxes/{sandboxID}/snapshots", params(SandboxPath), request_body = SnapshotRequest,
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/snapshots", params(SandboxPath, Wait), request_body = SnapshotRequest,
     responses((status = 201, description = "It is saved", body = SnapshotInfo)))]
 pub async fn create_snapshot(
     State(context): Shared,
     Found(sandbox): Found,
+    Query(wait): Query<Wait>,
     Body(request): Body<SnapshotRequest>,
 ) -> ApiResult<Response> {
     let name = request.name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?;
     let (entry, timings) = sandbox.snapshot(name, wire::kept(request.memory)).await?;
+    if wait.is_for_stored() {
+        let id = &entry.record.id;
+        let named = |error: aenv_sandbox::Error| ApiError {
+            message: format!("snapshot {id}: {error}"),
+            ..ApiError::from(error)
+        };
+        context.node.catalog().wait_stored(id).await.map_err(named)?;
+    }
     Ok((StatusCode::CREATED, server_timing(&timings), Json(SnapshotInfo::new(&context, &entry.record)))
         .into_response())
 }
@@ -104,7 +116,7 @@ pub async fn list_snapshots(
 ) -> ApiResult<Response> {
     let catalog = context.node.catalog();
     let mut entries = match &filter.name {
-        Some(name) => catalog.matching(&Name::parse(name)?),
+        Some(name) => catalog.find_matching(&Name::parse(name)?).await?,
         None => catalog.entries(),
     };
     entries.retain(|entry| {
@@ -119,10 +131,18 @@ pub async fn list_snapshots(
 }
 
 /// Describe a snapshot
-#[utoipa::path(get, path = "/snapshots/{snapshotID}", params(("snapshotID" = String, Path, description = "An ID or a name")),
+#[utoipa::path(get, path = "/snapshots/{snapshotID}", params(("snapshotID" = String, Path, description = "An ID or a name"), Wait),
     responses((status = 200, description = "The snapshot", body = SnapshotInfo)))]
-pub async fn snapshot(State(context): Shared, PathId(reference): PathId) -> ApiResult<Json<SnapshotInfo>> {
-    Ok(Json(SnapshotInfo::new(&context, &context.node.catalog().resolve(&reference)?.record)))
+pub async fn snapshot(
+    State(context): Shared,
+    PathId(reference): PathId,
+    Query(wait): Query<Wait>,
+) -> ApiResult<Json<SnapshotInfo>> {
+    let entry = context.node.catalog().find(&reference).await?;
+    if wait.is_for_stored() {
+        context.node.catalog().wait_stored(&entry.record.id).await?;
+    }
+    Ok(Json(SnapshotInfo::new(&context, &entry.record)))
 }
 
 /// Delete a snapshot, or all that were given a name
@@ -147,7 +167,7 @@ pub struct TemplateAlias {
     responses((status = 200, description = "The ID", body = TemplateAlias)))]
 pub async fn alias(State(context): Shared, PathId(name): PathId) -> ApiResult<Json<TemplateAlias>> {
     Ok(Json(TemplateAlias {
-        template_id: context.node.catalog().resolve(&name)?.record.id.clone(),
+        template_id: context.node.catalog().find(&name).await?.record.id.clone(),
         public: false,
     }))
 }
@@ -173,7 +193,7 @@ pub async fn rewind(
     Body(request): Body<RewindRequest>,
 ) -> ApiResult<Response> {
     let ttl = request.timeout.map(|asked| wire::ttl(&context, Some(asked), 0)).transpose()?;
-    let outcome = sandbox.rewind(context.node.catalog().resolve(&request.snapshot_id)?, ttl).await?;
+    let outcome = sandbox.rewind(context.node.catalog().find(&request.snapshot_id).await?, ttl).await?;
     Ok((server_timing(&outcome.timings), Json(SandboxInfo::new(&context, &outcome.record, &domain)))
         .into_response())
 }

@@ -164,7 +164,8 @@ impl Driver {
             return Err(error);
         }
         timings.lap("save");
-        self.saved = Some(snapshot);
+        // A handle would keep a remote layer's device.
+        self.saved = Some(snapshot).filter(|saved| saved.layers().all(|layer| !layer.is_remote()));
         self.log(
             Level::Info,
             match kept {

@@ -1,6 +1,7 @@
 //! Reading any range of a ZFile. Each block is checked whenever it is read.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use zstd::zstd_safe::{DCtx, get_error_name};
@@ -70,14 +71,15 @@ impl ZFile {
         }
         Ok(())
     }
-}
 
-impl Source for ZFile {
-    fn size(&self) -> Result<u64, Error> {
-        Ok(self.size)
+    /// Where the blocks are that hold `range`.
+    fn stored(&self, range: &Range<u64>) -> Range<u64> {
+        let block_size = u64::from(self.options.block_size);
+        let [start, end] = [range.start, range.end].map(|at| at.min(self.size));
+        self.starts[(start / block_size) as usize]..self.starts[end.div_ceil(block_size) as usize]
     }
 
-    fn read_into(&self, mut buf: &mut [u8], mut offset: u64) -> Result<(), Error> {
+    fn read_blocks(&self, mut buf: &mut [u8], mut offset: u64) -> Result<(), Error> {
         check_range(offset, buf.len() as u64, self.size)?;
         let block_size = u64::from(self.options.block_size);
         let end_block = (offset + buf.len() as u64).div_ceil(block_size) as usize;
@@ -105,6 +107,29 @@ impl Source for ZFile {
             }
         }
         Ok(())
+    }
+}
+
+impl Source for ZFile {
+    fn size(&self) -> Result<u64, Error> {
+        Ok(self.size)
+    }
+
+    fn read_into(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        match self.read_blocks(buf, offset) {
+            Err(Error::CorruptBlock { .. }) if self.distrust(offset..offset + buf.len() as u64) => {
+                self.read_blocks(buf, offset)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        self.source.prefetch(&ranges.iter().map(|range| self.stored(range)).collect::<Vec<_>>());
+    }
+
+    fn distrust(&self, range: Range<u64>) -> bool {
+        self.source.distrust(self.stored(&range))
     }
 }
 

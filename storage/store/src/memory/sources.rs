@@ -3,16 +3,13 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use aenv_overlaybd::Piece;
+use aenv_overlaybd::{MARGIN, Piece};
 use aenv_ublk::{Content, Device, Spec, Storage};
 
 use super::{MemoryBacking, view_file};
 use crate::error::failed;
 use crate::home::Home;
 use crate::{Layer, Result, StoreConfig, lock};
-
-/// Keeps guest memory away from both ends of a device, further than `blkid` looks.
-const MARGIN: u64 = 8 << 20;
 
 /// Something to map, whose content begins at `start`.
 pub struct Source {
@@ -41,6 +38,7 @@ impl Sources {
             "guest memory is mapped from {}",
             if storage.is_some() { "ublk devices" } else { "files" }
         );
+        storage.iter().for_each(|storage| drop(home.storage.set(storage.clone())));
         Ok(Self { home: home.clone(), backing, storage })
     }
 
@@ -52,7 +50,7 @@ impl Sources {
             None => self.attach(Content::Layer(layer.path().to_owned()))?,
         };
         *shared = device.as_ref().map(Arc::downgrade).unwrap_or_default();
-        source(device, || layer.open())
+        source(device, || layer.open_whole())
     }
 
     /// The stack's merged contents, at least where `pieces` are.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use aenv_overlaybd::{Piece, Place, Source};
+use aenv_overlaybd::{Piece, Place};
 
 use crate::error::{failed, in_layer};
 use crate::home::Home;
@@ -14,7 +14,7 @@ const CHUNK: u64 = 1 << 20;
 
 /// A read-only file with `pieces` at their offsets in memory. It has no name, so it goes with its users.
 pub fn create(home: &Arc<Home>, stack: &[Layer], pieces: &[Piece]) -> Result<File> {
-    let layers = stack.iter().map(Layer::open).collect::<Result<Vec<_>>>()?;
+    let layers = stack.iter().map(Layer::reader).collect::<Result<Vec<_>>>()?;
     let pending = PendingLayer::create(home)?;
     let out = pending.open_writer(false)?;
     let mut buffer = vec![0; CHUNK as usize];
@@ -22,7 +22,10 @@ pub fn create(home: &Arc<Home>, stack: &[Layer], pieces: &[Piece]) -> Result<Fil
         let Place::Lower { layer, file_offset } = piece.place else { continue };
         for done in (0..piece.len).step_by(CHUNK as usize) {
             let chunk = &mut buffer[..CHUNK.min(piece.len - done) as usize];
-            layers[layer].read_into(chunk, file_offset + done).map_err(in_layer(stack[layer].path()))?;
+            layers[layer]
+                .lsmt()
+                .read_into(chunk, file_offset + done)
+                .map_err(in_layer(stack[layer].path()))?;
             out.write_all_at(chunk, piece.offset + done).map_err(failed("write the view", pending.path()))?;
         }
     }

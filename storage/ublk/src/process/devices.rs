@@ -58,10 +58,10 @@ impl Devices {
             return Ok(served.id);
         }
         let content = Padded::open(spec)?;
-        let mut control = Control::open()?;
+        let (mut control, bytes) = (Control::open()?, content.bytes()?);
         let added = self.records.write(token, spec).and_then(|()| control.add(token));
         let id = added.inspect_err(|_| self.records.remove(token))?;
-        let started = control.set_size(id, content.bytes()).and_then(|()| {
+        let started = control.set_size(id, bytes).and_then(|()| {
             let thread = serve(id, content)?;
             control.start(id).map(|()| thread)
         });
@@ -97,7 +97,7 @@ impl Devices {
     }
 
     fn recover(&self, token: Token, id: u32) -> io::Result<()> {
-        let content = Padded::open(&self.records.read(token)?)?;
+        let content = Padded::reopen(&self.records.read(token)?)?;
         let mut control = Control::open()?;
         let deadline = Instant::now() + RECOVERY_DEADLINE;
         while let Err(error) = control.begin_recovery(id) {
@@ -124,7 +124,7 @@ fn serve(id: u32, content: Padded) -> io::Result<JoinHandle<()>> {
         Err(error) => drop(report.send(Err(error))),
         Ok(queue) => {
             let _ = report.send(Ok(()));
-            if let Err(error) = queue.serve(&content) {
+            if let Err(error) = queue.serve(&content, content.may_stall()) {
                 // Readers would hang on a queue without a thread. The next process recovers it.
                 eprintln!("aenv-storage: cannot serve /dev/ublkb{id}: {error}");
                 std::process::exit(1);

@@ -8,6 +8,7 @@ mod content;
 mod devices;
 mod layer_file;
 mod records;
+mod remote;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -23,6 +24,7 @@ use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit
 use rustix::thread::{CapabilitySet, capabilities};
 
 use self::devices::Devices;
+pub use self::remote::{Connect, configure_fetching, enable_fetching};
 use crate::protocol::{Reply, Request};
 
 /// What becomes of the devices that an earlier process recorded.
@@ -80,6 +82,9 @@ fn answer(mut stream: UnixStream, devices: &Devices) -> io::Result<()> {
     let outcome = match serde_json::from_slice(&request)? {
         Request::Attach(token, spec) => devices.attach(token, &spec).map(Some),
         Request::Detach(token) => devices.detach(token).map(|()| None),
+        Request::Prefetch(path, ranges) => {
+            remote::open_layer(&path).map(|(layer, _)| layer.lsmt().prefetch(&ranges)).map(|()| None)
+        }
     };
     let reply: Reply = outcome.map_err(|error| error.to_string());
     stream.write_all(&serde_json::to_vec(&reply)?)

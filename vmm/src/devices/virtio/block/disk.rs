@@ -37,7 +37,9 @@ fn read_indexes(lowers: &[File]) -> Result<Vec<LayerIndex>, Error> {
     if !(1..=MAX_LOWERS).contains(&lowers.len()) {
         return Err(Error::BadRequest("a drive has 1 to 255 sealed layers"));
     }
-    let read = |(position, file)| LayerIndex::read(file).map_err(|source| Error::Layer { position, source });
+    let read = |(position, file)| {
+        LayerIndex::read_file_or_device(file).map_err(|source| Error::Layer { position, source })
+    };
     lowers.iter().enumerate().map(read).collect()
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use aenv_ublk::process::{Leftovers, run};
+use aenv_ublk::process::{Leftovers, enable_fetching, run};
 
 fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
@@ -15,6 +15,7 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
+    enable_fetching(Path::new(dir), |location| aenv_storage::repository(location).map(aenv_storage::origins));
     match run(Path::new(dir), leftovers) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

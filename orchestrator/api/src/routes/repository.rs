@@ -1,0 +1,125 @@
+//! The repository: how far a capture has got towards it, checking it, and collecting its garbage.
+
+use aenv_sandbox::{Durability, Error, blocking};
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{Body, Shared};
+
+/// `local` survives the death of any process; `stored` survives the loss of the node.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Storage {
+    Local,
+    Stored,
+}
+
+impl From<Durability> for Storage {
+    fn from(durability: Durability) -> Storage {
+        match durability {
+            Durability::Local => Storage::Local,
+            Durability::Stored => Storage::Stored,
+        }
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// `stored` answers only once the capture is in the repository.
+    #[param(inline)]
+    wait: Option<Storage>,
+}
+
+impl Wait {
+    pub fn is_for_stored(&self) -> bool {
+        self.wait == Some(Storage::Stored)
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Damage {
+    /// The object's path in the repository.
+    key: String,
+    problem: String,
+    /// The records that name it, and the nodes that hold it.
+    needed_by: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct CheckReport {
+    records: usize,
+    layers: usize,
+    bytes: u64,
+    /// Empty if all is whole.
+    damage: Vec<Damage>,
+}
+
+/// Verify every manifest and layer of the repository
+#[utoipa::path(post, path = "/repository/check", responses((status = 200, description = "What was found", body = CheckReport)))]
+pub async fn check(State(context): Shared) -> ApiResult<Json<CheckReport>> {
+    let store = context.node.layer_store().clone();
+    let found = blocking(move || store.check_repository()).await.map_err(Error::from)?;
+    let damage =
+        found.damage.into_iter().map(|d| Damage { key: d.key, problem: d.problem, needed_by: d.needed_by });
+    Ok(Json(CheckReport {
+        records: found.records,
+        layers: found.layers,
+        bytes: found.bytes,
+        damage: damage.collect(),
+    }))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct CollectRequest {
+    /// True deletes no layer, and says what would go.
+    dry_run: Option<bool>,
+    /// A node, as `held` names it, that will never come back. Its holds are dropped first.
+    forget_node: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Garbage {
+    key: String,
+    bytes: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Held {
+    node: String,
+    layers: usize,
+    bytes: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct CollectReport {
+    /// The layers that went, or would go.
+    garbage: Vec<Garbage>,
+    /// Those that no record names, and that stay because a node uses them.
+    held: Vec<Held>,
+}
+
+/// Delete the repository's layers that nothing needs
+#[utoipa::path(post, path = "/repository/gc", request_body = CollectRequest,
+    responses((status = 200, description = "What went", body = CollectReport)))]
+pub async fn collect(
+    State(context): Shared,
+    Body(request): Body<CollectRequest>,
+) -> ApiResult<Json<CollectReport>> {
+    let (store, dry_run) = (context.node.layer_store().clone(), request.dry_run == Some(true));
+    if dry_run && request.forget_node.is_some() {
+        return Err(ApiError::invalid("a dry run forgets no node; it shows what each one holds"));
+    }
+    let done = blocking(move || store.collect(dry_run, request.forget_node.as_deref()))
+        .await
+        .map_err(Error::from)?;
+    let garbage = done.garbage.into_iter().map(|layer| Garbage { key: layer.key, bytes: layer.bytes });
+    let held =
+        done.held.into_iter().map(|(node, held)| Held { node, layers: held.layers, bytes: held.bytes });
+    Ok(Json(CollectReport { garbage: garbage.collect(), held: held.collect() }))
+}

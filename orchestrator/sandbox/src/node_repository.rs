@@ -1,0 +1,57 @@
+//! What a node does with its repository, beyond the uploads that its archives make by themselves.
+
+use std::sync::Mutex;
+
+use aenv_store::Store;
+
+use crate::archive::Durability;
+use crate::error::{Error, Result};
+use crate::record::Record;
+use crate::{Node, Sandbox, driver, lock};
+
+/// Two requests for one sandbox must not both give it a driver.
+static TAKING_UP: Mutex<()> = Mutex::new(());
+
+impl Node {
+    /// The node's layers, and through them its repository.
+    pub fn layer_store(&self) -> &Store {
+        self.0.paused.store()
+    }
+
+    /// The sandbox with this ID, even if it is only in the repository: it is then this node's.
+    pub async fn find_sandbox(&self, id: &str) -> Result<Sandbox> {
+        match self.sandbox(id) {
+            Err(Error::NoSandbox { cause: None, .. }) => {}
+            known => return known,
+        }
+        let (node, id) = (self.clone(), id.to_owned());
+        crate::to_the_end(async move {
+            let record = node.0.paused.find::<Record>(&id).await?;
+            let _turn = lock(&TAKING_UP);
+            match (node.sandbox(&id), record) {
+                (Err(Error::NoSandbox { cause: None, .. }), Some(record)) => {
+                    let holds = node.0.volumes.hold_again(&record);
+                    driver::spawn(&node.0, record, None, holds)
+                }
+                (known, _) => known,
+            }
+        })
+        .await
+    }
+
+    /// What a paused sandbox would survive.
+    pub fn durability_of_paused(&self, id: &str) -> Durability {
+        self.0.paused.durability(id)
+    }
+
+    /// Waits until a paused sandbox is in the repository.
+    pub async fn wait_paused_stored(&self, id: &str) -> Result<()> {
+        self.0.paused.wait_stored(id).await
+    }
+
+    /// Waits until the repository has every change so far.
+    pub async fn wait_all_stored(&self) -> Result<()> {
+        tokio::try_join!(self.0.paused.wait_all_stored(), self.0.catalog.archive().wait_all_stored())
+            .map(drop)
+    }
+}

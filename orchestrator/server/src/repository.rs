@@ -1,0 +1,93 @@
+//! The repository's settings, and its upkeep.
+
+use std::path::Path;
+use std::time::Duration;
+
+use aenv_sandbox::{Node, blocking};
+use aenv_store::{CacheConfig, RemoteConfig, Store};
+use anyhow::{Context, Result};
+use clap::Args;
+
+use crate::settings::parse_mib;
+
+const TIDY_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+pub struct RepositorySettings {
+    /// Where captures outlive the node: a directory, or s3://BUCKET/PREFIX [default: repository/ in the data directory]
+    #[arg(long, env = "AENV_REPOSITORY", value_name = "DIR|URL")]
+    repository: Option<String>,
+    /// The most room for the parts of remote layers that have been read
+    #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE", default_value = "20G", value_parser = parse_mib)]
+    cache_size: u32,
+    /// The most room for whole local layers that are in the repository too
+    #[arg(long, env = "AENV_LAYERS_SIZE", value_name = "SIZE", default_value = "50G", value_parser = parse_mib)]
+    layers_size: u32,
+    /// How long a read waits for the repository or a registry before it fails
+    #[arg(long, env = "AENV_FETCH_TIMEOUT", value_name = "SECONDS", default_value_t = 60,
+        value_parser = clap::value_parser!(u32).range(1..))]
+    fetch_timeout: u32,
+    /// How long after a capture its upload begins, unless a client waits for it
+    #[arg(long, env = "AENV_UPLOAD_DELAY", value_name = "SECONDS", default_value_t = 5)]
+    upload_delay: u32,
+    /// How often the node collects the repository's garbage; 0 for never
+    #[arg(long, env = "AENV_GC_INTERVAL", value_name = "SECONDS", default_value_t = 3600)]
+    gc_interval: u32,
+}
+
+impl RepositorySettings {
+    fn chosen(&self) -> Option<&str> {
+        self.repository.as_deref().filter(|location| !location.trim().is_empty())
+    }
+
+    pub fn config(&self, data_dir: &Path, node: String) -> Result<RemoteConfig> {
+        let default = data_dir.join("repository");
+        let repository = aenv_storage::repository(self.chosen().unwrap_or(&default.to_string_lossy()))
+            .context("--repository")?;
+        Ok(RemoteConfig {
+            origins: aenv_storage::origins(repository.clone()),
+            repository,
+            node,
+            cache: CacheConfig {
+                dir: std::path::absolute(data_dir.join("cache"))?,
+                bytes: u64::from(self.cache_size) << 20,
+                deadline: Duration::from_secs(self.fetch_timeout.into()),
+            },
+            layers_bytes: u64::from(self.layers_size) << 20,
+            upload_delay: Duration::from_secs(self.upload_delay.into()),
+        })
+    }
+
+    /// Keeps the local layers within their bound, and the repository free of garbage.
+    pub fn keep_up(&self, store: &Store) {
+        tokio::spawn(every(TIDY_INTERVAL, "release holds", store.clone(), |store| {
+            store.evict();
+            store.release_holds()
+        }));
+        if self.gc_interval > 0 {
+            let interval = Duration::from_secs(self.gc_interval.into());
+            tokio::spawn(every(interval, "collect garbage", store.clone(), |store| {
+                store.collect(false, None).map(drop)
+            }));
+        }
+    }
+
+    /// A node that stops may never come back. The default repository would not outlive it anyway.
+    pub async fn finish_uploads(&self, node: &Node) {
+        if self.chosen().is_some()
+            && let Err(error) = node.wait_all_stored().await
+        {
+            tracing::error!("some captures stay on this node alone until it starts again: {error}");
+        }
+    }
+}
+
+async fn every(interval: Duration, what: &str, store: Store, chore: fn(&Store) -> aenv_store::Result<()>) {
+    loop {
+        tokio::time::sleep(interval).await;
+        let store = store.clone();
+        if let Err(error) = blocking(move || chore(&store)).await {
+            tracing::warn!("cannot {what}: {error}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Getting verified chunks from an origin, with as many attempts as a deadline allows.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::{CHUNK, Origin, lock};
+
+/// The most chunks in one request.
+pub const RUN: u64 = 16;
+/// How often an origin may say that a chunk is gone, or give the wrong bytes, before it is believed.
+const STUBBORN_ATTEMPTS: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Each of the consecutive `chunks` of a layer of `size` bytes, or why not. Damage to one spares the others.
+pub fn fetch_run(
+    origin: &dyn Origin,
+    size: u64,
+    chunks: Range<u64>,
+    patience: Duration,
+) -> Vec<Result<Vec<u8>, String>> {
+    let range = chunks.start * CHUNK..size.min(chunks.end * CHUNK);
+    let deadline = Instant::now() + patience;
+    let mut results: Vec<_> = chunks.clone().map(|_| Err(String::new())).collect();
+    let (mut pause, mut refusals) = (FIRST_PAUSE, 0);
+    loop {
+        let fetched = origin.fetch(range.clone()).and_then(|bytes| match bytes.len() as u64 {
+            len if len == range.end - range.start => Ok(bytes),
+            len => Err(io::Error::other(format!("{len} bytes came for the range {range:?}"))),
+        });
+        let mut is_refused = false;
+        for (at, result) in results.iter_mut().enumerate().filter(|(_, result)| result.is_err()) {
+            let mut explain = |error: &io::Error| {
+                use ErrorKind::{InvalidData, NotFound, PermissionDenied};
+                is_refused |= matches!(error.kind(), InvalidData | NotFound | PermissionDenied);
+                error.to_string()
+            };
+            *result = fetched.as_ref().map_err(&mut explain).and_then(|bytes| {
+                let bytes = &bytes[at * CHUNK as usize..bytes.len().min((at + 1) * CHUNK as usize)];
+                origin.verify(chunks.start + at as u64, bytes).map_err(|error| explain(&error))?;
+                Ok(bytes.to_vec())
+            });
+        }
+        refusals += u32::from(is_refused);
+        if results.iter().all(Result::is_ok)
+            || refusals == STUBBORN_ATTEMPTS
+            || Instant::now() + pause > deadline
+        {
+            return results;
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+/// Fetches a whole layer of `size` bytes, past the cache, into `out`.
+pub fn download(origin: &dyn Origin, size: u64, patience: Duration, out: &File) -> io::Result<()> {
+    let chunks = size.div_ceil(CHUNK);
+    let fetch = |first: u64| {
+        for (chunk, bytes) in (first..).zip(fetch_run(origin, size, first..chunks.min(first + RUN), patience))
+        {
+            out.write_all_at(&bytes.map_err(io::Error::other)?, chunk * CHUNK)?;
+        }
+        Ok(())
+    };
+    in_parallel((0..chunks).step_by(RUN as usize), 8, fetch).map(drop)
+}
+
+/// Does `work` for each item on up to `threads` threads, and gives the results in order. After a
+/// failure no more items are begun.
+pub fn in_parallel<T: Send, R: Send, E: Send>(
+    items: impl IntoIterator<Item = T>,
+    threads: usize,
+    work: impl Fn(T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    let items: Vec<T> = items.into_iter().collect();
+    let threads = threads.min(items.len());
+    let (queue, results) = (Mutex::new(items.into_iter().enumerate()), Mutex::new(Vec::new()));
+    let next = || lock(&queue).next();
+    let drain = || {
+        while let Some((place, item)) = next() {
+            let result = work(item);
+            if result.is_err() {
+                lock(&queue).by_ref().for_each(drop);
+            }
+            lock(&results).push((place, result));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // Without another thread, the others do its share.
+            let _ = thread::Builder::new().spawn_scoped(scope, drain);
+        }
+        drain();
+    });
+    let mut results = std::mem::take(&mut *lock(&results));
+    results.sort_by_key(|(place, _)| *place);
+    results.into_iter().map(|(_, result)| result).collect()
+}

@@ -1,0 +1,141 @@
+//! The back end for a POSIX directory, local or shared.
+//!
+//! An object is written in `drafts/`, synced, and renamed. A conditional write compares and renames under
+//! a lock on the file `lock`, which the file system must honour between nodes, as NFS 4 does.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Seek, Write};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Backend, Listed, Object, found, nonce, sha256};
+
+/// A directory of objects, which only its owner can read. It is created at the first write.
+pub struct Directory(pub PathBuf);
+
+/// A file that is removed unless it has been renamed.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Creates the directory that `path` is in, durably, and gives it.
+fn ensure_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
+    if !parent.exists() {
+        let above = ensure_parent(parent)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+        sync(above)?;
+    }
+    Ok(parent)
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    ensure_parent(path)?;
+    File::options().write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+impl Directory {
+    fn draft(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<Draft> {
+        let draft = Draft(self.0.join("drafts").join(nonce()?));
+        let mut file = create(&draft.0)?;
+        fill(&mut file)?;
+        file.sync_all()?;
+        aenv_failpoint::reach("directory.drafted");
+        Ok(draft)
+    }
+
+    fn commit(&self, draft: Draft, key: &str) -> io::Result<()> {
+        let path = self.0.join(key);
+        let parent = ensure_parent(&path)?;
+        fs::rename(&draft.0, &path)?;
+        sync(parent)
+    }
+
+    /// The lock, if under it the object has this tag.
+    fn lock_if(&self, key: &str, tag: Option<&str>) -> io::Result<Option<File>> {
+        let lock = create(&self.0.join("lock"))?;
+        lock.lock()?;
+        let current = found(self.get(key))?.map(|object| object.tag);
+        Ok((current.as_deref() == tag).then_some(lock))
+    }
+}
+
+impl Backend for Directory {
+    fn get(&self, key: &str) -> io::Result<Object> {
+        fs::read(self.0.join(key)).map(|bytes| Object { tag: sha256(&bytes), bytes })
+    }
+
+    fn get_range(&self, key: &str, range: Range<u64>) -> io::Result<Vec<u8>> {
+        let file = File::open(self.0.join(key))?;
+        if file.metadata()?.len() < range.end {
+            return Err(io::Error::new(ErrorKind::InvalidData, "it is truncated"));
+        }
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
+    }
+
+    fn size(&self, key: &str) -> io::Result<u64> {
+        // Opening, unlike `stat`, goes past NFS's cache of attributes.
+        Ok(File::open(self.0.join(key))?.metadata()?.len())
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
+        self.commit(self.draft(|file| file.write_all(bytes))?, key)
+    }
+
+    fn put_if(&self, key: &str, bytes: &[u8], tag: Option<&str>) -> io::Result<bool> {
+        let draft = self.draft(|file| file.write_all(bytes))?;
+        let Some(_lock) = self.lock_if(key, tag)? else { return Ok(false) };
+        self.commit(draft, key).map(|()| true)
+    }
+
+    fn put_file(&self, key: &str, mut file: &File) -> io::Result<()> {
+        file.rewind()?;
+        self.commit(self.draft(|draft| io::copy(&mut file, draft).map(drop))?, key)
+    }
+
+    fn delete(&self, key: &str) -> io::Result<()> {
+        let path = self.0.join(key);
+        found(fs::remove_file(&path).and_then(|()| path.parent().map_or(Ok(()), sync))).map(drop)
+    }
+
+    fn delete_if(&self, key: &str, tag: &str) -> io::Result<()> {
+        self.lock_if(key, Some(tag))?.map_or(Ok(()), |_lock| self.delete(key))
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<Listed>> {
+        let mut listed = Vec::new();
+        for entry in found(fs::read_dir(self.0.join(folder)))?.into_iter().flatten() {
+            let entry = entry?;
+            let key = format!("{folder}{}", entry.file_name().to_string_lossy());
+            match found(entry.metadata())? {
+                // NFS keeps a deleted file under such a name while someone has it open.
+                _ if entry.file_name().as_encoded_bytes().starts_with(b".") => {}
+                Some(file) if file.is_dir() => listed.extend(self.list(&format!("{key}/"))?),
+                Some(file) => listed.push(Listed { key, bytes: file.len() }),
+                None => {}
+            }
+        }
+        Ok(listed)
+    }
+
+    fn clear_unfinished(&self, age: Duration) -> io::Result<()> {
+        for Listed { key, .. } in self.list("drafts/")? {
+            let modified = found(fs::metadata(self.0.join(&key)).and_then(|file| file.modified()))?;
+            if modified.is_some_and(|time| time.elapsed().unwrap_or_default() >= age) {
+                self.delete(&key)?;
+            }
+        }
+        Ok(())
+    }
+}

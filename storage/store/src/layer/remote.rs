@@ -1,0 +1,206 @@
+//! A layer's other copy: putting it in the repository, and reading it when the local file is gone.
+//!
+//! The stub is written, durably, once the layer is held and whole elsewhere. Only a layer with a stub is
+//! ever evicted, and the hold lasts as long as the stub.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use aenv_cache::{Remote, Stub};
+use aenv_failpoint::reach;
+use aenv_overlaybd::{LayerIndex, MARGIN, Window};
+use aenv_ublk::{Content, Device, Spec, Storage};
+
+use super::{Inner, Layer};
+use crate::error::{failed, in_layer};
+use crate::home::write_durably;
+use crate::link::Link;
+use crate::{PendingLayer, Result, lock};
+
+/// Blocks of zeros this long stay holes in a layer that is fetched whole.
+const BLOCK: u64 = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Elsewhere {
+    stub: Mutex<Option<Stub>>,
+    /// Held while the stub is being earned, so that all who need that do it once.
+    storing: Mutex<()>,
+    downloading: Mutex<()>,
+    /// Kept while the layer is in use, since a VMM has only a descriptor of it.
+    device: Mutex<Option<Arc<Device>>>,
+    /// In seconds since 1970.
+    used: AtomicU64,
+}
+
+impl Inner {
+    pub(super) fn remove_stub(&self) {
+        let Some(stub) = lock(&self.elsewhere.stub).take() else { return };
+        if fs::remove_file(Stub::beside(&self.path)).is_ok()
+            && let (Some(link), Some(hold)) = (&self.home.link, stub.hold)
+        {
+            link.holder.let_go(&hold);
+        }
+    }
+}
+
+impl Layer {
+    /// Where else it is, if anywhere.
+    pub fn remote(&self) -> Option<Remote> {
+        lock(&self.0.elsewhere.stub).as_ref().map(|stub| stub.remote.clone())
+    }
+
+    /// Whether it has to be fetched.
+    pub fn is_remote(&self) -> bool {
+        lock(&self.0.elsewhere.stub).is_some() && !self.path().exists()
+    }
+
+    /// Takes up the stub that an earlier process wrote.
+    pub(crate) fn recall(&self, stub: Stub) {
+        if let (Some(link), Some(hold)) = (&self.0.home.link, &stub.hold) {
+            link.holder.keep(hold);
+        }
+        *lock(&self.0.elsewhere.stub) = Some(stub);
+    }
+
+    /// Gives it a stub for `remote`, unless it has one.
+    pub(crate) fn point_to(&self, remote: &Remote, link: &Link) -> Result<()> {
+        let _turn = lock(&self.0.elsewhere.storing);
+        if self.remote().is_some() { Ok(()) } else { self.hold_during(remote, link, || Ok(())) }
+    }
+
+    /// Sees that the layer is whole elsewhere, and says where.
+    pub(crate) fn store(&self, link: &Link) -> Result<Remote> {
+        let (_turn, repository) = (lock(&self.0.elsewhere.storing), &link.config.repository);
+        match self.remote() {
+            Some(remote) if remote.origin.is_some() || repository.has_layer(&remote)? => return Ok(remote),
+            _ => {}
+        }
+        let packed = PendingLayer::create(&self.0.home)?;
+        let file = packed.open_writer(false)?;
+        let remote = aenv_repo::pack(&self.open_whole()?, &file).map_err(in_layer(self.path()))?;
+        reach("upload.packed");
+        self.hold_during(&remote, link, || {
+            reach("upload.held");
+            repository.upload(&remote, &file)?;
+            reach("upload.sent");
+            Ok(())
+        })?;
+        reach("upload.noted");
+        Ok(remote)
+    }
+
+    fn hold_during(&self, remote: &Remote, link: &Link, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let hold = remote.origin.is_none().then(|| link.holder.take(remote)).transpose()?;
+        let (stub, path) = (Stub::new(remote.clone(), hold), Stub::beside(self.path()));
+        let written = work().and_then(|()| {
+            let draft = PendingLayer::create(&self.0.home)?;
+            let write = || write_durably(draft.path(), &path, &serde_json::to_vec(&stub)?);
+            write().map_err(failed("write", &path))
+        });
+        let surplus = if written.is_ok() { lock(&self.0.elsewhere.stub).replace(stub) } else { Some(stub) };
+        if let Some(hold) = surplus.and_then(|stub| stub.hold) {
+            link.holder.let_go(&hold);
+        }
+        written
+    }
+
+    pub(super) fn note_use(&self) {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        self.0.elsewhere.used.store(now, Ordering::Relaxed);
+    }
+
+    /// When it was last used, and the room that evicting it would free, if it can be evicted.
+    pub(crate) fn evictable(&self) -> Option<(u64, u64)> {
+        let file = self.remote().and_then(|_| fs::metadata(self.path()).ok())?;
+        let used = self.0.elsewhere.used.load(Ordering::Relaxed);
+        Some((used.max(file.mtime().unsigned_abs()), file.blocks() * 512))
+    }
+
+    /// Removes the local file of a layer that has a stub. Whoever has it open reads on.
+    pub(crate) fn evict(&self) {
+        self.0.home.discard(self.path());
+        self.0.home.discard(&self.0.home.pending_path(self.id()));
+        self.0.lost.store(false, Ordering::Relaxed);
+    }
+
+    /// Lets go of its device if only manifests, and this handle, name the layer.
+    pub(crate) fn rest_if_unused(&self) {
+        let Ok(mut device) = self.0.elsewhere.device.try_lock() else { return };
+        if Arc::strong_count(&self.0) <= self.0.pins.load(Ordering::Relaxed) + 1 {
+            *device = None;
+        }
+    }
+
+    /// The layer's device, open; `None` on a host without ublk.
+    pub(super) fn open_device(&self) -> Result<Option<File>> {
+        let Some(storage) = self.0.home.storage.get() else { return Ok(None) };
+        let device = self.device(storage)?;
+        File::open(device.path()).map(Some).map_err(failed("open", device.path()))
+    }
+
+    fn device(&self, storage: &Storage) -> Result<Arc<Device>> {
+        let (mut kept, mut shared) = (lock(&self.0.elsewhere.device), lock(&self.derived().device));
+        let device = match shared.upgrade() {
+            Some(device) => device,
+            None => Arc::new(
+                storage.attach(Spec { content: Content::Layer(self.path().into()), margin: MARGIN })?,
+            ),
+        };
+        *shared = Arc::downgrade(&device);
+        Ok(kept.insert(device).clone())
+    }
+
+    pub(super) fn remote_index(&self) -> Result<Arc<LayerIndex>> {
+        if let Some((_, index)) = &*lock(&self.0.checked) {
+            return Ok(index.clone());
+        }
+        let Some(device) = self.open_device()? else {
+            return self.download().and_then(|()| self.local_index());
+        };
+        let index = Window::within_margins(&device).and_then(|lsmt| LayerIndex::read(&lsmt));
+        let index = self.as_sealed(index.map_err(in_layer(self.path()))?)?;
+        *lock(&self.0.checked) = Some((None, index.clone()));
+        Ok(index)
+    }
+
+    /// Has the storage process begin to fetch these ranges of the LSMT.
+    pub(crate) fn prefetch(&self, ranges: Vec<Range<u64>>) {
+        if let Some(storage) = self.0.home.storage.get().filter(|_| self.is_remote())
+            && let Err(error) = storage.prefetch(self.path(), ranges)
+        {
+            tracing::warn!("cannot fetch ahead: {error}");
+        }
+    }
+
+    /// Brings the local file back.
+    pub(super) fn download(&self) -> Result<()> {
+        let (_turn, home) = (lock(&self.0.elsewhere.downloading), &self.0.home);
+        let Some(remote) = self.remote().filter(|_| !self.path().exists()) else { return Ok(()) };
+        let config = &home.link()?.config;
+        let (packed, bare) = (PendingLayer::create(home)?, PendingLayer::create(home)?);
+        let (file, out) = (packed.open_writer(false)?, bare.open_writer(false)?);
+        let fetch = || {
+            aenv_cache::download(&*(config.origins)(&remote)?, remote.bytes, config.cache.deadline, &file)?;
+            unpack(&aenv_cache::with_checksums(aenv_overlaybd::Layer::open(file)?)?, &out)?;
+            Ok::<_, aenv_overlaybd::Error>(fs::rename(bare.path(), self.path())?)
+        };
+        fetch().map_err(in_layer(self.path()))
+    }
+}
+
+fn unpack(layer: &aenv_overlaybd::Layer, out: &File) -> Result<(), aenv_overlaybd::Error> {
+    let (size, mut buffer, zeros) = (layer.lsmt().size()?, vec![0; BLOCK as usize], vec![0; BLOCK as usize]);
+    for at in (0..size).step_by(BLOCK as usize) {
+        let block = &mut buffer[..BLOCK.min(size - at) as usize];
+        layer.lsmt().read_into(block, at)?;
+        if *block != zeros {
+            out.write_all_at(block, at)?;
+        }
+    }
+    out.set_len(size).and_then(|()| out.sync_all()).map_err(io::Error::into)
+}

@@ -1,0 +1,187 @@
+//! The store's dealings with its repository. Every call may wait for the network.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use aenv_cache::{Remote, in_parallel};
+use aenv_failpoint::reach;
+use aenv_overlaybd::{PAGE, Place, flatten};
+use aenv_repo::{Collected, Repository};
+
+use super::Store;
+use crate::error::failed;
+use crate::manifest::{LayerRecord, Manifest};
+use crate::{Error, Layer, LayerId, RemoteConfig, Result, Snapshot};
+
+/// A stack of any depth is opened in one round trip.
+const LAYERS_AT_ONCE: usize = 256;
+/// How much of what a sandbox changed is fetched ahead, beside its working set.
+const CHANGES_AHEAD: u64 = 128 << 20;
+/// The kernel reads this far around a page, and makes the page wait for all of it.
+const READAHEAD: u64 = 128 << 10;
+
+impl Store {
+    /// Its repository and bounds, if it has any.
+    pub fn remote_config(&self) -> Option<&RemoteConfig> {
+        self.0.home.link.as_ref().map(|link| &link.config)
+    }
+
+    /// The repository, unless there is none or nothing was ever stored in it.
+    pub fn repository(&self) -> Result<Option<&Repository>> {
+        let Some(link) = &self.0.home.link else { return Ok(None) };
+        Ok(link.confirm_once()?.then_some(&link.config.repository))
+    }
+
+    /// A layer that stays at its origin, and is read on demand.
+    pub fn remote_layer(&self, remote: Remote) -> Result<Layer> {
+        // Named after its contents, so that all images with this layer share its device.
+        let id =
+            remote.hex().map(LayerId::of_digest).map_err(failed("name a layer in", &self.0.home.layers))?;
+        let layer = Layer::known_or_new(&self.0.home, id, None);
+        layer.point_to(&remote, self.0.home.link()?)?;
+        layer.index().map(|_| layer)
+    }
+
+    /// Uploads the snapshot's new layers, and then `manifest`, to which it adds the snapshot.
+    pub fn publish(
+        &self,
+        kind: &str,
+        id: &str,
+        manifest: aenv_repo::Manifest,
+        snapshot: &Snapshot,
+    ) -> Result<()> {
+        let link = self.0.home.link()?;
+        if !link.confirm()? {
+            link.config.repository.initialize()?;
+            link.confirm()?;
+        }
+        link.bind()?;
+        let store = |layer: &Layer| Ok((layer.id().to_string(), layer.store(link)?));
+        let manifest = aenv_repo::Manifest {
+            node: link.config.node.clone(),
+            layers: snapshot.layers().map(store).collect::<Result<BTreeMap<_, _>>>()?,
+            snapshot: Manifest::of(snapshot).encode().map_err(failed("encode", id.as_ref()))?,
+            ..manifest
+        };
+        link.config.repository.publish(kind, id, &manifest)?;
+        reach("upload.published");
+        Ok(())
+    }
+
+    /// A record of the repository, and its snapshot, whose layers this node then holds. No data is fetched.
+    pub fn take_up(&self, kind: &str, id: &str) -> Result<Option<(aenv_repo::Manifest, Snapshot)>> {
+        let Some(repository) = self.repository()? else { return Ok(None) };
+        let (home, link) = (&self.0.home, self.0.home.link()?);
+        let unreadable =
+            |problem| aenv_repo::Error::Unreadable { key: format!("records/{kind}/{id}"), problem };
+        let mut latest = repository.manifest(kind, id)?;
+        while let Some(stored) = latest {
+            link.bind()?;
+            let manifest = Manifest::decode(&stored.snapshot).map_err(unreadable)?;
+            let hold = |record: &LayerRecord| -> Result<Layer> {
+                let remote = stored.layers.get(&record.id.to_string());
+                let remote =
+                    remote.ok_or_else(|| unreadable(format!("does not say where {} is", record.id)))?;
+                let layer = Layer::known_or_new(home, record.id, Some(record.summary()));
+                layer.point_to(remote, link).map(|()| layer)
+            };
+            reach("fetch.found");
+            let layers = in_parallel(manifest.layers(), LAYERS_AT_ONCE, hold)?;
+            // The holds are good only if no collection can have missed both them and the manifest.
+            latest = repository.manifest(kind, id)?;
+            if latest.as_ref() == Some(&stored) {
+                let snapshot = manifest.resolve(&layers);
+                let snapshot =
+                    snapshot.ok_or_else(|| unreadable("disagrees with this node about a layer".into()))?;
+                return Ok(Some((stored, snapshot)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Checks the indexes of a snapshot's layers, and begins to fetch what a start will need.
+    pub fn prepare(&self, snapshot: &Snapshot) -> Result<()> {
+        let remote = snapshot.layers().filter(|layer| layer.is_remote()).count();
+        let indexes = in_parallel(snapshot.layers(), remote.min(LAYERS_AT_ONCE), Layer::index)?;
+        if remote == 0 {
+            return Ok(());
+        }
+        let memory = &snapshot.memory;
+        let pieces = flatten(&indexes[..memory.len()].iter().map(AsRef::as_ref).collect::<Vec<_>>());
+        let mut wanted: Vec<Vec<Range<u64>>> = vec![Vec::new(); memory.len()];
+        let set = &snapshot.working_set;
+        for &(first, count) in set.read.iter().chain(&set.written) {
+            let (start, end) = (u64::from(first) * PAGE, (u64::from(first) + u64::from(count)) * PAGE);
+            let touched = pieces[pieces.partition_point(|piece| piece.end() <= start)..].iter();
+            for piece in touched.take_while(|piece| piece.offset < end) {
+                if let Place::Lower { layer, file_offset } = piece.place {
+                    let [from, to] = [start, end]
+                        .map(|at| file_offset + at.clamp(piece.offset, piece.end()) - piece.offset);
+                    wanted[layer].push(from.saturating_sub(READAHEAD)..to + READAHEAD);
+                }
+            }
+        }
+        // The trace was recorded for the template. What the sandbox wrote last, it is likely to use next.
+        let mut budget = CHANGES_AHEAD;
+        for (layer, wanted) in memory.iter().zip(&mut wanted).skip(1).rev() {
+            if let Some(left) = budget.checked_sub(layer.data_bytes()) {
+                budget = left;
+                wanted.push(0..u64::MAX);
+            }
+        }
+        let prefetch = |(layer, ranges): (&Layer, Vec<_>)| {
+            layer.prefetch(ranges);
+            Ok(())
+        };
+        in_parallel(memory.iter().zip(wanted), remote.min(LAYERS_AT_ONCE), prefetch).map(drop)
+    }
+
+    /// Evicts the stored layers that were used least lately, down to the bound. Makes no request.
+    pub fn evict(&self) {
+        let Some(config) = self.remote_config() else { return };
+        let layers = self.0.home.known_layers();
+        let mut evictable: Vec<_> =
+            layers.iter().filter_map(|layer| Some((layer.evictable()?, layer))).collect();
+        evictable.sort_by_key(|((used, _), _)| std::cmp::Reverse(*used));
+        let mut total = 0;
+        for ((_, bytes), layer) in evictable {
+            total += bytes;
+            if total > config.layers_bytes {
+                layer.evict();
+            }
+        }
+        layers.iter().for_each(Layer::rest_if_unused);
+    }
+
+    /// Gives up the holds on layers that are no longer used here.
+    pub fn release_holds(&self) -> Result<()> {
+        match &self.0.home.link {
+            Some(link) if link.is_bound() && link.confirm_once()? => Ok(link.holder.release_surplus()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Collects the repository's garbage; with `forget`, after dropping all holds of that node.
+    pub fn collect(&self, dry_run: bool, forget: Option<&str>) -> Result<Collected> {
+        let link = self.0.home.link()?;
+        if forget.is_some_and(|name| name == link.holder_name()) {
+            return Err(Error::OwnHolds(link.holder_name()));
+        }
+        // A place that is no repository of ours may have other things under the same names.
+        if !link.confirm()? {
+            return Ok(Collected::default());
+        }
+        self.release_holds()?;
+        if let Some(name) = forget.filter(|_| !dry_run) {
+            link.config.repository.forget_holder(name)?;
+        }
+        Ok(link.config.repository.collect(dry_run)?)
+    }
+
+    /// Reads all of the repository, and names what is damaged.
+    pub fn check_repository(&self) -> Result<aenv_repo::Checked> {
+        let link = self.0.home.link()?;
+        link.confirm()?;
+        Ok(link.config.repository.check()?)
+    }
+}

@@ -1,0 +1,67 @@
+//! Opening a layer by its path: from its file, or else through the cache from where its stub points.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use aenv_cache::{Cache, CacheConfig, Origins, Stub};
+use aenv_overlaybd::{Error, Layer};
+use serde::{Deserialize, Serialize};
+
+use super::layer_file::LayerFile;
+
+const FILE: &str = "fetching.json";
+const VERSION: u32 = 1;
+
+/// Makes the origins for a repository's location.
+pub type Connect = fn(&str) -> io::Result<Origins>;
+
+static SETUP: OnceLock<(PathBuf, Connect)> = OnceLock::new();
+/// Opened at the first remote layer, so that a large one does not delay the recovery of other devices.
+static CACHE: Mutex<Option<Arc<Cache>>> = Mutex::new(None);
+
+#[derive(Serialize, Deserialize)]
+struct Settings {
+    version: u32,
+    repository: String,
+    cache: CacheConfig,
+}
+
+/// Tells the storage processes of `dir` where remote layers come from.
+pub fn configure_fetching(dir: &Path, repository: &str, cache: CacheConfig) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    let json = serde_json::to_vec(&Settings { version: VERSION, repository: repository.into(), cache })?;
+    // A node must start on a full disk too.
+    if std::fs::read(dir.join(FILE)).is_ok_and(|old| old == json) {
+        return Ok(());
+    }
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    std::fs::write(dir.join(FILE), json)
+}
+
+/// Lets this process serve remote layers, by the settings in `dir`.
+pub fn enable_fetching(dir: &Path, connect: Connect) {
+    SETUP.get_or_init(|| (dir.join(FILE), connect));
+}
+
+fn cache() -> io::Result<Arc<Cache>> {
+    let mut slot = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(cache) = &*slot {
+        return Ok(cache.clone());
+    }
+    let (path, connect) = SETUP.get().ok_or_else(|| io::Error::other("this process fetches nothing"))?;
+    let Settings { repository, cache, .. } = serde_json::from_slice(&std::fs::read(path)?)?;
+    Ok(slot.insert(Arc::new(Cache::open(cache, connect(&repository)?)?)).clone())
+}
+
+/// The layer, and whether it is remote.
+pub fn open_layer(path: &Path) -> io::Result<(Layer, bool)> {
+    let open = || match LayerFile::open(path) {
+        Err(Error::Io(error)) if error.kind() == ErrorKind::NotFound => {
+            let stub = Stub::read(path)?;
+            Ok((cache()?.layer(&stub.remote)?, true))
+        }
+        file => Ok::<_, Error>((Layer::open(file?)?, false)),
+    };
+    open().map_err(|error| io::Error::other(format!("layer {}: {error}", path.display())))
+}
