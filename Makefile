@@ -10,9 +10,9 @@ CARGO_FLAGS := --release --workspace --locked
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
-TEST_PACKAGES := apache2-utils busybox-static docker-registry musl openssl shellcheck skopeo umoci
+TEST_PACKAGES := curl apache2-utils busybox-static docker-registry musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
-	tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
+	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py)
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
@@ -21,7 +21,7 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: bench build demo kernel test test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build demo kernel test test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -35,7 +35,7 @@ demo: build $(VENV)/installed
 	@echo 'Stop it:  $(AENV) down'
 
 # For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
-bench: build
+bench: build s3-server
 	$(TARGET)/release/aenv-bench $(BENCH)
 
 # KERNEL_SOURCE=DIR builds another tree than Debian's; PVM=1 adds what a PVM guest needs.
@@ -49,7 +49,7 @@ test: lint test-rust $(SDKS)
 test-full: lint test-rust $(SDKS) kernel $(TARGET)/docker.tar
 	$(call pytest-in-halves)
 
-test-rust: build
+test-rust: build s3-server
 	cargo test $(CARGO_FLAGS)
 
 lint: test-packages $(VENV)/installed $(NODEJS)/installed
@@ -66,6 +66,12 @@ packages:
 
 test-packages: packages
 	@resources/install-packages $(TEST_PACKAGES)
+
+s3-server: $(TARGET)/s3/installed
+
+$(TARGET)/s3/installed: tests/s3/install | test-packages
+	$< $(abspath $(@D))
+	touch $@
 
 $(VENV)/installed: tests/requirements.txt | packages
 	python3 -m venv --clear $(VENV)

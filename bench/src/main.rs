@@ -1,6 +1,7 @@
 //! `aenv-bench`: measures aenv's VMM beside Firecracker, on the same guests in the same run.
 
 mod daemon;
+mod empty_disk;
 mod emulated;
 mod firecracker;
 mod http;
@@ -21,7 +22,7 @@ use clap::Parser;
 use crate::rows::{ROWS, Row};
 
 /// Measures aenv's VMM beside Firecracker. Needs root.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 #[command(version, after_help = rows::help())]
 struct Options {
     /// A Firecracker binary to compare with
@@ -49,7 +50,7 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let (linux, bare_metal): (Vec<&Row>, Vec<&Row>) =
+    let (mut linux, bare_metal): (Vec<&Row>, Vec<&Row>) =
         rows::select(ROWS, &options.rows)?.into_iter().partition(|row| row.scenario.needs_linux());
     if !options.json && !options.emulated {
         report::print_heading();
@@ -57,6 +58,9 @@ fn main() -> Result<()> {
     // One thread, so that neither VMM's figures include a hop between the benchmark's own threads.
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime()?.block_on(run::measure(&bare_metal, &options, None))?;
+    for row in linux.extract_if(.., |row| matches!(row.scenario, scenario::Scenario::ResumeOnEmptyDisk)) {
+        empty_disk::measure(row, &options)?;
+    }
     if linux.is_empty() {
         return Ok(());
     }

@@ -122,6 +122,7 @@ pub const ROWS: &[Row] = &[
     alone("density", Scenario::Density, AtMost(5.0)),
     alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
     alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),
+    alone("resume-empty-disk", Scenario::ResumeOnEmptyDisk, AtMost(10.0)),
 ];
 
 pub fn help() -> String {

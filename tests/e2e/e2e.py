@@ -50,8 +50,9 @@ def self_signed(directory):
 class Node:
     """An emulated node, started with `aenv up`. The SDKs find it through this process's variables."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, offline=True):
         self.directory = directory
+        self.offline = offline
         self.settings = None
 
     def command(self, *arguments):
@@ -78,7 +79,7 @@ class Node:
             return
         self.stop()
         inherited = {name: value for name, value in os.environ.items() if name != "AENV_API_KEY"}
-        self.aenv("up", "--offline", "--port", "0", env=inherited | settings)
+        self.aenv("up", *["--offline"] * self.offline, "--port", "0", env=inherited | settings)
         self.settings = settings
         for line in self.aenv("env").stdout.splitlines():
             name, _, value = shlex.split(line)[1].partition("=")

@@ -58,6 +58,7 @@ pub enum Scenario {
     Density,
     IdleWakeups,
     Reclaim,
+    ResumeOnEmptyDisk,
 }
 
 impl Scenario {
@@ -77,6 +78,7 @@ impl Scenario {
             Self::Density => "MiB",
             Self::IdleWakeups => "wake-ups",
             Self::Reclaim => "%",
+            Self::ResumeOnEmptyDisk => "trips",
             _ => "ms",
         }
     }
@@ -125,6 +127,7 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Density => return footprint::density(vmm, from).await,
             Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
             Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
+            Scenario::ResumeOnEmptyDisk => anyhow::bail!("it takes whole nodes"),
         };
         Ok(time.as_secs_f64() * 1000.0)
     }

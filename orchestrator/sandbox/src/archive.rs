@@ -4,6 +4,8 @@
 //! that a crash left without a record is swept at the next start. No change waits for the repository.
 
 mod mirror;
+#[cfg(test)]
+mod tests;
 mod uploads;
 
 use std::collections::HashMap;

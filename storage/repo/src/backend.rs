@@ -37,6 +37,7 @@ pub trait Backend: Send + Sync {
     /// Writes a small object.
     fn put(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
     /// Writes a small object if it has this tag, or with none if it is missing, and says whether it did.
+    /// Some servers take a missing object to have any tag.
     fn put_if(&self, key: &str, bytes: &[u8], tag: Option<&str>) -> io::Result<bool>;
     /// Writes an object of any size.
     fn put_file(&self, key: &str, file: &File) -> io::Result<()>;

@@ -63,8 +63,8 @@ impl Server {
     }
 
     /// A repository's URL, for a client to whom this machine's loopback is `host`.
-    pub fn url(&self, host: &str) -> String {
-        format!("s3://aenv/a/prefix?endpoint=http://{host}:{}&region=us-east-1", self.port)
+    pub fn url(&self, host: &str, prefix: &str) -> String {
+        format!("s3://aenv/{prefix}?endpoint=http://{host}:{}&region=us-east-1", self.port)
     }
 
     /// Decides the fate of every request from now on.
