@@ -79,7 +79,6 @@ const DEVICES: &[Allow] = &[
     any(libc::SYS_getrandom),
     // The balloon maps fresh memory over freed pages.
     advice(libc::MADV_DONTFORK),
-    advice(libc::MADV_NOHUGEPAGE),
     ioctl(WRITE, b'T', 208, 4), // TUNSETOFFLOAD
 ];
 
@@ -116,7 +115,6 @@ const CONTROL: &[Allow] = &[
     ioctl(WRITE, b'T', 216, 4),              // TUNSETVNETHDRSZ
     // Guest memory.
     advice(libc::MADV_HUGEPAGE),
-    advice(libc::MADV_NOHUGEPAGE),
     advice(libc::MADV_DOFORK),
     advice(libc::MADV_DONTFORK),
     advice(libc::MADV_POPULATE_READ),
@@ -128,6 +126,7 @@ const CONTROL: &[Allow] = &[
     with(libc::SYS_prctl, 0, libc::PR_SET_NO_NEW_PRIVS as u32),
     with(libc::SYS_seccomp, 0, libc::SECCOMP_SET_MODE_FILTER),
     kvm(WRITE, 0x42, 16),         // KVM_GET_DIRTY_LOG
+    kvm(READ | WRITE, 0xC0, 24),  // KVM_CLEAR_DIRTY_LOG
     kvm(READ | WRITE, 0x62, 520), // KVM_GET_IRQCHIP
     kvm(READ, 0x63, 520),         // KVM_SET_IRQCHIP
     kvm(WRITE, 0x7B, 48),         // KVM_SET_CLOCK

@@ -12,7 +12,7 @@ use aenv_vmm_protocol::{Capture, Captured, Descriptors, Frozen, LayerKind, PAGE,
 
 use crate::devices::UpperFiles;
 use crate::error::{Context, Error};
-use crate::memory::{Changes, LayerCopy, Writer};
+use crate::memory::{Changes, LayerCopy, Paging, Writer};
 use crate::vm::Vm;
 
 /// Up to here, copying while the guest stands still is quicker than forking a writer.
@@ -90,8 +90,12 @@ impl Capturer {
         let state = vm.save()?.encode()?;
         self.uncaptured.collect(&vm.ram, vm.platform.vm())?;
         let index = self.uncaptured.index();
-        let mut copy = LayerCopy::new(&vm.ram, &index, layer, kind == LayerKind::InMemory)
-            .context("start the memory layer")?;
+        let paging = match kind {
+            LayerKind::InMemory if in_background => Paging::HugeAndAligned,
+            LayerKind::InMemory => Paging::Huge,
+            LayerKind::Early | LayerKind::OnDisk => Paging::Small,
+        };
+        let mut copy = LayerCopy::new(&vm.ram, &index, layer, paging).context("start the memory layer")?;
         if in_background && copy.pages() * PAGE > LARGEST_FROZEN_COPY_BYTES {
             // A host that refuses the fork, for want of memory or tasks, gets a frozen copy.
             self.writer = Writer::fork(&vm.ram, &mut copy, &channel, &self.writer_filter).ok();
@@ -104,6 +108,7 @@ impl Capturer {
             // The server may seal the layer as soon as the writer is done.
             drop(copy);
         }
+        self.uncaptured.restart_log(&vm.ram, vm.platform.vm());
         self.unconfirmed = std::mem::take(&mut self.uncaptured);
         let is_mappable = self.writer.is_some()
             && kind == LayerKind::Early

@@ -9,7 +9,7 @@ use aenv_vmm_protocol::{Backends, Boot, Descriptors, Mapping, Prepare, Shape};
 
 use crate::arch::{self, Platform};
 use crate::devices::{DeviceThread, Devices, Windows, Wiring};
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::memory::{Prefetch, Ram};
 use crate::notice::Notices;
 use crate::state::MachineState;
@@ -85,7 +85,7 @@ impl Vm {
 
     /// After a failure the VMM can start no guest: it would run on memory with holes in it.
     pub fn map_memory(&mut self, sources: &[File], mappings: &[Mapping]) -> Result<(), Error> {
-        self.ram.map(sources, mappings).inspect_err(|_| self.wiring = None)
+        self.ram.map(sources, mappings).context("map a memory layer").inspect_err(|_| self.wiring = None)
     }
 
     pub fn restore(

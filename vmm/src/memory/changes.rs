@@ -1,11 +1,18 @@
 //! Which pages have changed: those the guest wrote, those a device wrote for it, and those it freed.
 
-use aenv_vmm_protocol::{EarlyIndex, PageRun};
+#![allow(unsafe_code)]
+
+use std::os::fd::AsRawFd;
+
+use aenv_vmm_protocol::{EarlyIndex, PAGE, PageRun};
+use kvm_bindings::kvm_clear_dirty_log;
 use kvm_ioctls::VmFd;
 use vm_memory::GuestMemoryBackend;
 
 use super::Ram;
 use crate::error::{Context, Error};
+
+const KVM_CLEAR_DIRTY_LOG: libc::Ioctl = 0xC018_AEC0;
 
 /// One bit a page, in two sets. A page in both is read from memory, where it may or may not be zeros.
 #[derive(Default)]
@@ -15,7 +22,7 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// Moves in what KVM and the devices have logged. After an error, what was read is still here.
+    /// Takes in what KVM and the devices have logged. After an error, what was read is still here.
     pub fn collect(&mut self, ram: &Ram, vm: &VmFd) -> Result<(), Error> {
         let mut first_word = 0;
         for (slot, region) in (0..).zip(ram.guest().iter()) {
@@ -26,6 +33,21 @@ impl Changes {
         }
         merge(&mut self.freed, 0, &ram.take_freed());
         Ok(())
+    }
+
+    /// Takes these pages out of KVM's log, which then watches them anew. The guest must have been frozen
+    /// since [`Self::collect`]. It is quickest after a fork, which leaves KVM no mappings to protect.
+    pub fn restart_log(&mut self, ram: &Ram, vm: &VmFd) {
+        let mut rest = self.written.as_mut_slice();
+        for (slot, region) in (0..).zip(ram.guest().iter()) {
+            let num_pages = (region.size() as u64 / PAGE) as u32;
+            let Some(words) = rest.split_off_mut(..num_pages.div_ceil(64) as usize) else { return };
+            let mut request = kvm_clear_dirty_log { slot, num_pages, ..Default::default() };
+            request.__bindgen_anon_1.dirty_bitmap = words.as_mut_ptr().cast();
+            // A failure only puts the pages into the next capture too.
+            // SAFETY: KVM reads the request, and one bit for each of the slot's pages.
+            unsafe { libc::ioctl(vm.as_raw_fd(), KVM_CLEAR_DIRTY_LOG, &raw const request) };
+        }
     }
 
     pub fn absorb(&mut self, other: &Self) {

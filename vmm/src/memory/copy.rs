@@ -23,6 +23,18 @@ use super::huge_pages::{HUGE_PAGE, HugePages};
 const BATCH_PAGES: u32 = 64;
 /// Fewer zero pages than this are stored as data: cutting an extent costs every start two mappings.
 const SHORTEST_ZERO_RUN: u32 = 16;
+/// From here on a run is worth the padding that aligns it.
+const SHORTEST_ALIGNED_RUN_BYTES: u64 = 16 << 20;
+
+/// The pages that a layer's file gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Paging {
+    Small,
+    /// For a tmpfs file that no child maps before it is whole.
+    Huge,
+    /// Children also map long runs a huge page at a time. That would blur a template's working set.
+    HugeAndAligned,
+}
 
 pub struct LayerCopy<'a> {
     source: Source<'a>,
@@ -98,11 +110,13 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> LayerCopy<'a> {
-    /// `wants_huge_pages` is for a tmpfs file that no child maps before it is whole.
-    pub fn new(ram: &'a Ram, index: &'a EarlyIndex, file: File, wants_huge_pages: bool) -> io::Result<Self> {
+    pub fn new(ram: &'a Ram, index: &'a EarlyIndex, file: File, paging: Paging) -> io::Result<Self> {
         let mut places = Vec::with_capacity(index.written.len() + 1);
         let mut end = DATA_START;
         for run in &index.written {
+            if paging == Paging::HugeAndAligned && run.bytes() >= SHORTEST_ALIGNED_RUN_BYTES {
+                end += run.offset().wrapping_sub(end) % HUGE_PAGE as u64;
+            }
             places.push(end);
             end += run.bytes();
         }
@@ -115,7 +129,7 @@ impl<'a> LayerCopy<'a> {
             source: Source { ram, runs: &index.written, places, file },
             freed: &index.freed,
             extents,
-            wants_huge_pages,
+            wants_huge_pages: paging != Paging::Small,
         })
     }
 
@@ -249,7 +263,7 @@ mod tests {
         let written = vec![PageRun(10, 191), PageRun(250, 1), PageRun(300, 1)];
         let index = EarlyIndex { written, freed: vec![PageRun(0, 4), PageRun(512, 512)] };
         let file = tempfile::tempfile().unwrap();
-        let mut copy = LayerCopy::new(&ram, &index, file.try_clone().unwrap(), true).unwrap();
+        let mut copy = LayerCopy::new(&ram, &index, file.try_clone().unwrap(), Paging::Huge).unwrap();
         let capacity = copy.extents.capacity();
         copy.run(|source| source.write_page(200)).unwrap();
         assert_eq!(copy.extents.capacity(), capacity);

@@ -8,7 +8,7 @@ mod ram;
 mod writer;
 
 pub use changes::Changes;
-pub use copy::LayerCopy;
+pub use copy::{LayerCopy, Paging};
 pub use prefetch::Prefetch;
 pub use ram::{GuestMemory, Ram};
 pub use writer::{Writer, new_userfaultfd};

@@ -1,8 +1,9 @@
 //! The guest's RAM in the VMM's address space.
 //!
 //! It is one range, in which an offset is also the offset in a memory layer; the guest sees it with
-//! a hole below 4 GiB. The range is never unmapped, so pointers into it stay valid whatever is
-//! mapped over its parts. All of it is `MADV_DONTFORK`, but for a moment when a writer is forked.
+//! a hole below 4 GiB. Once a guest has started the range is never unmapped, so pointers into it stay
+//! valid whatever is mapped over its parts. All of it is `MADV_DONTFORK`, but for a moment when a
+//! writer is forked.
 
 #![allow(unsafe_code)]
 
@@ -13,7 +14,8 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use aenv_vmm_protocol::{Mapping, PAGE};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
@@ -27,6 +29,8 @@ pub type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+/// `STACK` means only "no huge pages". With them, one written byte would cost each sibling 2 MiB.
+const ZEROS: MapFlags = PRIVATE.union(MapFlags::STACK);
 
 #[derive(Clone)]
 pub struct Ram(Arc<Inner>);
@@ -46,7 +50,7 @@ impl Ram {
     pub fn new(bytes: u64) -> Result<Self, Error> {
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
         let reserved =
-            unsafe { mmap_anonymous(std::ptr::null_mut(), bytes as usize + HUGE_PAGE, ACCESS, PRIVATE) };
+            unsafe { mmap_anonymous(std::ptr::null_mut(), bytes as usize + HUGE_PAGE, ACCESS, ZEROS) };
         let address =
             reserved.context("reserve the guest's memory")?.expose_provenance().next_multiple_of(HUGE_PAGE);
         let mut regions = Vec::new();
@@ -64,7 +68,7 @@ impl Ram {
             .map_err(io::Error::other)
             .context("describe the guest's memory")?;
         let ram = Self(Arc::new(Inner { address, bytes, guest, freed: page_bitmap(bytes as usize) }));
-        ram.settle(0, bytes).context("reserve the guest's memory")?;
+        ram.advise(0, bytes, Advice::LinuxDontFork).context("reserve the guest's memory")?;
         Ok(ram)
     }
 
@@ -84,7 +88,7 @@ impl Ram {
     pub(super) fn pointer(&self, offset: u64, len: u64) -> io::Result<*mut c_void> {
         let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.0.bytes);
         if !is_inside || !(offset | len).is_multiple_of(PAGE) {
-            return Err(rustix::io::Errno::FAULT.into());
+            return Err(Errno::FAULT.into());
         }
         Ok(std::ptr::with_exposed_provenance_mut(self.0.address + offset as usize))
     }
@@ -95,49 +99,55 @@ impl Ram {
         Ok(unsafe { madvise(self.pointer(offset, len)?, len as usize, advice) }?)
     }
 
-    /// Gives a new mapping the properties that all of the RAM has. With huge pages, one written
-    /// byte would cost each sibling 2 MiB.
-    fn settle(&self, offset: u64, len: u64) -> io::Result<()> {
-        // A kernel without huge pages refuses the advice, and needs none.
-        let _ = self.advise(offset, len, Advice::LinuxNoHugepage);
-        self.advise(offset, len, Advice::LinuxDontFork)
-    }
-
     /// For a cold boot, which shares nothing and fills memory quickly.
     pub fn prefer_huge_pages(&self) {
         let _ = self.advise(0, self.0.bytes, Advice::LinuxHugepage);
     }
 
     fn map_one(&self, offset: u64, len: u64, source: Option<(&File, u64)>) -> io::Result<()> {
-        let (at, len, flags) = (self.pointer(offset, len)?, len as usize, PRIVATE | MapFlags::FIXED);
-        // SAFETY: the range is guest RAM, which holds no Rust values, and it stays mapped.
+        let (at, len) = (self.pointer(offset, len)?, len as usize);
+        // SAFETY: the range is guest RAM, which holds no Rust values.
         let mapped = unsafe {
             match source {
-                Some((file, file_offset)) => mmap(at, len, ACCESS, flags, file, file_offset),
-                None => mmap_anonymous(at, len, ACCESS, flags),
+                Some((file, file_offset)) => {
+                    mmap(at, len, ACCESS, PRIVATE | MapFlags::FIXED, file, file_offset)
+                }
+                None => mmap_anonymous(at, len, ACCESS, ZEROS | MapFlags::FIXED),
             }
         };
         Ok(mapped.map(drop)?)
     }
 
-    /// Lays layers over the RAM of a guest that has not started.
-    pub fn map(&self, sources: &[File], mappings: &[Mapping]) -> Result<(), Error> {
-        for &Mapping(offset, len, source) in mappings {
-            let source = source.map(|(index, file_offset)| Some((sources.get(index)?, file_offset)));
-            let source = source.map(|found| found.ok_or(Error::BadRequest("a mapping has no source")));
-            self.map_one(offset, len, source.transpose()?).context("map a memory layer")?;
+    /// Makes the RAM of a guest that has not started from layers, and zeros between them. A mapping
+    /// covers those before it. After an error the RAM must never be used.
+    pub fn map(&self, sources: &[File], mappings: &[Mapping]) -> io::Result<()> {
+        // Filling a hole in order takes a third of the time of cutting mappings out of one another.
+        // SAFETY: nothing refers to the RAM yet, and nothing else can take its place: the other threads
+        // are parked, and this one allocates nothing until the hole is filled.
+        unsafe { munmap(self.pointer(0, self.0.bytes)?, self.0.bytes as usize) }?;
+        let mut filled = 0;
+        for &Mapping(offset, len, source) in mappings.iter().chain([&Mapping(self.0.bytes, 0, None)]) {
+            if filled < offset {
+                self.map_one(filled, offset - filled, None)?;
+            }
+            let find =
+                |(index, at): (usize, u64)| sources.get(index).map(|file| (file, at)).ok_or(Errno::BADF);
+            if len > 0 {
+                self.map_one(offset, len, source.map(find).transpose()?)?;
+            }
+            filled = filled.max(offset + len);
         }
-        self.settle(0, self.0.bytes).context("map a memory layer")
+        self.advise(0, self.0.bytes, Advice::LinuxDontFork)
     }
 
     /// Gives pages that the guest no longer uses back to the host; they read as zeros from now on.
     /// Merely dropping them would bring back the bytes of the layer beneath.
     pub fn free(&self, address: GuestAddress, len: usize) -> io::Result<()> {
-        let slice = self.guest().get_slice(address, len).map_err(|_| rustix::io::Errno::FAULT)?;
+        let slice = self.guest().get_slice(address, len).map_err(|_| Errno::FAULT)?;
         let offset = (slice.ptr_guard().as_ptr().addr() - self.0.address) as u64;
         self.map_one(offset, len as u64, None)?;
         self.0.freed.set_addr_range(offset as usize, len);
-        self.settle(offset, len as u64)
+        self.advise(offset, len as u64, Advice::LinuxDontFork)
     }
 
     /// One bit for each page freed since the last call.

@@ -7,9 +7,9 @@ use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MAX_CPUID_ENTRIES,
-    KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data, kvm_cpuid_entry2, kvm_irqchip,
-    kvm_userspace_memory_region, kvm_xsave,
+    KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
+    KVM_MAX_CPUID_ENTRIES, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data, kvm_cpuid_entry2,
+    kvm_enable_cap, kvm_irqchip, kvm_userspace_memory_region, kvm_xsave,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -96,6 +96,13 @@ impl Platform {
         if vm.check_extension_int(Cap::Xsave2) > size_of::<kvm_xsave>() as i32 {
             return Err(Error::UnusableKvm("its extended register state exceeds 4 KiB"));
         }
+        // Reading the dirty log then leaves it as it is, and so costs next to nothing.
+        let manual_log = kvm_enable_cap {
+            cap: KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2,
+            args: [1, 0, 0, 0],
+            ..Default::default()
+        };
+        vm.enable_cap(&manual_log).context("set up KVM's dirty log")?;
         // Before the interrupt controllers: after them, each slot waits milliseconds for a grace period.
         let regions = ram.guest().iter();
         let regions =
