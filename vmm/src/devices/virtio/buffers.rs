@@ -26,6 +26,11 @@ impl Buffers {
         Ok(())
     }
 
+    pub fn append(&mut self, mut other: Self) {
+        self.segments.append(&mut other.segments);
+        self.len += other.len;
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -86,11 +91,7 @@ impl Buffers {
 
     /// The segments for the host's kernel. If it writes to them, call [`Self::mark_written`].
     pub fn iovecs(&self, memory: &GuestMemory) -> Result<Vec<libc::iovec>, Fault> {
-        let iovec = |(address, len)| {
-            let start = memory.get_slice(address, len)?.ptr_guard_mut().as_ptr();
-            Ok(libc::iovec { iov_base: start.cast(), iov_len: len })
-        };
-        self.segments().map(iovec).collect()
+        self.segments().map(|segment| iovec(memory, segment)).collect()
     }
 
     /// Puts the segments into the next capture.
@@ -102,13 +103,18 @@ impl Buffers {
     }
 }
 
+fn iovec(memory: &GuestMemory, (address, len): (GuestAddress, usize)) -> Result<libc::iovec, Fault> {
+    let start = memory.get_slice(address, len)?.ptr_guard_mut().as_ptr();
+    Ok(libc::iovec { iov_base: start.cast(), iov_len: len })
+}
+
 /// Vectored I/O between guest memory and a descriptor.
 #[allow(unsafe_code)]
 pub mod vectored {
     use std::io;
     use std::os::fd::{AsFd, AsRawFd};
 
-    use super::{Buffers, Fault, GuestMemory};
+    use super::{Buffers, Fault, GuestMemory, iovec};
 
     /// The kernel's `UIO_MAXIOV`.
     const MOST_SEGMENTS: usize = 1024;
@@ -131,8 +137,10 @@ pub mod vectored {
         memory: &GuestMemory,
         into: impl Iterator<Item = &'a Buffers>,
     ) -> Result<io::Result<usize>, Fault> {
-        let iovecs = into.map(|buffers| buffers.iovecs(memory)).collect::<Result<Vec<_>, _>>()?.concat();
-        let segments = iovecs.len().min(MOST_SEGMENTS) as libc::c_int;
+        let iovecs =
+            into.flat_map(Buffers::segments).take(MOST_SEGMENTS).map(|segment| iovec(memory, segment));
+        let iovecs = iovecs.collect::<Result<Vec<_>, _>>()?;
+        let segments = iovecs.len() as libc::c_int;
         // SAFETY: every segment lies in guest memory, which stays mapped and holds no Rust values.
         Ok(count(unsafe { libc::readv(fd.as_fd().as_raw_fd(), iovecs.as_ptr(), segments) }))
     }

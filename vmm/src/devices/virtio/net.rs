@@ -1,10 +1,12 @@
 //! virtio-net on a tap, with checksum and segmentation offload.
 //!
-//! Frames cross with their virtio header, so the host's kernel does the offloaded work. Like any
-//! link it may lose a frame: one that the tap refuses, or the one held here when a capture is restored.
+//! Frames cross with their virtio header, so the host's kernel does the offloaded work, and the tap reads
+//! and writes guest memory directly. Like any link it may lose a frame: one that the tap refuses, or one
+//! for which the driver's buffers are too small.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -13,12 +15,14 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
 use super::buffers::vectored;
-use super::{Device, Fault, Queue, feature_mask};
+use super::{Buffers, Chain, Device, Fault, Queue, feature_mask};
 use crate::devices::rate::{Bucket, Timer};
 
 const HEADER_BYTES: usize = 12;
 /// The header, an Ethernet header with a VLAN tag, and the largest IP packet.
 const LARGEST_FRAME: usize = HEADER_BYTES + 18 + 65535;
+/// Only segmentation offload makes a frame longer than this.
+const LARGEST_PLAIN_FRAME: usize = HEADER_BYTES + 18 + 1500;
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 
@@ -26,10 +30,9 @@ pub struct Net {
     tap: Option<File>,
     /// The features for which the tap's offloads were last set.
     tap_features: Option<u64>,
-    /// Allocated by the first receive, since many guests never get a frame.
-    frame: Vec<u8>,
-    /// The length of a frame that waits in `frame` for buffers.
-    held: Option<usize>,
+    /// Receive buffers, taken ahead so that each is looked at once.
+    room: VecDeque<Chain>,
+    room_bytes: usize,
     inbound: Bucket,
     outbound: Bucket,
     timer: Timer,
@@ -53,7 +56,7 @@ impl Net {
             configure_tap(tap, libc::TUNSETVNETHDRSZ, (&raw const header_bytes).expose_provenance())?;
         }
         let [inbound, outbound] = [(); 2].map(|()| Bucket::new(limits.network_bytes_per_second));
-        Ok(Self { tap, tap_features: None, frame: Vec::new(), held: None, inbound, outbound, timer })
+        Ok(Self { tap, tap_features: None, room: VecDeque::new(), room_bytes: 0, inbound, outbound, timer })
     }
 
     /// Lets the tap hand over unfinished frames of the kinds that the driver can take.
@@ -95,56 +98,57 @@ impl Net {
     }
 
     /// Returns how long the rate limit holds the rest back.
-    fn receive(&mut self, queue: &mut Queue, may_merge: bool) -> Result<Duration, Fault> {
+    fn receive(&mut self, queue: &mut Queue, features: u64) -> Result<Duration, Fault> {
         // Frames that are dropped take no chain, so they need a bound of their own.
         for _ in 0..queue.size() {
             let debt = self.inbound.debt(Instant::now);
-            if !debt.is_zero() {
+            if !debt.is_zero() || !self.make_room(queue, features)? {
                 return Ok(debt);
             }
-            let Some(len) = self.held.take().or_else(|| self.read_frame()) else { return Ok(Duration::ZERO) };
-            if !deliver(&mut self.frame[..len], queue, may_merge)? {
-                self.held = Some(len);
-                return Ok(Duration::ZERO);
-            }
+            let room = self.room.iter().map(|chain| &chain.writable);
+            let read = self.tap.as_ref().map(|tap| vectored::read(tap, queue.memory(), room));
+            let Some(Ok(len @ 1..)) = read.transpose()? else { return Ok(Duration::ZERO) };
             self.inbound.spend(len as u64, Instant::now);
+            // The tap reports a frame's whole length even if it had to cut it.
+            if (HEADER_BYTES..=self.room_bytes).contains(&len) {
+                self.hand_over(queue, len)?;
+            }
         }
         queue.request_turn();
         Ok(Duration::ZERO)
     }
 
-    fn read_frame(&mut self) -> Option<usize> {
-        let tap = self.tap.as_mut()?;
-        if self.frame.is_empty() {
-            self.frame = vec![0; LARGEST_FRAME];
+    /// Takes buffers for the longest frame that may come, or as many as one frame can have. False if
+    /// the driver has yet to provide them.
+    fn make_room(&mut self, queue: &mut Queue, features: u64) -> Result<bool, Fault> {
+        let takes_segments =
+            features & feature_mask(&[VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6]) != 0;
+        let longest = if takes_segments { LARGEST_FRAME } else { LARGEST_PLAIN_FRAME };
+        let most_chains = if features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0 { queue.size().into() } else { 1 };
+        while self.room_bytes < longest && self.room.len() < most_chains {
+            let Some(chain) = queue.pop()? else { return Ok(false) };
+            self.room_bytes += chain.writable.len();
+            self.room.push_back(chain);
         }
-        // The tap reports a frame's whole length even if it had to cut it.
-        tap.read(&mut self.frame).ok().map(|len| len.clamp(HEADER_BYTES, LARGEST_FRAME))
+        Ok(true)
     }
-}
 
-/// Copies a frame into the guest, or drops it if it can never fit. False if it must wait for buffers.
-fn deliver(frame: &mut [u8], queue: &mut Queue, may_merge: bool) -> Result<bool, Fault> {
-    let most_chains = if may_merge { queue.size().into() } else { 1 };
-    let (mut chains, mut room) = (Vec::new(), 0);
-    while room < frame.len() {
-        let is_hopeless = chains.len() == most_chains;
-        let Some(chain) = (if is_hopeless { None } else { queue.pop()? }) else {
-            queue.put_back(chains.len());
-            return Ok(is_hopeless);
-        };
-        room += chain.writable.len();
-        chains.push(chain);
+    /// Completes the chains that hold a frame of `len` bytes, and says in its header how many they are.
+    fn hand_over(&mut self, queue: &mut Queue, mut len: usize) -> Result<(), Fault> {
+        let (mut frame, mut count) = (Buffers::default(), 0u16);
+        while len > 0
+            && let Some(Chain { head, mut writable, .. }) = self.room.pop_front()
+        {
+            self.room_bytes -= writable.len();
+            let part = writable.take(writable.len().min(len))?;
+            queue.complete(head, part.len())?;
+            (len, count) = (len - part.len(), count + 1);
+            frame.append(part);
+        }
+        frame.mark_written(queue.memory())?;
+        frame.take(HEADER_BYTES - 2)?;
+        frame.write(queue.memory(), &count.to_le_bytes())
     }
-    frame[10..HEADER_BYTES].copy_from_slice(&(chains.len() as u16).to_le_bytes());
-    let mut rest = &*frame;
-    for mut chain in chains {
-        let (part, later) = rest.split_at(chain.writable.len().min(rest.len()));
-        chain.writable.write(queue.memory(), part)?;
-        queue.complete(chain.head, part.len())?;
-        rest = later;
-    }
-    Ok(true)
 }
 
 impl Device for Net {
@@ -174,19 +178,18 @@ impl Device for Net {
 
     fn serve(&mut self, queues: &mut [Queue], features: u64) -> Result<(), Fault> {
         self.set_offloads(features)?;
-        let may_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
-        let delays = [self.transmit(&mut queues[TRANSMIT])?, self.receive(&mut queues[RECEIVE], may_merge)?];
+        let delays = [self.transmit(&mut queues[TRANSMIT])?, self.receive(&mut queues[RECEIVE], features)?];
         let soonest = delays.into_iter().filter(|delay| !delay.is_zero()).min();
         Ok(self.timer.wake_after(soonest.unwrap_or_default())?)
     }
 
-    fn drain(&mut self, _: &mut [Queue]) -> Result<(), Fault> {
+    fn drain(&mut self, queues: &mut [Queue]) -> Result<(), Fault> {
+        queues[RECEIVE].put_back(self.room.drain(..).len());
+        self.room_bytes = 0;
         Ok(())
     }
 
-    fn reset(&mut self) {
-        self.held = None;
-    }
+    fn reset(&mut self) {}
 }
 
 #[cfg(test)]
@@ -207,20 +210,50 @@ mod tests {
         (Net { tap: Some(OwnedFd::from(tap).into()), tap_features, ..net }, host)
     }
 
+    fn offer_room(driver: &mut Driver<Net>, buffers: usize) {
+        for _ in 0..buffers {
+            let room = driver.room(8192);
+            driver.offer(RECEIVE, &[room]);
+        }
+    }
+
     #[test]
-    fn a_frame_waits_for_enough_buffers_and_then_spans_them() {
+    fn a_frame_waits_in_the_tap_until_there_is_room_for_the_longest() {
         let (net, host) = device(None);
         let mut driver = Driver::new(net);
         host.send(&[5; 250]).unwrap();
-        for _ in 0..3 {
-            assert!(driver.completed(RECEIVE).is_empty());
-            let room = driver.room(100);
-            driver.offer(RECEIVE, &[room]);
+        for (buffers, frames) in [(8, 0), (1, 1)] {
+            offer_room(&mut driver, buffers);
             driver.mmio.serve();
+            assert_eq!(driver.completed(RECEIVE).len(), frames);
         }
-        let mut expected = [5; 250];
-        expected[10..12].copy_from_slice(&[3, 0]);
-        assert_eq!(driver.completed(RECEIVE).concat(), expected);
+    }
+
+    #[test]
+    fn buffers_that_were_taken_ahead_survive_a_restore() {
+        let mut driver = Driver::new(device(None).0);
+        offer_room(&mut driver, 9);
+        driver.mmio.serve();
+        driver.mmio.drain();
+        let (net, host) = device(None);
+        driver.restore(net);
+        host.send(&[5; 250]).unwrap();
+        driver.mmio.serve();
+        assert_eq!(driver.completed(RECEIVE).concat().len(), 250);
+    }
+
+    #[test]
+    fn a_frame_takes_only_the_buffers_that_it_fills() {
+        let (net, host) = device(None);
+        let mut driver = Driver::new(net);
+        offer_room(&mut driver, 16);
+        for (len, buffers) in [(9000, 2), (20_000, 3), (100, 1), (8192, 1)] {
+            let mut frame: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
+            host.send(&frame).unwrap();
+            driver.mmio.serve();
+            frame[10..12].copy_from_slice(&[buffers, 0]);
+            assert!(driver.completed(RECEIVE).concat() == frame, "{len} bytes");
+        }
     }
 
     #[test]
@@ -228,9 +261,9 @@ mod tests {
         let (net, host) = device(Some(1));
         let mut driver = Driver::new(net);
         for _ in 0..2 {
-            let (frame, room) = (driver.buffer(&[1; 4000]), driver.room(4000));
+            let frame = driver.buffer(&[1; 4000]);
             driver.offer(TRANSMIT, &[frame]);
-            driver.offer(RECEIVE, &[room]);
+            offer_room(&mut driver, 8);
             host.send(&[2; 4000]).unwrap();
         }
         driver.mmio.serve();
