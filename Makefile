@@ -13,7 +13,7 @@ KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
-TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py)
+TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py)
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
 SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated restart sdks streaming)

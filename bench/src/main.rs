@@ -5,6 +5,7 @@ mod empty_disk;
 mod emulated;
 mod firecracker;
 mod http;
+mod images;
 mod network;
 mod ours;
 mod report;
@@ -43,6 +44,9 @@ struct Options {
     /// This is the emulated node
     #[arg(long, hide = true)]
     emulated: bool,
+    /// Convert the image in this directory, for a row that needs a process of its own
+    #[arg(long, hide = true)]
+    convert: Option<PathBuf>,
     /// Rows to measure, all by default; a final * matches any ending
     #[arg(value_name = "ROW")]
     rows: Vec<String>,
@@ -50,6 +54,9 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    if let Some(directory) = &options.convert {
+        return images::convert(directory);
+    }
     let (mut linux, bare_metal): (Vec<&Row>, Vec<&Row>) =
         rows::select(ROWS, &options.rows)?.into_iter().partition(|row| row.scenario.needs_linux());
     if !options.json && !options.emulated {
@@ -60,6 +67,11 @@ fn main() -> Result<()> {
     runtime()?.block_on(run::measure(&bare_metal, &options, None))?;
     for row in linux.extract_if(.., |row| matches!(row.scenario, scenario::Scenario::ResumeOnEmptyDisk)) {
         empty_disk::measure(row, &options)?;
+    }
+    for row in linux.extract_if(.., |row| matches!(row.scenario, scenario::Scenario::Image(_))) {
+        if let scenario::Scenario::Image(kind) = row.scenario {
+            images::measure(row, kind, &options).with_context(|| format!("in row {}", row.name))?;
+        }
     }
     if linux.is_empty() {
         return Ok(());

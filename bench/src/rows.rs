@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use crate::images::ImageRow;
 use crate::ours::Setup;
 use crate::scenario::{Dirty, Scenario, Stage, Transfer};
 
@@ -47,6 +48,13 @@ const fn growth(
 
 const fn alone(name: &'static str, scenario: Scenario, target: Target) -> Row {
     Row { against: Against::Nothing, ..versus(name, scenario, target, 1) }
+}
+
+const fn of_images(name: &'static str, row: ImageRow, other: &'static str, ratio: f64, samples: u32) -> Row {
+    Row {
+        target: RatioAtMost(ratio),
+        ..growth(name, Scenario::Image(row), other, Scenario::Image(row), samples)
+    }
 }
 
 const fn start(memory_mib: u64, earlier_captures: u64) -> Scenario {
@@ -123,6 +131,11 @@ pub const ROWS: &[Row] = &[
     alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
     alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),
     alone("resume-empty-disk", Scenario::ResumeOnEmptyDisk, AtMost(10.0)),
+    of_images("image-convert", ImageRow::ConversionTime, "umoci and mke2fs", 1.0, 3),
+    of_images("image-convert-memory", ImageRow::ConversionMemory, "a file of 16 MiB", 1.5, 1),
+    of_images("template-lookup", ImageRow::Lookup, "1,000 templates", 2.0, 500),
+    alone("image-remote-fetched", Scenario::Image(ImageRow::FetchedShare), AtMost(10.0)),
+    alone("image-cache-bound", Scenario::Image(ImageRow::CacheShare), AtMost(100.0)),
 ];
 
 pub fn help() -> String {

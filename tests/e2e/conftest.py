@@ -9,8 +9,9 @@ import subprocess
 import pytest
 from e2b import Sandbox
 from e2e import AENV, FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
+from oci import FROM_NODE
 
-PROFILES = ["ublk", "files", "operated", "tuned"]
+PROFILES = ["ublk", "files", "operated", "tuned", "images"]
 
 
 def profile_of(item):
@@ -37,7 +38,12 @@ def profiles(certificate):
     common |= {"AENV_UPLOAD_DELAY": "3600"}
     # Both lie in the world that test_network.py builds.
     common |= {"AENV_OPEN_RANGES": "192.168.77.0/24", "AENV_CLOSE_RANGES": "198.51.100.0/24"}
+    # No name of an image leads anywhere but to the registry that test_images.py starts.
+    common |= dict.fromkeys(
+        ["AENV_DEFAULT_REGISTRY", "AENV_ALLOWED_REGISTRIES", "AENV_INSECURE_REGISTRIES"], FROM_NODE
+    )
     return {
+        "images": common | {"AENV_OPEN_RANGES": "10.0.2.2/32", "AENV_UPLOAD_DELAY": "0"},
         "ublk": common | {"AENV_MEMORY_BACKING": "ublk"},
         "files": common | {"AENV_MEMORY_BACKING": "files"},
         "tuned": common | {"AENV_KERNEL": str(AENV.parents[1] / "kernel/vmlinux")},
@@ -72,6 +78,7 @@ def shared_node(tmp_path_factory):
 @pytest.fixture
 def node(request, shared_node, profiles):
     """The node, which holds no sandbox, and no snapshot but those of `template`."""
+    shared_node.offline = profile_of(request.node) != "images"
     shared_node.use(profiles[profile_of(request.node)])
     logged = len(shared_node.log())
     yield shared_node

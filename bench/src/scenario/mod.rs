@@ -59,6 +59,7 @@ pub enum Scenario {
     IdleWakeups,
     Reclaim,
     ResumeOnEmptyDisk,
+    Image(crate::images::ImageRow),
 }
 
 impl Scenario {
@@ -79,6 +80,7 @@ impl Scenario {
             Self::IdleWakeups => "wake-ups",
             Self::Reclaim => "%",
             Self::ResumeOnEmptyDisk => "trips",
+            Self::Image(row) => row.unit(),
             _ => "ms",
         }
     }
@@ -127,7 +129,7 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Density => return footprint::density(vmm, from).await,
             Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
             Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
-            Scenario::ResumeOnEmptyDisk => anyhow::bail!("it takes whole nodes"),
+            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) => anyhow::bail!("it takes whole nodes"),
         };
         Ok(time.as_secs_f64() * 1000.0)
     }

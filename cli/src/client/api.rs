@@ -8,8 +8,9 @@ use hyper::{Method, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
+use tokio_util::io::ReaderStream;
 
-use super::http::{Http, Refusal, read_json, whole_body};
+use super::http::{Http, Refusal, read_json, streamed_body, whole_body};
 use super::{Credentials, Guest};
 
 /// What the commands use of the API's various descriptions of a sandbox.
@@ -120,6 +121,12 @@ impl Api {
     /// A POST whose answer does not matter.
     pub async fn act(&self, path: &str, body: &Value) -> Result<()> {
         self.post::<IgnoredAny>(path, body).await.map(drop)
+    }
+
+    /// Sends a file to a signed link.
+    pub async fn put_file(&self, path_and_query: &str, file: std::fs::File) -> Result<()> {
+        let body = streamed_body(ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10));
+        self.http.send(self.http.request(Method::PUT, path_and_query, &[]), body).await.map(drop)
     }
 
     pub async fn delete(&self, path: &str) -> Result<()> {

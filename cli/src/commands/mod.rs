@@ -3,6 +3,7 @@
 mod attach;
 mod auth;
 mod bench;
+mod context;
 mod download;
 mod exec;
 #[cfg(target_os = "linux")]
@@ -15,6 +16,7 @@ mod node;
 mod repo;
 mod snapshot;
 mod start;
+mod template;
 mod transfer;
 mod tree;
 mod upload;
@@ -62,7 +64,7 @@ pub enum Command {
     Delete(lifecycle::Delete),
     /// Copy a running sandbox, with its processes, and print the children's IDs
     Fork(lifecycle::Fork),
-    /// Take, list and delete snapshots
+    /// Take, list, export and delete snapshots
     #[command(subcommand, visible_alias = "snap")]
     Snapshot(snapshot::Command),
     /// Put a sandbox back to a snapshot, under the same ID
@@ -70,6 +72,13 @@ pub enum Command {
     /// Create, list, inspect and delete volumes
     #[command(subcommand, visible_alias = "volumes")]
     Volume(volume::Command),
+    /// Make a template of an OCI image
+    Pull(template::Pull),
+    /// Make a template from a Dockerfile
+    Build(template::Build),
+    /// List, watch and delete templates
+    #[command(subcommand, visible_alias = "templates")]
+    Template(template::Command),
     /// Draw what descends from what, and the bytes that each adds
     Tree(tree::Tree),
     /// Print a sandbox's events and console
@@ -117,6 +126,9 @@ impl Command {
             Self::Snapshot(command) => return command.run(&api()?).await,
             Self::Rewind(command) => command.run(&api()?).await?,
             Self::Volume(command) => return command.run(&api()?).await,
+            Self::Pull(command) => command.run(&api()?).await?,
+            Self::Build(command) => command.run(&api()?).await?,
+            Self::Template(command) => return command.run(&api()?).await,
             Self::Tree(command) => command.run(&api()?).await?,
             Self::Logs(command) => command.run(&api()?).await?,
             Self::Upload(command) => command.run(&api()?).await?,
@@ -209,6 +221,11 @@ mod tests {
             "volume create data --size-mb 1024 --mode ro --from-volume other",
             "volume create --name data --image ubuntu",
             "start base --volume /mnt/a=data --volume /mnt/b=other",
+            "pull ubuntu --name u --cpu 2 --memory 512 --start-cmd serve --probe 80 -d",
+            "build Dockerfile --name app --user-image ubuntu",
+            "templates ls --output json",
+            "template watch app",
+            "template rm app",
             "completion zsh",
         ] {
             let words = ["aenv"].into_iter().chain(line.split(' '));

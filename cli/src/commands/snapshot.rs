@@ -34,6 +34,13 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Push the disk of a snapshot or a template to a registry, and print the image's name
+    Export {
+        /// Its ID or name
+        snapshot: String,
+        /// Where to push it, as HOST/NAME:TAG
+        image: String,
+    },
     /// Delete snapshots; what descends from them stays whole
     #[command(visible_alias = "rm")]
     Delete {
@@ -53,6 +60,11 @@ impl Command {
                 output::line(output::inert(&snapshot.id))?;
             }
             Self::List { sandbox_id, format } => list(api, sandbox_id, &format).await?,
+            Self::Export { snapshot, image } => {
+                let path = format!("/snapshots/{}/export", Api::segment(&api.snapshot(&snapshot).await?.id));
+                let exported: Value = api.post(&path, &json!({ "image": image })).await?;
+                output::line(output::inert(exported["imageRef"].as_str().unwrap_or_default()))?;
+            }
             Self::Delete { snapshots } => {
                 let delete = async |reference: &str| {
                     let id = api.snapshot(reference).await?.id;

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::attach::Interruptions;
 use super::exec::{CommandLine, Session};
+use super::template::image_for_node;
 use super::{DEFAULT_LIFETIME_SECONDS, LEASE_SECONDS, values};
 use crate::client::{Api, Refusal, Sandbox};
 use crate::output;
@@ -60,7 +61,7 @@ impl Blueprint {
             "allowInternetAccess": self.no_internet.then_some(false),
         });
         if self.cold {
-            request["image"] = self.target.as_str().into();
+            request["image"] = image_for_node(api, &self.target).await?.into();
             request["diskSizeMB"] = self.disk_size_mb.into();
             return api.post("/sandboxes-cold", &request).await.context("the node did not boot the image");
         }

@@ -73,7 +73,10 @@ fn path(volume: &str) -> String {
 impl Command {
     pub async fn run(self, api: &Api) -> Result<ExitCode> {
         match self {
-            Self::Create { name, name_flag, size_mb, mode, from_volume, image } => {
+            Self::Create { name, name_flag, size_mb, mode, from_volume, mut image } => {
+                if let Some(name) = &image {
+                    image = Some(super::template::image_for_node(api, name).await?);
+                }
                 let request = json!({
                     "name": name.or(name_flag),
                     "sizeMB": size_mb,

@@ -11,6 +11,7 @@ mod control;
 mod error;
 mod files;
 mod http;
+mod image;
 mod metrics;
 mod process;
 mod system;
@@ -47,7 +48,7 @@ fn main() -> Result<()> {
     let machine = if std::env::args().nth(1).as_deref() == Some("--hosted") {
         None
     } else if rustix::process::getpid().is_init() {
-        Some(system::boot()?)
+        Some(system::boot().inspect(|_| image::adapt())?)
     } else {
         bail!("aenv-guest is a sandbox's first process; to try its protocols here, pass --hosted");
     };

@@ -1,5 +1,6 @@
 //! The one shape of every error that a client sees: `{"code": <status>, "message": ...}`.
 
+use aenv_build::ImageError;
 use aenv_sandbox::{Error, describe};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -44,11 +45,21 @@ impl From<Error> for ApiError {
             Error::NoSandbox { .. } | Error::NoSnapshot(_) | Error::NoVolume(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Paused(_) | Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::Image(ImageError::Invalid(_)) => StatusCode::BAD_REQUEST,
+            Error::Image(ImageError::NotFound(_)) => StatusCode::NOT_FOUND,
+            Error::Image(ImageError::Denied(_)) => StatusCode::FORBIDDEN,
+            Error::Image(ImageError::Unavailable(_)) => StatusCode::BAD_GATEWAY,
             Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Draining | Error::Unresponsive(_) | Error::NotStored(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         ApiError::new(status, describe(&error))
+    }
+}
+
+impl From<aenv_build::Error> for ApiError {
+    fn from(aenv_build::Error(error): aenv_build::Error) -> ApiError {
+        error.into()
     }
 }
 

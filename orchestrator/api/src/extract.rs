@@ -40,7 +40,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     }
 }
 
-fn parse_json<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
+pub(crate) fn parse_json<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
     let json = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii() {
         b"" | b"null" => b"{}",
         json if json.starts_with(b"{") => json,
@@ -74,10 +74,10 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The path's one parameter.
-pub(crate) struct PathId(pub String);
+/// The path's one parameter, or a tuple of several.
+pub(crate) struct PathId<T = String>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for PathId {
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for PathId<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
@@ -95,7 +95,7 @@ impl FromRequestParts<Arc<Context>> for Found {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, context: &Arc<Context>) -> ApiResult<Self> {
-        let PathId(id) = PathId::from_request_parts(parts, context).await?;
+        let PathId(id) = PathId::<String>::from_request_parts(parts, context).await?;
         Ok(Found(context.node.find_sandbox(&id).await?))
     }
 }
@@ -103,6 +103,20 @@ impl FromRequestParts<Arc<Context>> for Found {
 /// The host, and perhaps the port, that a request was sent to.
 pub(crate) fn authority<'a>(uri: &'a Uri, headers: &'a HeaderMap) -> Option<&'a str> {
     uri.authority().map(|authority| authority.as_str()).or_else(|| headers.get(HOST)?.to_str().ok())
+}
+
+/// The scheme, host and port at which this client reaches the API.
+pub(crate) struct Origin(pub String);
+
+impl<S: Sync> FromRequestParts<S> for Origin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
+        let is_tls = parts.extensions.get::<crate::listen::Client>().is_some_and(|client| client.is_tls)
+            || parts.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+        let host = authority(&parts.uri, &parts.headers).unwrap_or("localhost");
+        Ok(Origin(format!("{}://{host}", if is_tls { "https" } else { "http" })))
+    }
 }
 
 /// The domain under which this client reaches sandboxes. One is always given, since without it the SDKs

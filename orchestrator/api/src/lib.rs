@@ -18,7 +18,8 @@ mod tls;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_sandbox::{Node, Seconds};
+use aenv_build::Builder;
+use aenv_sandbox::{Node, Seconds, Secret};
 use axum::Router;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
@@ -50,6 +51,9 @@ pub struct Config {
 /// What all handlers share.
 struct Context {
     node: Node,
+    builder: Builder,
+    /// Signs the links for uploads.
+    upload_key: Secret,
     keys: Keys,
     config: Config,
     instance_id: String,
@@ -67,9 +71,11 @@ pub struct Api {
 
 impl Api {
     /// The service for `node`.
-    pub fn new(node: Node, keys: Keys, config: Config) -> Api {
+    pub fn new(node: Node, builder: Builder, keys: Keys, config: Config) -> Api {
         let context = Arc::new(Context {
             node,
+            builder,
+            upload_key: Secret::generate(),
             keys,
             config,
             instance_id: aenv_sandbox::new_id(),
@@ -80,10 +86,13 @@ impl Api {
         Api { router: routes::router(context.clone()), context }
     }
 
-    async fn handle(mut self, request: Request, client: listen::Client) -> Response {
+    async fn handle(mut self, mut request: Request, client: listen::Client) -> Response {
         match proxy::route(&self.context.config.domains, request.uri(), request.headers()) {
             Ok(Some(route)) => proxy::forward(&self.context, route, request, client).await,
-            Ok(None) => self.router.call(request).await.into_response(),
+            Ok(None) => {
+                request.extensions_mut().insert(client);
+                self.router.call(request).await.into_response()
+            }
             Err(error) => error.into_response(),
         }
     }

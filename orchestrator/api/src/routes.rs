@@ -1,10 +1,12 @@
 //! The API's routes, and the OpenAPI document that describes them.
 //!
 //! A route is listed twice: in [`table`], which serves it, and in [`Document`]. A test keeps the two, and
-//! the tables of `docs/api.md`, the same.
+//! the tables of the manual, the same.
 
+mod builds;
 mod create;
 mod extension;
+mod images;
 mod inspect;
 mod keys;
 mod lifetime;
@@ -13,6 +15,7 @@ mod nodes;
 mod observe;
 mod repository;
 mod snapshots;
+mod templates;
 mod volume_content;
 mod volumes;
 mod wire;
@@ -35,9 +38,9 @@ use crate::Context;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::Shared;
 
-/// Whether a path needs no API key: it is open, or takes a volume's token too and checks that itself.
+/// Whether a path needs no API key: it is open, or checks a signature or a volume's token itself.
 fn is_unguarded(path: &str) -> bool {
-    matches!(path, "/health" | "/openapi.json") || path.starts_with("/volumecontent/")
+    matches!(path, "/health" | "/openapi.json" | "/uploads/{hash}") || path.starts_with("/volumecontent/")
 }
 
 type Route = (Method, &'static str, MethodRouter<Arc<Context>>);
@@ -78,7 +81,23 @@ fn table() -> Vec<Route> {
         route(M::GET, "/snapshots", snapshots::list_snapshots),
         route(M::GET, "/snapshots/{snapshotID}", snapshots::snapshot),
         route(M::DELETE, "/templates/{templateID}", snapshots::delete_snapshot),
-        route(M::GET, "/templates/aliases/{alias}", snapshots::alias),
+        route(M::POST, "/sandboxes-cold", images::create_cold),
+        route(M::POST, "/snapshots/{snapshotID}/export", images::export),
+        route(M::POST, "/v3/templates", builds::register),
+        route(M::GET, "/templates/{templateID}/files/{hash}", builds::upload_link),
+        route(M::PUT, "/uploads/{hash}", builds::upload),
+        route(M::POST, "/v2/templates/{templateID}/builds/{buildID}", builds::start),
+        route(M::GET, "/templates/{templateID}/builds/{buildID}/status", builds::build_status),
+        route(M::DELETE, "/build-cache", builds::prune),
+        route(M::GET, "/templates", templates::list_templates_v1),
+        route(M::GET, "/v2/templates", templates::list_templates),
+        route(M::GET, "/templates/{templateID}", templates::template_v1),
+        route(M::GET, "/v2/templates/{templateID}", templates::template),
+        route(M::GET, "/templates/{templateID}/builds", templates::list_builds),
+        route(M::GET, "/templates/aliases/{alias}", templates::alias),
+        route(M::GET, "/templates/{templateID}/tags", templates::list_tags),
+        route(M::POST, "/templates/tags", templates::assign_tags),
+        route(M::DELETE, "/templates/tags", templates::remove_tags),
         route(M::GET, "/lineage", snapshots::lineage),
         route(M::GET, "/volumes", volumes::list_volumes),
         route(M::POST, "/volumes", volumes::create_volume),
@@ -135,7 +154,23 @@ fn table() -> Vec<Route> {
         snapshots::list_snapshots,
         snapshots::snapshot,
         snapshots::delete_snapshot,
-        snapshots::alias,
+        images::create_cold,
+        images::export,
+        builds::register,
+        builds::upload_link,
+        builds::upload,
+        builds::start,
+        builds::build_status,
+        builds::prune,
+        templates::list_templates_v1,
+        templates::list_templates,
+        templates::template_v1,
+        templates::template,
+        templates::list_builds,
+        templates::alias,
+        templates::list_tags,
+        templates::assign_tags,
+        templates::remove_tags,
         snapshots::lineage,
         volumes::list_volumes,
         volumes::create_volume,
@@ -264,10 +299,11 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_route() {
-        let manual = include_str!("../../../docs/api.md");
+        let manual =
+            [include_str!("../../../docs/api.md"), include_str!("../../../docs/templates.md")].concat();
         for route in served() {
             let shortened = route.replace("{sandboxID}", "{id}");
-            assert!(manual.contains(&format!("`{shortened}`")), "docs/api.md lacks `{shortened}`");
+            assert!(manual.contains(&format!("`{shortened}`")), "the manual lacks `{shortened}`");
         }
     }
 }

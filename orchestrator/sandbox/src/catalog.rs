@@ -19,6 +19,7 @@ use crate::lineage::Lineage;
 use crate::lock;
 use crate::name::Name;
 use crate::record::{GuestSetup, Size, Time};
+use crate::startup::Startup;
 
 /// How many entries keep their memory mapped while no sandbox uses it.
 const KEPT_MAPPED: usize = 16;
@@ -37,6 +38,17 @@ pub enum Kind {
         /// Which.
         sandbox_id: String,
     },
+    /// A build made it. Its ID and each of its tags is an entry of its own.
+    Template {
+        /// The build's UUID.
+        build_id: String,
+        /// When the build was asked for.
+        started_at: Time,
+        /// What runs in it.
+        startup: Startup,
+    },
+    /// An image's layers or a build's step, as a disk. Its ID is a hash of what went into it.
+    Cached,
     /// The node booted another entry's disks at another size. This is a cache.
     Resized {
         /// That entry's ID.
@@ -66,6 +78,16 @@ pub struct SnapshotRecord {
     /// What the operator's extension is told about its sandboxes, unless they say otherwise.
     pub extension_params: ExtensionParams,
     pub(crate) lineage: Lineage,
+}
+
+impl SnapshotRecord {
+    /// What clients know it by: a built template's name, and any other entry's ID.
+    pub fn template_id(&self) -> &str {
+        match (&self.kind, &self.name) {
+            (Kind::Template { .. }, Some(name)) => &name.stem,
+            _ => &self.id,
+        }
+    }
 }
 
 /// A template or a snapshot.
@@ -134,8 +156,8 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Blocks.
-    pub(crate) fn open(data_dir: &Path, store: Store) -> Result<Catalog> {
+    /// Reads the records in a data directory. Blocks.
+    pub fn open(data_dir: &Path, store: Store) -> Result<Catalog> {
         let (archive, records) = Archive::open(data_dir, "snapshots", store.clone())?;
         let mut index = Index::default();
         for record in records {

@@ -12,6 +12,7 @@
 mod admission;
 mod archive;
 mod catalog;
+mod command;
 mod control;
 mod drive;
 mod driver;
@@ -35,10 +36,12 @@ mod record_dir;
 mod registry;
 mod sandbox;
 mod secret;
+mod startup;
 mod templates;
 mod timings;
 mod volume;
 mod warm_sizes;
+mod workshop;
 
 #[cfg(test)]
 mod fake_machine;
@@ -53,6 +56,7 @@ use fake_machine as machine;
 
 pub use archive::Durability;
 pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
+pub use command::Output;
 pub use drive::{Drive, VolumeRef};
 pub use egress::Egress;
 pub use error::{Error, Result, describe};
@@ -69,8 +73,10 @@ pub use record::{GuestSetup, Ingress, Record, Size, SizeRequest, Time, now};
 pub use record_dir::RecordDir;
 pub use sandbox::{Connect, Outcome, Sandbox};
 pub use secret::{ID_LEN, Secret, new_id};
+pub use startup::Startup;
 pub use timings::Timings;
 pub use volume::{Serving, Volume, VolumeMode, VolumeRecord, Volumes};
+pub use workshop::{NewTemplate, Workbench};
 
 /// Runs file I/O off the runtime's threads.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -78,7 +84,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 }
 
 /// Runs `work` to its end, even if the returned future is dropped.
-async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+pub async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
     joined(tokio::spawn(work).await).await
 }
 

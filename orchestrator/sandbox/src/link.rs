@@ -64,7 +64,7 @@ pub struct Link {
 }
 
 impl Link {
-    async fn connect(&self, port: u16) -> Result<UnixStream, LinkError> {
+    pub(crate) async fn connect(&self, port: u16) -> Result<UnixStream, LinkError> {
         if u32::from(port) == ENVD_PORT {
             return Ok(self.dialer.connect(ENVD_PORT).await?);
         }

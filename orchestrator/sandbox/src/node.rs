@@ -238,7 +238,7 @@ impl Node {
             timings.lap("template");
             let record = Record {
                 id,
-                template_id: source.id.clone(),
+                template_id: source.template_id().into(),
                 alias: source.name.as_ref().map(|name| name.stem.clone()),
                 started_at: now(),
                 size,

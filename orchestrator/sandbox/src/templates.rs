@@ -1,4 +1,4 @@
-//! The snapshots that the node makes by itself: `base`, and any entry's disks booted at another size.
+//! The snapshots that the node makes by booting a disk: `base`, built templates, and any entry at another size.
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
@@ -11,8 +11,9 @@ use hyper::header::CONTENT_TYPE;
 
 use crate::admission::Seat;
 use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::command::Output;
 use crate::error::{Error, Result, describe};
-
+use crate::launcher::Instance;
 use crate::lifecycle::Kept;
 use crate::link::{Ending, Link};
 use crate::machine::AfterCapture;
@@ -68,7 +69,8 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
     };
     let disks = Snapshot::of_disks(size.vcpus, size.memory_bytes(), vec![vec![disk]]);
     let seat = services.launcher.admission.insist();
-    catalog.add(record, run_and_capture(services, disks, true, seat).await?).await?;
+    let snapshot = boot_and_capture(services, &record, disks, seat, &|_| ()).await?;
+    catalog.add(record, snapshot).await?;
     remove_all(services, stale).await
 }
 
@@ -86,18 +88,47 @@ pub(crate) async fn remove_all(services: &Services, entries: Vec<Arc<Entry>>) ->
     Ok(())
 }
 
-/// Starts a guest that is nobody's, and captures it with its disks synced. With `warm` it also runs a
-/// first command, and the snapshot gets a working set.
-async fn run_and_capture(services: &Services, from: Snapshot, warm: bool, seat: Seat) -> Result<Snapshot> {
-    let mut instance =
-        services.launcher.start(from.into(), None, seat.clone(), &mut Timings::start()).await?;
-    if warm && let Err(error) = warm_up(&instance.link).await {
-        tracing::warn!("the template's first command failed: {error}");
-    }
+/// Captures a guest that is nobody's with its disks synced, and ends it.
+async fn capture(mut instance: Instance) -> Result<Snapshot> {
     instance.ask(&Request::Sync).await?;
     let snapshot = instance.capture(Kept::Everything, AfterCapture::StayFrozen).await?;
     instance.stop(Ending::Paused).await;
-    if warm { with_working_set(services, snapshot, seat).await } else { Ok(snapshot) }
+    Ok(snapshot)
+}
+
+/// Boots disks to be the entry `record`. A template also runs its start command and a first command, and
+/// gets a working set.
+pub(crate) async fn boot_and_capture(
+    services: &Services,
+    record: &SnapshotRecord,
+    disks: Snapshot,
+    seat: Seat,
+    output: Output<'_>,
+) -> Result<Snapshot> {
+    let instance = services.launcher.start(disks.into(), None, seat.clone(), &mut Timings::start()).await?;
+    match &record.kind {
+        Kind::Template { startup, .. } => startup.run(&instance.link, &record.guest, output).await?,
+        Kind::Base { .. } => {}
+        _ => return capture(instance).await,
+    }
+    if let Err(error) = warm_up(&instance.link).await {
+        tracing::warn!("the template's first command failed: {error}");
+    }
+    with_working_set(services, capture(instance).await?, seat).await
+}
+
+/// An entry's snapshot, or one like it, whose disks have all that its guest had written.
+pub(crate) async fn with_disks_synced(
+    services: &Services,
+    entry: &Entry,
+    seat: impl FnOnce() -> Result<Seat>,
+) -> Result<Snapshot> {
+    let snapshot = services.catalog.snapshot(entry).await?;
+    if !matches!((&entry.record.kind, entry.record.kept), (Kind::Snapshot { .. }, Kept::Everything)) {
+        return Ok(snapshot);
+    }
+    // The files that its guest had not yet written back are only in its memory.
+    capture(services.launcher.start(snapshot.into(), None, seat()?, &mut Timings::start()).await?).await
 }
 
 /// Tries a start, to see which pages it uses. Writes count only up to the guest's being ready: every
@@ -169,13 +200,8 @@ pub(crate) async fn resized(
 
 async fn make_resized(services: &Services, origin: &Entry, size: Size, seat: Seat) -> Result<Arc<Entry>> {
     let (catalog, source) = (&services.catalog, &origin.record);
-    let mut from = catalog.snapshot(origin).await?;
-    let is_base = matches!(source.kind, Kind::Base { .. });
-    if !is_base {
-        // The files that its guest had not yet written back are only in its memory.
-        from = run_and_capture(services, from, false, seat.clone()).await?;
-    }
-    let snapshot = run_and_capture(services, disks_only(from, size), is_base, seat).await?;
+    let disks = disks_only(with_disks_synced(services, origin, || Ok(seat.clone())).await?, size);
+    let snapshot = boot_and_capture(services, source, disks, seat, &|_| ()).await?;
     let record = SnapshotRecord {
         id: new_id(),
         kind: Kind::Resized { origin: source.id.clone() },

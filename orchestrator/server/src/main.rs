@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::{Api, Keys, Tls};
+use aenv_build::Builder;
 use aenv_machine::{Host, HostConfig};
 use aenv_network::Network;
 use aenv_sandbox::Node;
@@ -52,6 +53,8 @@ async fn run(settings: Settings) -> Result<()> {
     let tls = certificate.map(|(chain, key)| Tls::load(chain, key, settings.allow_plaintext)).transpose()?;
     let remote = settings.repository.config(&config.data_dir, settings.api().node_id)?;
     let claim = claim(&config.data_dir)?;
+    aenv_storage::save_registries(&config.data_dir.join("store"), &settings.registries())
+        .context("cannot write the settings for registries")?;
     let keys = Keys::open(&config.data_dir, Settings::api_keys().as_deref())?;
     let bind = |address| aenv_api::bind(address).with_context(|| format!("cannot listen on {address}"));
     let listeners = settings.addresses()?.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
@@ -73,7 +76,9 @@ async fn run(settings: Settings) -> Result<()> {
         () = &mut stop => return Ok(()),
     };
     settings.repository.keep_up(&store);
-    let api = Api::new(node.clone(), keys, settings.api());
+    let builder =
+        Builder::new(node.clone(), store.clone(), settings.builds()).context("cannot keep uploads")?;
+    let api = Api::new(node.clone(), builder, keys, settings.api());
     for listener in listeners {
         tracing::info!("listening on {}", listener.local_addr()?);
         tokio::spawn(aenv_api::serve(listener, api.clone(), tls.clone()));

@@ -45,7 +45,7 @@ impl RepositorySettings {
         let repository = aenv_storage::repository(self.chosen().unwrap_or(&default.to_string_lossy()))
             .context("--repository")?;
         Ok(RemoteConfig {
-            origins: aenv_storage::origins(repository.clone()),
+            origins: aenv_storage::origins(repository.clone(), data_dir.join("store")),
             repository,
             node,
             cache: CacheConfig {

@@ -139,6 +139,34 @@ pub struct Settings {
     #[arg(long, env = "AENV_DNS_SERVERS", value_name = "ADDR[:PORT]", value_delimiter = ',', value_parser = parse_dns_server)]
     dns_server: Vec<SocketAddr>,
 
+    /// The registry for images whose names have none [default: docker.io]
+    #[arg(long, env = "AENV_DEFAULT_REGISTRY", value_name = "HOST")]
+    default_registry: Option<String>,
+    /// A registry to ask before another, which is docker.io unless it is named; may be repeated
+    #[arg(long, env = "AENV_REGISTRY_MIRRORS", value_name = "[HOST=]MIRROR", value_delimiter = ',')]
+    registry_mirror: Vec<String>,
+    /// A registry that speaks plain HTTP; may be repeated
+    #[arg(long, env = "AENV_INSECURE_REGISTRIES", value_name = "HOST", value_delimiter = ',')]
+    insecure_registry: Vec<String>,
+    /// A registry that clients may name; may be repeated [default: any]
+    #[arg(long, env = "AENV_ALLOWED_REGISTRIES", value_name = "HOST", value_delimiter = ',')]
+    allowed_registry: Vec<String>,
+    /// Docker's config.json with the registries' accounts: the file, or its text [default: Docker's own]
+    #[arg(long, env = "AENV_DOCKER_CONFIG", value_name = "JSON", hide_env_values = true)]
+    docker_config: Option<String>,
+    /// A directory of OCI layouts and image archives that clients may name
+    #[arg(long, env = "AENV_IMAGE_DIR", value_name = "DIR")]
+    image_dir: Option<PathBuf>,
+    /// The largest disk that a client may ask for, and the largest image or upload
+    #[arg(long, env = "AENV_MAX_DISK", value_name = "SIZE", default_value = "256G", value_parser = parse_mib)]
+    max_disk: u32,
+    /// How many builds run at once
+    #[arg(long, env = "AENV_MAX_BUILDS", value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    max_builds: u16,
+    /// How long a build may run
+    #[arg(long, env = "AENV_BUILD_TIMEOUT", value_name = "SECONDS", default_value_t = 7200)]
+    build_timeout: u32,
+
     /// A domain whose subdomains {port}-{id} lead to this node; clients are told the first
     #[arg(long, env = "AENV_SANDBOX_PROXY_DOMAINS", value_name = "DOMAIN[:PORT]", value_delimiter = ',')]
     domain: Vec<String>,
@@ -265,6 +293,33 @@ impl Settings {
             link_range: self.link_range,
             dns_servers: self.dns_server.clone(),
         })
+    }
+
+    pub fn registries(&self) -> aenv_build::Registries {
+        let is_given = |text: &String| !text.trim().is_empty();
+        let given = |list: &[String]| list.iter().filter(|text| is_given(text)).cloned().collect::<Vec<_>>();
+        let mirror = |text: &String| {
+            let (host, mirror) = text.split_once('=').unwrap_or(("docker.io", text));
+            (host.to_owned(), mirror.to_owned())
+        };
+        aenv_build::Registries {
+            default: self.default_registry.clone().filter(is_given),
+            mirrors: given(&self.registry_mirror).iter().map(mirror).collect(),
+            insecure: given(&self.insecure_registry),
+            allowed: given(&self.allowed_registry),
+            docker_config: self.docker_config.clone().filter(is_given),
+            image_dir: self.image_dir.clone(),
+        }
+    }
+
+    pub fn builds(&self) -> aenv_build::Config {
+        aenv_build::Config {
+            uploads_dir: self.data_dir().join("uploads"),
+            registries: self.registries(),
+            max_disk_bytes: u64::from(self.max_disk) << 20,
+            max_builds: self.max_builds.into(),
+            timeout: Duration::from_secs(self.build_timeout.into()),
+        }
     }
 
     pub fn api(&self) -> aenv_api::Config {

@@ -1,12 +1,21 @@
 //! Chooses among the places that layers come from. The server and the storage process both ask here, so
 //! no other crate depends on their clients.
 
-use std::io;
+use std::fs;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_cache::{Origins, Remote};
+use aenv_cache::{Origin, Origins, Remote};
+use aenv_image::{Registries, RemoteBlob};
 use aenv_repo::{Directory, Repository};
 use aenv_s3::S3;
+
+/// Each start of the server writes it.
+const REGISTRIES: &str = "registries.json";
+const VERSION: u32 = 1;
 
 /// The repository at a directory's path, or at an `s3://` URL. No request is made.
 pub fn repository(location: &str) -> io::Result<Repository> {
@@ -23,10 +32,34 @@ pub fn repository(location: &str) -> io::Result<Repository> {
     }
 }
 
-/// Finds the origin of any remote layer.
-pub fn origins(repository: Repository) -> Origins {
+/// Tells whoever fetches layers for the store in `store_dir` how to reach registries.
+pub fn save_registries(store_dir: &Path, registries: &Registries) -> io::Result<()> {
+    let (path, json) = (store_dir.join(REGISTRIES), serde_json::to_vec(&(VERSION, registries))?);
+    // A node must start on a full disk too.
+    if fs::read(&path).is_ok_and(|old| old == json) {
+        return Ok(());
+    }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(store_dir)?;
+    fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(&json)
+}
+
+struct InRegistry(RemoteBlob);
+
+impl Origin for InRegistry {
+    fn fetch(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
+        Ok(self.0.fetch(range)?)
+    }
+}
+
+/// Finds the origin of any remote layer of the store in `store_dir`.
+pub fn origins(repository: Repository, store_dir: PathBuf) -> Origins {
     Arc::new(move |layer: &Remote| match layer.origin.as_deref() {
         None => repository.origin(layer),
+        Some(url) if url.starts_with(RemoteBlob::SCHEME) => {
+            let (_, registries): (u32, Registries) =
+                serde_json::from_slice(&fs::read(store_dir.join(REGISTRIES))?)?;
+            Ok(Arc::new(InRegistry(RemoteBlob::open(&registries, url, &layer.digest)?)))
+        }
         Some(url) => Err(io::Error::other(format!("this release cannot fetch layers from {url}"))),
     })
 }

@@ -15,7 +15,9 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    enable_fetching(Path::new(dir), |location| aenv_storage::repository(location).map(aenv_storage::origins));
+    enable_fetching(Path::new(dir), |location, dir| {
+        Ok(aenv_storage::origins(aenv_storage::repository(location)?, dir.join("..")))
+    });
     match run(Path::new(dir), leftovers) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -2,7 +2,7 @@
 //!
 //! `aenv upload` and `aenv download` use it, so they work in images that have no `tar`.
 
-use std::fs::File;
+use std::fs::{File, FileType};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
@@ -23,31 +23,41 @@ const CHUNK_BYTES: usize = 128 << 10;
 
 pub async fn pack(directory: PathBuf) -> Result<Response> {
     let directory = blocking(move || require_directory(&directory).map(|()| directory)).await?;
+    Ok(send(move |archive| {
+        for (path, kind) in Walk::below(&directory, u32::MAX) {
+            append(archive, &path, path.strip_prefix(&directory).map_err(io::Error::other)?, kind)?;
+        }
+        Ok(())
+    }))
+}
+
+type Outgoing = tar::Builder<BufWriter<ChunkWriter>>;
+
+/// Streams the archive that `fill` writes.
+pub(super) fn send(fill: impl FnOnce(&mut Outgoing) -> io::Result<()> + Send + 'static) -> Response {
     let (sender, mut chunks) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
         let mut archive =
             tar::Builder::new(BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender.clone())));
-        if let Err(error) = append_contents(&mut archive, &directory) {
+        archive.follow_symlinks(false);
+        let filled = fill(&mut archive).and_then(|()| archive.finish());
+        if let Err(error) = filled.and_then(|()| archive.get_mut().flush()) {
             // Sent before the builder is dropped, which would write a well-formed end. The client may have gone.
             let _ = sender.blocking_send(Err(error));
         }
     });
-    Ok(http::streamed("application/x-tar", stream::poll_fn(move |context| chunks.poll_recv(context))))
+    http::streamed("application/x-tar", stream::poll_fn(move |context| chunks.poll_recv(context)))
 }
 
 /// Sockets, devices and FIFOs are left out.
-fn append_contents(archive: &mut tar::Builder<impl Write>, directory: &Path) -> io::Result<()> {
-    archive.follow_symlinks(false);
-    for (path, kind) in Walk::below(directory, u32::MAX) {
-        let name = path.strip_prefix(directory).map_err(io::Error::other)?;
-        if kind.is_file() {
-            append_file(archive, &path, name)?;
-        } else if kind.is_dir() || kind.is_symlink() {
-            archive.append_path_with_name(&path, name)?;
-        }
+pub(super) fn append(archive: &mut Outgoing, path: &Path, name: &Path, kind: FileType) -> io::Result<()> {
+    if kind.is_file() {
+        append_file(archive, path, name)
+    } else if kind.is_dir() || kind.is_symlink() {
+        archive.append_path_with_name(path, name)
+    } else {
+        Ok(())
     }
-    archive.finish()?;
-    archive.get_mut().flush()
 }
 
 /// Exactly as many bytes as the header says, even if the file changes meanwhile.
@@ -61,6 +71,15 @@ fn append_file(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path)
 
 pub async fn unpack(request: &mut Request, caller: &Caller, path: &str) -> Result<Response> {
     let (directory, account) = (caller.resolve(path), caller.account.clone());
+    receive(request, move |archive| extract(archive, &directory, &account)).await?;
+    Ok(http::json(StatusCode::OK, &serde_json::json!({})))
+}
+
+/// Has `work` read the request's body.
+pub(super) async fn receive(
+    request: &mut Request,
+    work: impl FnOnce(ChunkReader) -> Result<()> + Send + 'static,
+) -> Result<()> {
     let mut body = decoded_body(request)?;
     let (sender, chunks) = mpsc::channel(2);
     let feeding = async move {
@@ -68,10 +87,7 @@ pub async fn unpack(request: &mut Request, caller: &Caller, path: &str) -> Resul
             && sender.send(chunk).await.is_ok()
         {}
     };
-    let unpacking =
-        blocking(move || extract(ChunkReader { chunks, current: Bytes::new() }, &directory, &account));
-    tokio::join!(unpacking, feeding).0?;
-    Ok(http::json(StatusCode::OK, &serde_json::json!({})))
+    tokio::join!(blocking(move || work(ChunkReader { chunks, current: Bytes::new() })), feeding).0
 }
 
 fn extract(stream: impl Read, directory: &Path, account: &Account) -> Result<()> {
@@ -91,7 +107,7 @@ fn extract(stream: impl Read, directory: &Path, account: &Account) -> Result<()>
     Ok(())
 }
 
-struct ChunkWriter(mpsc::Sender<io::Result<Bytes>>);
+pub(super) struct ChunkWriter(mpsc::Sender<io::Result<Bytes>>);
 
 impl Write for ChunkWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -104,7 +120,7 @@ impl Write for ChunkWriter {
     }
 }
 
-struct ChunkReader {
+pub(super) struct ChunkReader {
     chunks: mpsc::Receiver<io::Result<Bytes>>,
     current: Bytes,
 }

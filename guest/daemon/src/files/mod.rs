@@ -4,6 +4,7 @@
 //! owns what is created.
 
 mod archive;
+pub mod build;
 mod download;
 mod entry;
 mod inotify;

@@ -95,6 +95,9 @@ async fn plain(daemon: &Daemon, request: &mut Request) -> Result<Response> {
         (&Method::POST, "/archive") => files::unpack(request, &caller()?, path).await,
         (&Method::GET, "/envs") => Ok(json(StatusCode::OK, &identity.variables)),
         (&Method::GET, "/metrics") => Ok(json(StatusCode::OK, &metrics::measure(&daemon.cpu_meter)?)),
+        (_, route) if route.starts_with("/build/") => {
+            files::build::serve(daemon, request, &query, caller()?).await
+        }
         (method, path) => Err(Code::NotFound.because(format_args!("there is no route {method} {path}"))),
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 
@@ -16,6 +16,7 @@ use super::messages::{Size, Start};
 use crate::accounts::Account;
 use crate::control::Caller;
 use crate::error::{Code, Result};
+use crate::image::{GIVEN_PATH, PATH_SCRIPT};
 use crate::system::{Cgroup, watch_readiness};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -32,13 +33,21 @@ pub struct Child {
 
 pub fn spawn(start: &Start, caller: &Caller, cgroup: Option<&Cgroup>) -> Result<Child> {
     let (config, account) = (&start.process, &caller.account);
-    let mut command = Command::new(&config.cmd);
+    // The SDKs always ask for bash, which images such as Alpine lack.
+    let lacks_bash = config.cmd == "/bin/bash" && !Path::new(&config.cmd).exists();
+    let mut command = Command::new(if lacks_bash { "/bin/sh" } else { &config.cmd });
     command
         .args(&config.args)
         .current_dir(working_directory(config.cwd.as_deref().unwrap_or_default(), caller)?);
     command.env_clear().env("PATH", DEFAULT_PATH).env("HOME", &account.home);
     command.env("USER", &account.name).env("LOGNAME", &account.name);
     command.envs(&caller.identity.variables).envs(&config.envs);
+    if let Some(path) = config.envs.get("PATH").or(caller.identity.variables.get("PATH"))
+        && config.args.iter().any(|argument| argument == "-l")
+        && Path::new(PATH_SCRIPT).exists()
+    {
+        command.env(GIVEN_PATH, path);
+    }
     launch(command, start, account, cgroup).map_err(|error| {
         let code = match error.kind() {
             ErrorKind::WouldBlock | ErrorKind::OutOfMemory => Code::ResourceExhausted,

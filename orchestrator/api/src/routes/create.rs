@@ -67,14 +67,14 @@ pub struct CreateRequest {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Generation {
+pub(super) enum Generation {
     Current,
     /// `/sandboxes`, which keeps AgentENV's defaults.
     Legacy,
 }
 
 impl CreateRequest {
-    fn check(self, context: &Context, generation: Generation) -> ApiResult<NewSandbox> {
+    pub(super) fn check(self, context: &Context, generation: Generation) -> ApiResult<NewSandbox> {
         if has_content(self.iam.as_ref().map(|iam| iam.get("tokens").unwrap_or(iam))) {
             return Err(ApiError::unsupported("iam"));
         }
@@ -178,14 +178,16 @@ async fn create_once(
         }
     }
     let sandbox = context.node.create(request.check(context, generation)?, &mut timings).await?;
-    let sandbox = SandboxInfo::new(context, &sandbox.record(), domain);
+    let record = sandbox.record();
+    record.alias.iter().for_each(|name| context.builder.note_spawn(name));
+    let sandbox = SandboxInfo::new(context, &record, domain);
     if let Some((mut slot, asked)) = replay {
         *slot = Some((asked, sandbox.clone()));
     }
     Ok(created(sandbox, &timings))
 }
 
-fn created(sandbox: SandboxInfo, timings: &Timings) -> Response {
+pub(super) fn created(sandbox: SandboxInfo, timings: &Timings) -> Response {
     let id = [("x-agentenv-sandbox-id", sandbox.identity.sandbox_id.clone())];
     (StatusCode::CREATED, id, server_timing(timings), Json(sandbox)).into_response()
 }

@@ -155,23 +155,6 @@ pub async fn delete_snapshot(State(context): Shared, PathId(reference): PathId) 
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct TemplateAlias {
-    #[serde(rename = "templateID")]
-    template_id: String,
-    public: bool,
-}
-
-/// The ID that a name stands for
-#[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path)),
-    responses((status = 200, description = "The ID", body = TemplateAlias)))]
-pub async fn alias(State(context): Shared, PathId(name): PathId) -> ApiResult<Json<TemplateAlias>> {
-    Ok(Json(TemplateAlias {
-        template_id: context.node.catalog().find(&name).await?.record.id.clone(),
-        public: false,
-    }))
-}
-
 #[derive(Deserialize, ToSchema)]
 pub struct RewindRequest {
     /// The ID or name of any snapshot or template.
@@ -242,7 +225,7 @@ impl LineageItem {
 #[utoipa::path(get, path = "/lineage", responses((status = 200, description = "Oldest first", body = Vec<LineageItem>)))]
 pub async fn lineage(State(context): Shared) -> Json<Vec<LineageItem>> {
     let (node, mut items) = (&context.node, Vec::new());
-    for entry in node.catalog().entries() {
+    for entry in node.catalog().entries().iter().filter(|entry| entry.record.kind != Kind::Cached) {
         let record = &entry.record;
         let kind = if source_of(record).is_some() { "snapshot" } else { "template" };
         let item = LineageItem::new(

@@ -156,7 +156,7 @@ async fn disk_of(context: &Context, new: &NewVolume) -> ApiResult<Stack> {
             }
             Ok(volumes.disk_of(&origin).await?)
         }
-        (None, Some(_)) => Err(ApiError::unsupported("image")),
+        (None, Some(image)) => Ok(context.builder.disk(image, new.size_mb.map(|size| size << 20)).await?),
         (None, None) => Ok(volumes.empty_disk(new.size_mb.unwrap_or(DEFAULT_SIZE_MB) << 20).await?),
     }
 }

@@ -149,6 +149,10 @@ pub fn size(cpu_count: Option<u32>, memory_mb: Option<u32>) -> SizeRequest {
     SizeRequest { vcpus: cpu_count, memory_mib: memory_mb }
 }
 
+pub fn mebibytes(count: Option<u32>) -> Option<u64> {
+    count.map(|count| u64::from(count) << 20)
+}
+
 /// The lifetime that was asked for, or `default`, within the operator's limit.
 pub fn ttl(context: &Context, asked: Option<Seconds>, default: Seconds) -> ApiResult<Seconds> {
     let max = context.config.max_timeout.unwrap_or(Seconds::MAX);

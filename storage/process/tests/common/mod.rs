@@ -35,7 +35,7 @@ impl Node {
         };
         let remote = RemoteConfig {
             repository: repository.clone(),
-            origins: aenv_storage::origins(repository.clone()),
+            origins: aenv_storage::origins(repository.clone(), Default::default()),
             node: "node".into(),
             cache: CacheConfig { dir: dir.path().join("cache"), bytes: 64 << 20, deadline },
             layers_bytes: 0,

@@ -13,8 +13,8 @@ use super::layer_file::LayerFile;
 const FILE: &str = "fetching.json";
 const VERSION: u32 = 1;
 
-/// Makes the origins for a repository's location.
-pub type Connect = fn(&str) -> io::Result<Origins>;
+/// Makes the origins for a repository's location, given this process's directory.
+pub type Connect = fn(&str, &Path) -> io::Result<Origins>;
 
 static SETUP: OnceLock<(PathBuf, Connect)> = OnceLock::new();
 /// Opened at the first remote layer, so that a large one does not delay the recovery of other devices.
@@ -41,7 +41,7 @@ pub fn configure_fetching(dir: &Path, repository: &str, cache: CacheConfig) -> i
 
 /// Lets this process serve remote layers, by the settings in `dir`.
 pub fn enable_fetching(dir: &Path, connect: Connect) {
-    SETUP.get_or_init(|| (dir.join(FILE), connect));
+    SETUP.get_or_init(|| (dir.into(), connect));
 }
 
 fn cache() -> io::Result<Arc<Cache>> {
@@ -49,9 +49,9 @@ fn cache() -> io::Result<Arc<Cache>> {
     if let Some(cache) = &*slot {
         return Ok(cache.clone());
     }
-    let (path, connect) = SETUP.get().ok_or_else(|| io::Error::other("this process fetches nothing"))?;
-    let Settings { repository, cache, .. } = serde_json::from_slice(&std::fs::read(path)?)?;
-    Ok(slot.insert(Arc::new(Cache::open(cache, connect(&repository)?)?)).clone())
+    let (dir, connect) = SETUP.get().ok_or_else(|| io::Error::other("this process fetches nothing"))?;
+    let Settings { repository, cache, .. } = serde_json::from_slice(&std::fs::read(dir.join(FILE))?)?;
+    Ok(slot.insert(Arc::new(Cache::open(cache, connect(&repository, dir)?)?)).clone())
 }
 
 /// The layer, and whether it is remote.

@@ -1,0 +1,303 @@
+//! `aenv pull`, `aenv build` and `aenv template`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::context::{self, Ignored};
+use super::{for_each, values};
+use crate::client::Api;
+use crate::output::{self, Format};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const FILE_SCHEMES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
+
+/// Sends an archive unless the node has it, and gives its hash.
+async fn upload(api: &Api, archive: File) -> Result<String> {
+    let hash = context::hash(&archive)?;
+    let link: Value = api.get(&format!("/templates/base/files/{hash}"), &[]).await?;
+    if link["present"] != true {
+        output::tell(format!("Uploading {}.", output::bytes(archive.metadata()?.len())));
+        let (_, query) =
+            link["url"].as_str().and_then(|url| url.split_once('?')).context("the node gave no link")?;
+        api.put_file(&format!("/uploads/{hash}?{query}"), archive).await?;
+    }
+    Ok(hash)
+}
+
+/// The name by which the node finds an image. One in this machine's files is uploaded first.
+pub async fn image_for_node(api: &Api, image: &str) -> Result<String> {
+    let named = FILE_SCHEMES.iter().find_map(|scheme| image.strip_prefix(scheme));
+    let (path, tag) = named.unwrap_or(image).split_once(':').unwrap_or((named.unwrap_or(image), ""));
+    let is_path = named.is_some()
+        || path.starts_with(['.', '/'])
+        || [".tar", ".tar.gz", ".tgz", ".tar.zst"].iter().any(|end| path.ends_with(end));
+    let archive = match Path::new(path) {
+        layout if is_path && layout.is_dir() => {
+            ensure!(layout.join("index.json").exists(), "{path} is not an OCI layout: it has no index.json");
+            context::pack(layout, &Ignored::default())?
+        }
+        // What is not here may be in the node's image directory.
+        file if is_path && (named.is_none() || file.exists()) => {
+            File::open(file).with_context(|| format!("cannot open {path}"))?
+        }
+        _ => return Ok(image.to_owned()),
+    };
+    Ok(format!("upload://{}{}{tag}", upload(api, archive).await?, if tag.is_empty() { "" } else { ":" }))
+}
+
+/// What `pull` and `build` have in common.
+#[derive(Args)]
+struct Blueprint {
+    /// Its sandboxes' vCPUs [default: the node's]
+    #[arg(long, visible_alias = "cpu-count", value_name = "N")]
+    cpu: Option<u32>,
+    /// Their memory, in MiB or as in 2GiB [default: the node's]
+    #[arg(long, visible_aliases = ["memory-mb", "mem"], value_name = "SIZE", value_parser = values::mebibytes)]
+    memory: Option<u32>,
+    /// Their disk's size [default: 16 GiB more than the image]
+    #[arg(long, visible_alias = "disk-mb", value_name = "SIZE", value_parser = values::mebibytes)]
+    disk_size_mb: Option<u32>,
+    /// A command that runs already in each of its sandboxes
+    #[arg(long, value_name = "COMMAND")]
+    start_cmd: Option<String>,
+    /// A command that succeeds once that is ready
+    #[arg(long, value_name = "COMMAND")]
+    ready_cmd: Option<String>,
+    /// A port that answers once that is ready
+    #[arg(long, value_name = "PORT")]
+    probe: Option<u16>,
+    /// Print `NAME:BUILD` at once, and leave the build running
+    #[arg(short, long)]
+    detach: bool,
+    /// Stop waiting after this long, in seconds or as in 10m; the build goes on
+    #[arg(long, value_name = "TIME", value_parser = values::seconds, conflicts_with = "detach")]
+    timeout: Option<u32>,
+}
+
+impl Blueprint {
+    async fn build(self, api: &Api, name: &str, mut plan: Value) -> Result<()> {
+        let request = json!({ "name": name, "cpuCount": self.cpu, "memoryMB": self.memory, "diskSizeMB": self.disk_size_mb });
+        let build: BuildId = api.post("/v3/templates", &request).await?;
+        (plan["startCmd"], plan["readyCmd"], plan["readyPort"]) =
+            (self.start_cmd.into(), self.ready_cmd.into(), self.probe.into());
+        api.act(&format!("/v2{}", build.path()), &plan).await?;
+        if !self.detach {
+            let patience = self.timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+            let outcome = tokio::time::timeout(patience, build.follow(api)).await;
+            outcome.ok().with_context(|| {
+                format!("it is still building; see `aenv template watch {}`", build.template)
+            })??;
+        }
+        Ok(output::line(output::inert(&format!("{}:{}", build.template, build.id)))?)
+    }
+}
+
+#[derive(Deserialize)]
+struct BuildId {
+    #[serde(rename = "templateID", default)]
+    template: String,
+    #[serde(rename = "buildID")]
+    id: String,
+}
+
+impl BuildId {
+    fn path(&self) -> String {
+        format!("/templates/{}/builds/{}", Api::segment(&self.template), Api::segment(&self.id))
+    }
+
+    /// Prints the log until the build has ended.
+    async fn follow(&self, api: &Api) -> Result<()> {
+        let mut offset = 0;
+        loop {
+            let report: Value =
+                api.get(&format!("{}/status", self.path()), &[("logsOffset", &offset.to_string())]).await?;
+            let entries = report["logEntries"].as_array().map_or(&[][..], Vec::as_slice);
+            offset += entries.len();
+            for entry in entries.iter().filter(|entry| entry["level"] != "error") {
+                // Of a progress bar, the last state.
+                let line = entry["message"].as_str().and_then(|line| line.rsplit('\r').next());
+                output::tell(console::strip_ansi_codes(line.unwrap_or_default()).replace('\t', "    "));
+            }
+            match report["status"].as_str() {
+                _ if !entries.is_empty() => {}
+                Some("ready") => return Ok(()),
+                Some("error") => {
+                    bail!("{}", report["reason"]["message"].as_str().unwrap_or("the build failed"))
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Pull {
+    /// An image in a registry; or an OCI layout or archive, as ./PATH[:TAG]
+    image: String,
+    /// The template's name, perhaps with a tag [default: after the image]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    blueprint: Blueprint,
+}
+
+impl Pull {
+    pub async fn run(self, api: &Api) -> Result<()> {
+        let last =
+            self.image.split('@').next().and_then(|name| name.trim_end_matches('/').rsplit('/').next());
+        let derived = last.unwrap_or_default().replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
+        let plan =
+            json!({ "dockerfile": "FROM scratch", "fromImage": image_for_node(api, &self.image).await? });
+        self.blueprint.build(api, &self.name.unwrap_or(derived), plan).await
+    }
+}
+
+#[derive(Args)]
+pub struct Build {
+    /// The directory that COPY and ADD take files from; or a Dockerfile, in that directory
+    #[arg(value_name = "DIR", default_value = ".")]
+    context: PathBuf,
+    /// The template's name, perhaps with a tag
+    #[arg(long, short = 't', visible_alias = "tag")]
+    name: String,
+    /// The Dockerfile [default: DIR/Dockerfile]
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// Set an ARG
+    #[arg(long, value_name = "NAME=VALUE", value_parser = values::pair)]
+    build_arg: Vec<(String, String)>,
+    /// Build this stage, not the last
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Use this image in place of the first stage's
+    #[arg(long, visible_alias = "user-image")]
+    image: Option<String>,
+    /// Run every step, even if it is cached
+    #[arg(long)]
+    no_cache: bool,
+    #[command(flatten)]
+    blueprint: Blueprint,
+}
+
+impl Build {
+    pub async fn run(self, api: &Api) -> Result<()> {
+        let (directory, file) = if self.context.is_file() {
+            (Path::new(".").join(&self.context).with_file_name(""), self.context)
+        } else {
+            let usual = ["Dockerfile", "dockerfile", "Containerfile"].map(|name| self.context.join(name));
+            (
+                self.context,
+                self.file
+                    .or_else(|| usual.iter().find(|path| path.exists()).cloned())
+                    .unwrap_or(usual[0].clone()),
+            )
+        };
+        let dockerfile = context::read_text(&file)?;
+        let rules = [file.with_added_extension("dockerignore"), directory.join(".dockerignore")]
+            .into_iter()
+            .find(|path| path.exists());
+        let ignored =
+            Ignored::parse(&rules.map(|path| context::read_text(&path)).transpose()?.unwrap_or_default())?;
+        let mut plan = json!({
+            "dockerfile": dockerfile,
+            "buildArgs": self.build_arg.into_iter().collect::<BTreeMap<_, _>>(),
+            "target": self.target,
+            "force": self.no_cache,
+        });
+        if dockerfile
+            .split_whitespace()
+            .any(|word| ["copy", "add"].contains(&word.trim_end_matches(['\\', '`']).to_lowercase().as_str()))
+        {
+            plan["contextHash"] = upload(api, context::pack(&directory, &ignored)?).await?.into();
+        }
+        if let Some(image) = &self.image {
+            plan["fromImage"] = image_for_node(api, image).await?.into();
+        }
+        self.blueprint.build(api, &self.name, plan).await
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List templates
+    #[command(visible_alias = "ls")]
+    List(Format),
+    /// Follow a build to its end
+    Watch {
+        /// NAME:BUILD; or a template's name, for its latest build
+        template: String,
+    },
+    /// Delete templates with all their builds, or single tags; what descends from them stays whole
+    #[command(visible_alias = "rm")]
+    Delete {
+        /// Each as NAME or NAME:TAG
+        #[arg(required = true)]
+        templates: Vec<String>,
+    },
+    /// Forget cached steps and converted layers that nothing uses
+    Prune,
+}
+
+impl Command {
+    pub async fn run(self, api: &Api) -> Result<ExitCode> {
+        match self {
+            Self::List(format) => list(api, &format).await?,
+            Self::Watch { template } => {
+                let (name, tag) = template.split_once(':').unwrap_or((&template, ""));
+                let builds: Vec<BuildId> =
+                    api.list(&format!("/templates/{}/builds", Api::segment(name)), &[]).await?;
+                let id = builds
+                    .iter()
+                    .find(|build| build.id == tag)
+                    .or(builds.first())
+                    .context("it has no builds")?
+                    .id
+                    .clone();
+                BuildId { template: name.into(), id }.follow(api).await?;
+            }
+            Self::Delete { templates } => {
+                let delete = async |name: &str| {
+                    api.delete(&format!("/templates/{}", Api::segment(name)))
+                        .await
+                        .map(|()| format!("Deleted {name}."))
+                };
+                return Ok(for_each(&templates, delete).await);
+            }
+            Self::Prune => api.delete("/build-cache").await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+async fn list(api: &Api, format: &Format) -> Result<()> {
+    let templates: Vec<Value> = api.list("/v2/templates", &[]).await?;
+    if format.is_json() {
+        return Ok(output::json(&templates)?);
+    }
+    let row = |template: &Value| {
+        let text =
+            |field: &str| template[field].as_str().map_or_else(|| template[field].to_string(), Into::into);
+        let size = |field: &str| output::bytes(template[field].as_u64().unwrap_or(0) << 20);
+        [
+            text("templateID"),
+            text("buildStatus"),
+            text("buildCount"),
+            text("cpuCount"),
+            size("memoryMB"),
+            size("diskSizeMB"),
+            output::relative_time(&text("updatedAt")),
+        ]
+    };
+    Ok(output::table(
+        ["NAME", "STATUS", "BUILDS", "CPU", "MEMORY", "DISK", "UPDATED"],
+        templates.iter().map(row),
+    )?)
+}

@@ -1,0 +1,312 @@
+//! Building a template: asking for a build, uploading its files, starting it, and following it.
+
+use std::collections::BTreeMap;
+
+use aenv_build::{Dockerfile, NewBuild, Plan, Status};
+use aenv_sandbox::{Level, LogEntry, blocking, now};
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use chrono::{DateTime, Utc};
+use futures_util::TryStreamExt;
+use ring::hmac;
+use serde::{Deserialize, Serialize};
+use subtle::ConstantTimeEq;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+use utoipa::{IntoParams, ToSchema};
+
+use super::images::RegistryAccount;
+use super::wire::{self, mebibytes};
+use crate::Context;
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{Body, Origin, PathId, Query, Shared};
+
+const UPLOAD_LINK_SECONDS: i64 = 3600;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BuildRequest {
+    /// `name` or `name:tag`.
+    name: Option<String>,
+    /// The older word for `name`.
+    alias: Option<String>,
+    tags: Option<Vec<String>>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    /// By default an image's disk has 16 GiB to spare.
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<u32>,
+    /// The disk grows until so much is free.
+    min_free_disk_mb: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct RegisteredBuild {
+    /// The template's name.
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    public: bool,
+    names: Vec<String>,
+    aliases: Vec<String>,
+    tags: Vec<String>,
+}
+
+/// Ask for a build
+#[utoipa::path(post, path = "/v3/templates", request_body = BuildRequest,
+    responses((status = 202, description = "It waits to be started", body = RegisteredBuild)))]
+pub async fn register(
+    State(context): Shared,
+    Body(request): Body<BuildRequest>,
+) -> ApiResult<(StatusCode, Json<RegisteredBuild>)> {
+    let build = context.builder.register(NewBuild {
+        name: request.name.or(request.alias).unwrap_or_default(),
+        tags: request.tags.unwrap_or_default(),
+        size: wire::size(request.cpu_count, request.memory_mb),
+        disk_bytes: mebibytes(request.disk_size_mb),
+        min_free_bytes: mebibytes(request.min_free_disk_mb).unwrap_or(0),
+    })?;
+    let (template_id, build_id, tags) = (build.template.clone(), build.id.clone(), build.tags.clone());
+    let names = vec![template_id.clone()];
+    Ok((
+        StatusCode::ACCEPTED,
+        Json(RegisteredBuild { template_id, build_id, public: false, aliases: names.clone(), names, tags }),
+    ))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct UploadLink {
+    present: bool,
+    /// Takes a PUT, with no key, for an hour.
+    url: String,
+}
+
+fn signature(context: &Context, hash: &str, expires: i64) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, context.upload_key.expose().as_bytes());
+    BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&key, format!("{expires}:{hash}").as_bytes()))
+}
+
+/// Whether files have been uploaded, and where to send them
+#[utoipa::path(get, path = "/templates/{templateID}/files/{hash}", params(("templateID" = String, Path), ("hash" = String, Path)),
+    responses((status = 201, description = "The link", body = UploadLink)))]
+pub async fn upload_link(
+    State(context): Shared,
+    Origin(origin): Origin,
+    PathId(path): PathId<(String, String)>,
+) -> ApiResult<(StatusCode, Json<UploadLink>)> {
+    let (_, hash) = path;
+    let (present, expires) = (context.builder.uploads().has(&hash)?, now().timestamp() + UPLOAD_LINK_SECONDS);
+    let url = format!(
+        "{origin}/uploads/{hash}?expires={expires}&signature={}",
+        signature(&context, &hash, expires)
+    );
+    Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Signed {
+    expires: i64,
+    signature: String,
+}
+
+/// Upload a tar archive, which may be compressed
+#[utoipa::path(put, path = "/uploads/{hash}", security(()), params(("hash" = String, Path), Signed),
+    responses((status = 200, description = "It is kept until it has gone unused for a day")))]
+pub async fn upload(
+    State(context): Shared,
+    PathId(hash): PathId,
+    Query(link): Query<Signed>,
+    request: Request,
+) -> ApiResult<()> {
+    let is_signed = signature(&context, &hash, link.expires).as_bytes().ct_eq(link.signature.as_bytes());
+    if !bool::from(is_signed) || link.expires < now().timestamp() {
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "the link has expired, or is not this server's"));
+    }
+    let body = SyncIoBridge::new(StreamReader::new(
+        request.into_body().into_data_stream().map_err(std::io::Error::other),
+    ));
+    Ok(blocking(move || context.builder.uploads().save(&hash, body)).await?)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BuildStep {
+    /// RUN, COPY, ENV, WORKDIR or USER.
+    r#type: String,
+    args: Option<Vec<String>>,
+    files_hash: Option<String>,
+    /// Runs it, and all after it, even if they are cached.
+    force: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BuildStart {
+    /// With `dockerfile`, it replaces the first stage's image.
+    from_image: Option<String>,
+    from_template: Option<String>,
+    from_image_registry: Option<RegistryAccount>,
+    force: Option<bool>,
+    steps: Option<Vec<BuildStep>>,
+    /// A Dockerfile's text, in place of `steps`.
+    dockerfile: Option<String>,
+    /// The hash of the upload that holds its context.
+    context_hash: Option<String>,
+    build_args: Option<BTreeMap<String, String>>,
+    /// Its stage to build.
+    target: Option<String>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+    /// The template is ready once this port answers.
+    ready_port: Option<u16>,
+}
+
+impl BuildStart {
+    fn plan(self) -> ApiResult<Plan> {
+        let [image, template] =
+            [self.from_image, self.from_template].map(|name| name.filter(|name| !name.is_empty()));
+        let steps = self.steps.unwrap_or_default();
+        let mut plan = match self.dockerfile {
+            Some(_) if template.is_some() || !steps.is_empty() => {
+                return Err(ApiError::invalid("a dockerfile goes without steps and fromTemplate"));
+            }
+            Some(text) => {
+                let arguments = self.build_args.unwrap_or_default();
+                Dockerfile { text, context: self.context_hash, arguments, target: self.target, image }
+                    .plan()?
+            }
+            None => Plan::from(image.as_deref(), template.as_deref())?,
+        };
+        for step in steps {
+            plan.add_step(
+                &step.r#type,
+                &step.args.unwrap_or_default(),
+                step.files_hash,
+                step.force == Some(true),
+            )?;
+        }
+        plan.start_with(self.start_cmd.as_deref(), self.ready_cmd.as_deref(), self.ready_port);
+        plan.is_forced = self.force == Some(true);
+        plan.account = self.from_image_registry.map(RegistryAccount::credentials).transpose()?;
+        Ok(plan)
+    }
+}
+
+fn no_build(template: &str, id: &str) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, format!("build {id} of template '{template}' does not exist"))
+}
+
+/// Start a build
+#[utoipa::path(post, path = "/v2/templates/{templateID}/builds/{buildID}", request_body = BuildStart,
+    params(("templateID" = String, Path), ("buildID" = String, Path)), responses((status = 202, description = "It is building")))]
+pub async fn start(
+    State(context): Shared,
+    PathId(path): PathId<(String, String)>,
+    Body(request): Body<BuildStart>,
+) -> ApiResult<StatusCode> {
+    let (template, id) = path;
+    let build = context.builder.build(&template, &id).ok_or_else(|| no_build(&template, &id))?;
+    context.builder.start(build, request.plan()?)?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+pub fn status_name(status: Status) -> &'static str {
+    match status {
+        Status::Waiting => "waiting",
+        Status::Building => "building",
+        Status::Ready => "ready",
+        Status::Error => "error",
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct BuildLogEntry {
+    timestamp: DateTime<Utc>,
+    level: &'static str,
+    message: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct BuildReason {
+    message: String,
+    /// `base`, `finalize`, or a step's number from 1.
+    step: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BuildStatus {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    /// `waiting`, `building`, `ready` or `error`.
+    status: &'static str,
+    /// Always empty.
+    logs: Vec<String>,
+    log_entries: Vec<BuildLogEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<BuildReason>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
+pub struct LogCursor {
+    /// How many entries the client has had.
+    logs_offset: Option<usize>,
+}
+
+/// A build's status, and a page of its log
+#[utoipa::path(get, path = "/templates/{templateID}/builds/{buildID}/status", params(("templateID" = String, Path), ("buildID" = String, Path), LogCursor),
+    responses((status = 200, description = "The status", body = BuildStatus)))]
+pub async fn build_status(
+    State(context): Shared,
+    PathId(path): PathId<(String, String)>,
+    Query(cursor): Query<LogCursor>,
+) -> ApiResult<Json<BuildStatus>> {
+    let (template_id, build_id) = path;
+    let (status, failure, log) = match context.builder.build(&template_id, &build_id) {
+        Some(build) => build.report(cursor.logs_offset.unwrap_or(0)),
+        None if context
+            .builder
+            .template(&template_id)
+            .await?
+            .builds
+            .iter()
+            .any(|build| build.id == build_id) =>
+        {
+            (Status::Ready, None, Vec::new())
+        }
+        None => return Err(no_build(&template_id, &build_id)),
+    };
+    let show = |LogEntry { time, level, message }| {
+        let level = match level {
+            Level::Debug | Level::Info => "info",
+            Level::Warn => "warn",
+            Level::Error => "error",
+        };
+        BuildLogEntry { timestamp: time, level, message }
+    };
+    Ok(Json(BuildStatus {
+        template_id,
+        build_id,
+        status: status_name(status),
+        logs: Vec::new(),
+        log_entries: log.into_iter().map(show).collect(),
+        reason: failure.map(|failure| BuildReason { message: failure.message, step: failure.step }),
+    }))
+}
+
+/// Forget cached steps and converted layers
+///
+/// What templates, snapshots and sandboxes use of them stays.
+#[utoipa::path(delete, path = "/build-cache", responses((status = 204, description = "They are forgotten")))]
+pub async fn prune(State(context): Shared) -> ApiResult<StatusCode> {
+    context.builder.prune().await?;
+    Ok(StatusCode::NO_CONTENT)
+}

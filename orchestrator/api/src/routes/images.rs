@@ -1,0 +1,138 @@
+//! Images: booting one without a template, and pushing a snapshot as one.
+
+use aenv_build::Credentials;
+use aenv_sandbox::{Drive, Timings};
+use axum::Json;
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::create::{CreateRequest, Generation, created};
+use super::wire::{SandboxInfo, mebibytes};
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{Body, Domain, PathId, Shared, parse_json};
+
+const MAX_DRIVES: usize = 13;
+
+/// An account at a registry, in place of the node's own.
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RegistryAccount {
+    /// `registry`, with a user name and a password; or `gcp`.
+    r#type: String,
+    username: Option<String>,
+    password: Option<String>,
+    service_account_json: Option<String>,
+}
+
+impl RegistryAccount {
+    pub fn credentials(self) -> ApiResult<Credentials> {
+        match (self.r#type.as_str(), self.username.zip(self.password), self.service_account_json) {
+            ("registry", Some((username, password)), _) => Ok(Credentials { username, password }),
+            ("gcp", _, Some(password)) => Ok(Credentials { username: "_json_key".into(), password }),
+            _ => Err(ApiError::invalid(
+                "an account is of type 'registry', with username and password, or 'gcp'; \
+                 for ECR, use the name AWS with the output of `aws ecr get-login-password`",
+            )),
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct DriveSource {
+    image: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AttachedDrive {
+    #[serde(rename = "driveID")]
+    drive_id: String,
+    source: DriveSource,
+    /// True by default. Writes are the sandbox's own.
+    read_only: Option<bool>,
+    /// `/mnt/{driveID}` by default.
+    mount_path: Option<String>,
+    /// Only this directory of the image is mounted.
+    sub_path: Option<String>,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<u32>,
+}
+
+/// It also takes all the fields of `POST /sandboxes` but `templateID`.
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ColdRequest {
+    image: String,
+    /// By default the disk has 16 GiB to spare.
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<u32>,
+    attached_drives: Option<Vec<AttachedDrive>>,
+    /// Refused unless empty.
+    extra_boot_args: Option<String>,
+}
+
+/// Boot an image
+///
+/// By default it lives for 15 seconds, and is then paused.
+#[utoipa::path(post, path = "/sandboxes-cold", request_body = ColdRequest,
+    responses((status = 201, description = "Its guest is ready", body = SandboxInfo)))]
+pub async fn create_cold(
+    State(context): Shared,
+    Domain(domain): Domain,
+    Body(mut fields): Body<Map<String, Value>>,
+) -> ApiResult<Response> {
+    let mut timings = Timings::start();
+    fields.insert("templateID".into(), "".into());
+    let json = Value::from(fields).to_string();
+    let (cold, request): (ColdRequest, CreateRequest) =
+        (parse_json(json.as_bytes())?, parse_json(json.as_bytes())?);
+    if cold.extra_boot_args.is_some_and(|arguments| !arguments.trim().is_empty()) {
+        return Err(ApiError::unsupported("extraBootArgs"));
+    }
+    let (mut new, drives) =
+        (request.check(&context, Generation::Legacy)?, cold.attached_drives.unwrap_or_default());
+    if drives.len() > MAX_DRIVES {
+        return Err(ApiError::invalid(format!("a sandbox has at most {MAX_DRIVES} drives")));
+    }
+    for AttachedDrive { drive_id, source, read_only, mount_path, sub_path, disk_size_mb } in drives {
+        let drive = Drive::new(
+            &mount_path.unwrap_or(format!("/mnt/{drive_id}")),
+            read_only != Some(false),
+            sub_path.as_deref(),
+        )?;
+        new.drives.push((drive, context.builder.disk(&source.image, mebibytes(disk_size_mb)).await?));
+    }
+    new.template = context.builder.bootable(&cold.image, mebibytes(cold.disk_size_mb)).await?;
+    timings.lap("image");
+    let sandbox = context.node.create(new, &mut timings).await?;
+    Ok(created(SandboxInfo::new(&context, &sandbox.record(), &domain), &timings))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ExportRequest {
+    /// Where to push it: `HOST/NAME:TAG`.
+    image: String,
+    registry: Option<RegistryAccount>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Exported {
+    /// The image's name, with its digest.
+    image_ref: String,
+}
+
+/// Push the disk of a snapshot or a template as an OverlayBD image
+#[utoipa::path(post, path = "/snapshots/{snapshotID}/export", params(("snapshotID" = String, Path, description = "An ID or a name")),
+    request_body = ExportRequest, responses((status = 200, description = "It is in the registry", body = Exported)))]
+pub async fn export(
+    State(context): Shared,
+    PathId(reference): PathId,
+    Body(request): Body<ExportRequest>,
+) -> ApiResult<Json<Exported>> {
+    let account = request.registry.map(RegistryAccount::credentials).transpose()?;
+    Ok(Json(Exported { image_ref: context.builder.export(&reference, request.image, account).await? }))
+}

@@ -1,0 +1,231 @@
+//! From an image to a disk, and back.
+//!
+//! Each of an image's layers is cached under a hash of all up to it, so images with a common base have
+//! the very same layers at the bottom of their disks.
+
+use std::fs::File;
+
+use aenv_image::{Credentials, DiskSize, Hasher, Image, RunConfig};
+use aenv_overlaybd::LayerWriter;
+use aenv_sandbox::{GuestSetup, Output, blocking, to_the_end};
+use aenv_store::{Remote, Stack, Store};
+
+use crate::{Builder, Result, invalid};
+
+/// What a disk has to spare, unless its size is chosen.
+pub(crate) const DEFAULT_SPARE_BYTES: u64 = 16 << 30;
+/// Names an image in an upload: `upload://HASH[:TAG]`.
+const UPLOAD_SCHEME: &str = "upload://";
+
+/// An image as a disk.
+pub(crate) struct Pulled {
+    /// The entry that boots it.
+    pub id: String,
+    pub disk: Stack,
+    pub config: RunConfig,
+}
+
+pub(crate) fn setup_of(config: &RunConfig) -> GuestSetup {
+    let variables = config
+        .env
+        .iter()
+        .flatten()
+        .filter(|pair| !pair.contains('\0'))
+        .filter_map(|pair| pair.split_once('='));
+    let given = |value: &Option<String>| value.clone().filter(|value| !value.is_empty());
+    GuestSetup {
+        env: variables
+            .filter(|(name, _)| !name.is_empty())
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
+        default_user: given(&config.user).or(Some("root".into())),
+        default_workdir: given(&config.working_dir).or(Some("/".into())),
+        ..Default::default()
+    }
+}
+
+fn readers(stack: &Stack) -> Result<Vec<aenv_overlaybd::Layer>> {
+    Ok(stack.iter().map(|layer| layer.reader()).collect::<Result<_, _>>()?)
+}
+
+fn add_layer(store: &Store, mut stack: Stack, write: impl FnOnce(&File) -> Result<()>) -> Result<Stack> {
+    let pending = store.create_layer()?;
+    write(&pending.open_writer(false)?)?;
+    stack.extend(pending.seal()?);
+    Ok(stack)
+}
+
+fn edit(
+    store: &Store,
+    stack: Stack,
+    write: impl FnOnce(&aenv_overlaybd::Stack, &File) -> aenv_image::Result<()>,
+) -> Result<Stack> {
+    let below = aenv_overlaybd::Stack::new(readers(&stack)?)?;
+    add_layer(store, stack, |out| Ok(write(&below, out)?))
+}
+
+pub(crate) fn size_of(disk: &Stack) -> u64 {
+    disk.last().map_or(0, |top| top.virtual_size())
+}
+
+impl Builder {
+    /// The ID of an entry that boots the image. If the caller leaves, the work goes on for the next.
+    pub async fn bootable(&self, image: &str, disk_bytes: Option<u64>) -> Result<String> {
+        Ok(self
+            .pull_for_good(image, disk_bytes.map_or(DiskSize::Spare(DEFAULT_SPARE_BYTES), DiskSize::Exactly))
+            .await?
+            .id)
+    }
+
+    /// The image's files as a disk, for a drive or a volume.
+    pub async fn disk(&self, image: &str, disk_bytes: Option<u64>) -> Result<Stack> {
+        Ok(self
+            .pull_for_good(image, disk_bytes.map_or(DiskSize::Spare(DEFAULT_SPARE_BYTES), DiskSize::Exactly))
+            .await?
+            .disk)
+    }
+
+    async fn pull_for_good(&self, name: &str, size: DiskSize) -> Result<Pulled> {
+        let (this, name) = (self.clone(), name.to_owned());
+        to_the_end(async move { this.pull(&name, None, size, &|_| ()).await }).await
+    }
+
+    pub(crate) async fn pull(
+        &self,
+        name: &str,
+        account: Option<Credentials>,
+        size: DiskSize,
+        output: Output<'_>,
+    ) -> Result<Pulled> {
+        // What needs the client's account cannot be read later, when the client has gone.
+        let (this, name, is_open_to_us) = (self.clone(), name.trim().to_owned(), account.is_none());
+        let image = blocking(move || this.open(&name, account)).await?;
+        let mut hasher = Hasher::default();
+        hasher.add(if image.is_overlaybd { "overlaybd 1" } else { "ext4 1" });
+        let keys: Vec<_> = image.layers.iter().map(|layer| hasher.add(layer.id()).hex()).collect();
+        let (config, is_overlaybd) = (image.config, image.is_overlaybd);
+        let setup = setup_of(&config);
+        let settings = serde_json::json!([setup.env, setup.default_user, setup.default_workdir]);
+        let id = hasher.add(format!("{size:?}")).add(settings.to_string()).hex();
+        if let Some(disk) = self.cached(&id).await {
+            return Ok(Pulled { id, disk, config });
+        }
+
+        let (mut stack, mut done) = (Stack::new(), 0);
+        for (place, key) in keys.iter().enumerate().rev() {
+            if let Some(cached) = self.cached(key).await {
+                (stack, done) = (cached, place + 1);
+                break;
+            }
+        }
+        for (place, (layer, key)) in image.layers.into_iter().zip(&keys).enumerate().skip(done) {
+            output(&format!("layer {} of {}: {}", place + 1, keys.len(), layer.id()));
+            let make = move |this: &Builder| {
+                if is_overlaybd {
+                    return Ok([stack, vec![this.adopt(&layer, is_open_to_us)?]].concat());
+                }
+                edit(&this.0.store, stack, |below, out| {
+                    layer.convert(below, out, this.0.config.max_disk_bytes)
+                })
+            };
+            stack = self.make_once(key, GuestSetup::default(), make).await?;
+        }
+        let finish = move |this: &Builder| match size {
+            DiskSize::Exactly(bytes) if is_overlaybd => this.enlarged(stack, bytes),
+            DiskSize::Spare(_) if is_overlaybd => Ok(stack),
+            DiskSize::Exactly(bytes) | DiskSize::Spare(bytes) => {
+                this.check_size(bytes)?;
+                edit(&this.0.store, stack, |below, out| aenv_image::finish_disk(below, size, out))
+            }
+        };
+        Ok(Pulled { disk: self.make_once(&id, setup, finish).await?, id, config })
+    }
+
+    fn open(&self, name: &str, account: Option<Credentials>) -> Result<Image> {
+        if name == "scratch" {
+            return Ok(Image { config: RunConfig::default(), layers: Vec::new(), is_overlaybd: false });
+        }
+        let Some(upload) = name.strip_prefix(UPLOAD_SCHEME) else {
+            return Ok(Image::open(&self.0.config.registries, name, account)?);
+        };
+        let (hash, tag) = upload.split_once(':').map_or((upload, None), |(hash, tag)| (hash, Some(tag)));
+        Ok(Image::in_archive(self.0.uploads.archive(hash)?, tag)?)
+    }
+
+    pub(crate) async fn make_once(
+        &self,
+        key: &str,
+        setup: GuestSetup,
+        make: impl FnOnce(&Builder) -> Result<Stack> + Send + 'static,
+    ) -> Result<Stack> {
+        let _turn = self.turn(key).await;
+        if let Some(stack) = self.cached(key).await {
+            return Ok(stack);
+        }
+        let (this, _permit) = (self.clone(), self.0.converting.acquire().await);
+        let stack = blocking(move || make(&this)).await?;
+        self.0.node.cache_disk(key.to_owned(), stack.clone(), setup).await?;
+        Ok(stack)
+    }
+
+    /// An OverlayBD layer stays in its registry if each of its blocks can be checked. Blocks.
+    fn adopt(&self, layer: &aenv_image::Layer, may_stay: bool) -> Result<aenv_store::Layer> {
+        if let Some((origin, bytes)) = layer.origin().filter(|_| may_stay) {
+            match self.0.store.remote_layer(Remote { origin: Some(origin), digest: layer.id(), bytes }) {
+                Ok(remote) => return Ok(remote),
+                Err(error) => tracing::info!("downloading {} whole: {error}", layer.id()),
+            }
+        }
+        let mut whole = tempfile::NamedTempFile::new_in(self.0.uploads.directory())?;
+        std::io::copy(&mut std::io::Read::take(layer.open()?, self.0.config.max_disk_bytes), &mut whole)?;
+        let opened = aenv_overlaybd::Layer::open(whole.reopen()?)
+            .map_err(|error| invalid(format!("layer {}: {error}", layer.id())))?;
+        self.check_size(opened.index().data_bytes())?;
+        Ok(self.0.store.import_layer(whole.path())?)
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<()> {
+        let max = self.0.config.max_disk_bytes;
+        if bytes > max {
+            Err(invalid(format!("a disk has at most {} MiB on this node", max >> 20)))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The same disk with room at its end, into which the guest grows its root at the next boot. Blocks.
+    pub(crate) fn enlarged(&self, disk: Stack, bytes: u64) -> Result<Stack> {
+        match bytes.cmp(&size_of(&disk)) {
+            std::cmp::Ordering::Equal => Ok(disk),
+            std::cmp::Ordering::Less => {
+                Err(invalid(format!("the disk has {} MiB, and cannot shrink", size_of(&disk) >> 20)))
+            }
+            std::cmp::Ordering::Greater => {
+                self.check_size(bytes)?;
+                add_layer(&self.0.store, disk, |out| Ok(LayerWriter::new(out, bytes)?.seal()?))
+            }
+        }
+    }
+
+    /// Pushes the root disk of a template or a snapshot as an OverlayBD image. Gives its name and digest.
+    pub async fn export(
+        &self,
+        reference: &str,
+        image: String,
+        account: Option<Credentials>,
+    ) -> Result<String> {
+        let entry = self.0.node.catalog().find(reference).await?;
+        let (this, disk, setup) = (self.clone(), self.0.node.disk_of(&entry).await?, &entry.record.guest);
+        let config = RunConfig {
+            env: Some(setup.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+            user: setup.default_user.clone(),
+            working_dir: setup.default_workdir.clone(),
+            ..Default::default()
+        };
+        blocking(move || {
+            let (settings, scratch) = (&this.0.config.registries, this.0.uploads.directory());
+            Ok(aenv_image::push(settings, &image, account, (&readers(&disk)?, &config), scratch)?)
+        })
+        .await
+    }
+}

@@ -1,0 +1,154 @@
+//! Templates: made from images, E2B's steps and Dockerfiles, and cached step by step.
+//!
+//! All that lasts is in the node's catalog. A finished build is an entry named `name:<buildID>`, and each
+//! of its tags another. A converted layer or a finished step is a nameless entry whose ID is a hash of
+//! what went into it. Only builds' logs and uploads are kept apart, and not for long.
+
+mod build;
+mod copy;
+mod dockerfile;
+mod images;
+mod plan;
+mod run;
+mod templates;
+mod uploads;
+mod word;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+pub use aenv_image::{Credentials, Error as ImageError, Registries};
+use aenv_sandbox::{Kind, Node, Time, lock};
+use aenv_store::{Stack, Store};
+use tokio::sync::{OwnedMutexGuard, Semaphore};
+
+pub use self::build::{Build, Failure, NewBuild, Status};
+pub use self::dockerfile::Dockerfile;
+pub use self::plan::Plan;
+pub use self::templates::{BuildInfo, Template};
+pub use self::uploads::Uploads;
+
+/// The result of this crate's operations.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The node's error, which those of images, layers and files become too.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(#[from] pub aenv_sandbox::Error);
+
+impl From<aenv_store::Error> for Error {
+    fn from(error: aenv_store::Error) -> Error {
+        Error(error.into())
+    }
+}
+
+impl From<ImageError> for Error {
+    fn from(error: ImageError) -> Error {
+        Error(aenv_sandbox::Error::Image(error))
+    }
+}
+
+impl From<aenv_overlaybd::Error> for Error {
+    fn from(error: aenv_overlaybd::Error) -> Error {
+        ImageError::from(error).into()
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Error {
+        ImageError::from(error).into()
+    }
+}
+
+fn invalid(problem: impl Into<String>) -> Error {
+    Error(aenv_sandbox::Error::Invalid(problem.into()))
+}
+
+/// How a node builds.
+#[derive(Clone)]
+pub struct Config {
+    /// Where uploads and scratch files lie.
+    pub uploads_dir: PathBuf,
+    /// Where images come from.
+    pub registries: Registries,
+    /// The size of the largest disk, image or upload.
+    pub max_disk_bytes: u64,
+    /// How many builds run at once; others wait.
+    pub max_builds: usize,
+    /// How long a build may run.
+    pub timeout: Duration,
+}
+
+/// A handle to the node's builds and images.
+#[derive(Clone)]
+pub struct Builder(Arc<Inner>);
+
+struct Inner {
+    node: Node,
+    store: Store,
+    config: Config,
+    uploads: Uploads,
+    /// By their IDs: those under way, and the latest others.
+    builds: Mutex<HashMap<String, Arc<Build>>>,
+    /// By a template's name: how many sandboxes it has had since the server started, and when the last.
+    spawns: Mutex<HashMap<String, (u64, Time)>>,
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    running: Semaphore,
+    converting: Semaphore,
+}
+
+impl Builder {
+    /// A builder for `node`, whose layers are in `store`.
+    pub fn new(node: Node, store: Store, config: Config) -> Result<Builder> {
+        Ok(Builder(Arc::new(Inner {
+            uploads: Uploads::open(config.uploads_dir.clone(), config.max_disk_bytes)?,
+            running: Semaphore::new(config.max_builds),
+            converting: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
+            builds: Mutex::default(),
+            spawns: Mutex::default(),
+            turns: Mutex::default(),
+            node,
+            store,
+            config,
+        })))
+    }
+
+    /// The archives that clients have sent.
+    pub fn uploads(&self) -> &Uploads {
+        &self.0.uploads
+    }
+
+    /// Forgets every converted layer and finished step. Layers that something else uses stay.
+    pub async fn prune(&self) -> Result<()> {
+        let mut entries = self.0.node.catalog().entries();
+        entries.retain(|entry| entry.record.kind == Kind::Cached);
+        Ok(self.0.node.remove_entries(entries).await?)
+    }
+
+    /// Whoever would make the cached entry `key` holds this, so that a burst makes it once.
+    async fn turn(&self, key: &str) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = lock(&self.0.turns);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let slot = turns.entry(key.to_owned()).or_default();
+            let turn = slot.upgrade().unwrap_or_default();
+            *slot = Arc::downgrade(&turn);
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    /// What cannot be read is made again.
+    async fn cached(&self, key: &str) -> Option<Stack> {
+        let entry =
+            self.0.node.catalog().find(key).await.ok().filter(|entry| entry.record.kind == Kind::Cached)?;
+        self.0
+            .node
+            .disk_of(&entry)
+            .await
+            .inspect_err(|error| tracing::warn!("not using the cached {key}: {error}"))
+            .ok()
+    }
+}

@@ -1,0 +1,202 @@
+//! What a build is to do, whether E2B's steps or a Dockerfile said it.
+
+use aenv_image::Credentials;
+use aenv_sandbox::Startup;
+
+use crate::word::{Syntax, Word};
+use crate::{Result, invalid};
+
+/// E2B's default image, which is our `base`.
+const E2B_BASE: [&str; 4] =
+    ["e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base", "docker.io/e2bdev/base:latest"];
+const TEMPLATE_SCHEME: &str = "template://";
+const MAX_LABEL_CHARS: usize = 200;
+
+/// Whose conventions hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Dialect {
+    /// Steps start as `user`, at home, in a login shell. Accounts are made as they are named.
+    E2b,
+    /// Steps start as the image says, in `/bin/sh`.
+    Docker,
+}
+
+/// Where a stage, or files to copy, come from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Base {
+    Image(String),
+    Template(String),
+    /// An earlier stage.
+    Stage(usize),
+}
+
+impl Base {
+    pub fn named(name: &str) -> Base {
+        match name.trim() {
+            name if E2B_BASE.contains(&name) => Base::Template("base".into()),
+            name => name
+                .strip_prefix(TEMPLATE_SCHEME)
+                .map_or(Base::Image(name.into()), |name| Base::Template(name.into())),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Command {
+    /// For the shell.
+    Line(String),
+    Argv(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Origin {
+    /// By its hash.
+    Upload(String),
+    Disk(Base),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Copy {
+    pub origin: Origin,
+    pub sources: Vec<Word>,
+    /// Files that the Dockerfile holds itself: their names and contents.
+    pub inline: Vec<(String, Word)>,
+    pub destination: Word,
+    pub owner: Option<Word>,
+    pub mode: Option<Word>,
+    /// As ADD does: archives are unpacked, and URLs downloaded.
+    pub is_add: bool,
+    /// What a download's SHA-256 must be.
+    pub checksum: Option<Word>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Action {
+    Run {
+        command: Command,
+        user: Option<String>,
+    },
+    Copy(Box<Copy>),
+    Env(Vec<(String, Word)>),
+    /// Variables for the build alone.
+    Arg(Vec<(String, Word)>),
+    Workdir(Word),
+    User(Word),
+    Shell(Vec<String>),
+    Cmd(Command),
+    Entrypoint(Command),
+    /// Means nothing for a sandbox.
+    Ignore,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Step {
+    /// How the log and a failure name it.
+    pub label: String,
+    pub action: Action,
+    pub is_forced: bool,
+}
+
+pub(crate) fn label(text: &str) -> String {
+    let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    if line.chars().count() > MAX_LABEL_CHARS { format!("{line:.MAX_LABEL_CHARS$}...") } else { line }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Stage {
+    pub label: String,
+    pub base: Base,
+    pub steps: Vec<Step>,
+}
+
+/// What a build is to do.
+pub struct Plan {
+    pub(crate) dialect: Dialect,
+    /// The last is the template.
+    pub(crate) stages: Vec<Stage>,
+    /// Whether steps run even if they are cached.
+    pub is_forced: bool,
+    /// The account for the registry of the first stage's image.
+    pub account: Option<Credentials>,
+    pub(crate) startup: Startup,
+}
+
+pub(crate) fn in_login_shell(line: &str) -> Vec<String> {
+    ["/bin/bash", "-l", "-c", line].map(Into::into).into()
+}
+
+impl Plan {
+    pub(crate) fn new(dialect: Dialect, stages: Vec<Stage>) -> Plan {
+        Plan { dialect, stages, is_forced: false, account: None, startup: Startup::default() }
+    }
+
+    /// A plan of E2B's kind, as yet without steps. With neither an image nor a template, it is from `base`.
+    pub fn from(image: Option<&str>, template: Option<&str>) -> Result<Plan> {
+        let (name, base) = match (image, template) {
+            (Some(_), Some(_)) => return Err(invalid("give fromImage or fromTemplate, not both")),
+            (Some(image), None) => (image, Base::named(image)),
+            (None, template) => {
+                (template.unwrap_or("base"), Base::Template(template.unwrap_or("base").into()))
+            }
+        };
+        Ok(Plan::new(
+            Dialect::E2b,
+            vec![Stage { label: label(&format!("FROM {name}")), base, steps: Vec::new() }],
+        ))
+    }
+
+    /// Adds one of E2B's steps.
+    pub fn add_step(
+        &mut self,
+        kind: &str,
+        arguments: &[String],
+        files_hash: Option<String>,
+        is_forced: bool,
+    ) -> Result<()> {
+        let kind = kind.trim().to_ascii_uppercase();
+        let given = |place: usize| arguments.get(place).filter(|value| !value.is_empty());
+        let literal = |place| given(place).map(|value| Word::literal(value));
+        let action = match (kind.as_str(), arguments, files_hash) {
+            ("RUN", [line, ..], _) => {
+                Action::Run { command: Command::Line(line.clone()), user: given(1).cloned() }
+            }
+            ("COPY" | "ADD", [source, destination, ..], Some(hash)) => Action::Copy(Box::new(Copy {
+                origin: Origin::Upload(hash),
+                sources: vec![Word::literal(source)],
+                inline: Vec::new(),
+                destination: Word::literal(destination),
+                owner: literal(2),
+                mode: literal(3),
+                is_add: false,
+                checksum: None,
+            })),
+            ("ENV" | "ARG", pairs, _) if pairs.len() % 2 == 0 => {
+                let value = |text: &str| Syntax::PLAIN.word(text).unwrap_or_else(|_| Word::literal(text));
+                Action::Env(pairs.chunks(2).map(|pair| (pair[0].clone(), value(&pair[1]))).collect())
+            }
+            ("WORKDIR", [path, ..], _) => Action::Workdir(Word::literal(path)),
+            ("USER", [name, ..], _) => Action::User(Word::literal(name)),
+            ("EXPOSE" | "VOLUME" | "LABEL", ..) => Action::Ignore,
+            _ => {
+                let number = self.stages.iter().map(|stage| stage.steps.len()).sum::<usize>() + 1;
+                return Err(invalid(format!(
+                    "step {number}: {kind:?} is unknown, or lacks arguments or a filesHash"
+                )));
+            }
+        };
+        let step = Step { label: label(&format!("{kind} {}", arguments.join(" "))), action, is_forced };
+        self.stages.last_mut().into_iter().for_each(|stage| stage.steps.push(step.clone()));
+        Ok(())
+    }
+
+    /// Sets the start command, in place of a Dockerfile's, and how to tell that it is ready.
+    pub fn start_with(
+        &mut self,
+        command: Option<&str>,
+        ready_command: Option<&str>,
+        ready_port: Option<u16>,
+    ) {
+        let argv = |line: Option<&str>| line.filter(|line| !line.trim().is_empty()).map(in_login_shell);
+        self.startup = Startup { command: argv(command), ready_command: argv(ready_command), ready_port };
+    }
+}

@@ -1,0 +1,171 @@
+//! What a builder of templates needs from the node: guests to work in, and places in the catalog.
+//!
+//! These guests are no sandboxes. No client sees them, and they are admitted whatever else runs, so
+//! the builder bounds their number.
+
+use std::sync::Arc;
+
+use aenv_guest_protocol::{ENVD_PORT, Request};
+use aenv_store::{Snapshot, Stack};
+use bytes::Bytes;
+use hyper::body::{Body, Incoming};
+use hyper::header::HOST;
+
+use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::command::{self, Output};
+use crate::error::{Error, Result, describe};
+use crate::http::BoxError;
+use crate::launcher::Instance;
+use crate::lifecycle::Kept;
+use crate::machine::AfterCapture;
+use crate::name::Name;
+use crate::node::{Node, Services};
+use crate::record::{GuestSetup, Size, SizeRequest, now};
+use crate::secret::new_id;
+use crate::templates::{self, BASE};
+use crate::timings::Timings;
+use crate::to_the_end;
+
+/// A guest that was booted to be changed. It ends when this is dropped.
+pub struct Workbench(Instance);
+
+impl Workbench {
+    /// Runs a command to its end. The error says how it failed.
+    pub async fn run(&self, argv: &[String], setup: &GuestSetup, output: Output<'_>) -> Result<(), String> {
+        command::run(&self.0.link, argv, setup, output).await.map_err(|error| describe(&*error))
+    }
+
+    /// Sends a request to the guest's daemon, and gives the body of its success.
+    pub async fn call<B>(&self, method: &str, target: &str, body: B) -> Result<Incoming, String>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let call = async {
+            let request = hyper::Request::builder().method(method).uri(target).header(HOST, "localhost");
+            let response = self.0.link.send(ENVD_PORT as u16, request.body(body)?).await?;
+            if response.status().is_success() {
+                return Ok(response.into_body());
+            }
+            let refusal = crate::http::read_success(hyper::Response::new(response.into_body())).await?;
+            let refusal: serde_json::Value = serde_json::from_slice(&refusal)?;
+            Err::<_, BoxError>(format!("{:.1000}", refusal["message"].as_str().unwrap_or_default()).into())
+        };
+        call.await.map_err(|error| describe(&*error))
+    }
+
+    /// The disk as it is now, with all that has been written to it.
+    pub async fn disk(&mut self) -> Result<Stack> {
+        self.0.ask(&Request::Sync).await?;
+        Ok(root_of(self.0.capture(Kept::Disks, AfterCapture::Resume).await?))
+    }
+}
+
+fn root_of(snapshot: Snapshot) -> Stack {
+    snapshot.disks.into_iter().next().unwrap_or_default()
+}
+
+fn on_disk(disk: Stack, size: Size) -> Snapshot {
+    Snapshot::of_disks(size.vcpus, size.memory_bytes(), vec![disk])
+}
+
+fn record(kind: Kind, kept: Kept, disk: &Stack, size: Size, guest: GuestSetup) -> SnapshotRecord {
+    SnapshotRecord {
+        id: new_id(),
+        kind,
+        name: None,
+        created_at: now(),
+        size,
+        disk_bytes: disk.last().map_or(0, |top| top.virtual_size()),
+        kept,
+        guest,
+        extension_params: Default::default(),
+        lineage: Default::default(),
+    }
+}
+
+/// A template that is yet to be booted.
+pub struct NewTemplate {
+    /// A [`Kind::Template`].
+    pub kind: Kind,
+    /// All that it is to be called.
+    pub names: Vec<Name>,
+    /// Its disk.
+    pub disk: Stack,
+    /// Its processors and memory.
+    pub size: Size,
+    /// How it runs commands.
+    pub guest: GuestSetup,
+}
+
+impl Node {
+    /// The size that a client chose, completed from that of `base`.
+    pub fn size_for(&self, request: SizeRequest) -> Result<Size> {
+        request.resolve(self.0.catalog.resolve(BASE)?.record.size, self.0.max_size)
+    }
+
+    /// Boots a disk.
+    pub async fn workbench(&self, disk: Stack, size: Size) -> Result<Workbench> {
+        let launcher = &self.0.launcher;
+        let (from, seat) = (on_disk(disk, size).into(), launcher.admission.insist());
+        launcher.start(from, None, seat, &mut Timings::start()).await.map(Workbench)
+    }
+
+    /// An entry's root disk, with all that its guest had written.
+    pub async fn disk_of(&self, entry: &Entry) -> Result<Stack> {
+        let seat = || self.0.launcher.admission.take_seat();
+        templates::with_disks_synced(&self.0, entry, seat).await.map(root_of)
+    }
+
+    /// Keeps a disk as the entry `id`, in place of any other.
+    pub async fn cache_disk(&self, id: String, disk: Stack, guest: GuestSetup) -> Result<()> {
+        let (services, size) = (self.0.clone(), self.size_for(SizeRequest::default())?);
+        let record = SnapshotRecord { id, ..record(Kind::Cached, Kept::Disks, &disk, size, guest) };
+        to_the_end(async move {
+            templates::remove_all(&services, Vec::from_iter(services.catalog.get(&record.id))).await?;
+            services.catalog.add(record, on_disk(disk, size)).await.map(drop)
+        })
+        .await
+    }
+
+    /// Boots a template, runs its start command, and captures it under all its names or none.
+    pub async fn make_template(&self, new: NewTemplate, output: Output<'_>) -> Result<()> {
+        let record = record(new.kind, Kept::Everything, &new.disk, new.size, new.guest);
+        let seat = self.0.launcher.admission.insist();
+        let snapshot =
+            templates::boot_and_capture(&self.0, &record, on_disk(new.disk, new.size), seat, output).await?;
+        to_the_end(add_as(self.0.clone(), record, snapshot, new.names)).await
+    }
+
+    /// Gives a template more names, all or none.
+    pub async fn name_template(&self, entry: &Entry, names: Vec<Name>) -> Result<()> {
+        let snapshot = self.0.catalog.snapshot(entry).await?;
+        to_the_end(add_as(self.0.clone(), entry.record.clone(), snapshot, names)).await
+    }
+
+    /// Removes entries. What descends from them stays whole.
+    pub async fn remove_entries(&self, entries: Vec<Arc<Entry>>) -> Result<()> {
+        if entries.iter().any(|entry| matches!(entry.record.kind, Kind::Base { .. })) {
+            return Err(Error::Conflict("the node's own template cannot be deleted".into()));
+        }
+        let services = self.0.clone();
+        to_the_end(async move { templates::remove_all(&services, entries).await }).await
+    }
+}
+
+/// Each name is an entry of its own, on the same layers.
+async fn add_as(
+    services: Arc<Services>,
+    record: SnapshotRecord,
+    snapshot: Snapshot,
+    names: Vec<Name>,
+) -> Result<()> {
+    let (mut added, created_at) = (Vec::new(), now());
+    for name in names {
+        let record = SnapshotRecord { id: new_id(), name: Some(name), created_at, ..record.clone() };
+        match services.catalog.add(record, snapshot.clone()).await {
+            Ok(entry) => added.push(entry),
+            Err(error) => return templates::remove_all(&services, added).await.and(Err(error)),
+        }
+    }
+    Ok(())
+}

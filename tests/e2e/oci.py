@@ -1,0 +1,108 @@
+"""Small images, assembled from the files of this machine's Debian packages, and a registry for them."""
+
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+from e2e import eventually
+
+# An emulated node that is not offline finds this machine's loopback at 10.0.2.2.
+PORT = 5071
+LOCAL, FROM_NODE = f"127.0.0.1:{PORT}", f"10.0.2.2:{PORT}"
+ROOT_ACCOUNT = {"etc/passwd": "root:x:0:0:root:/root:/bin/sh\n", "etc/group": "root:x:0:\n"}
+
+
+def sh(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def write(tree, files):
+    for name, contents in files.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return tree
+
+
+def install(tree, *paths):
+    for path in paths:
+        (tree / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tree / path.lstrip("/"))
+
+
+def like_alpine(tree):
+    """BusyBox and musl, with no bash, and a profile that resets PATH."""
+    install(tree, "/bin/busybox", "/lib/ld-musl-x86_64.so.1")
+    for applet in set(sh("/bin/busybox", "--list").split()) - {"busybox"}:
+        (tree / "bin" / applet).symlink_to("busybox")
+    profile = 'export PATH=/usr/bin:/bin\nfor s in /etc/profile.d/*.sh; do [ ! -r "$s" ] || . "$s"; done\n'
+    return write(tree, ROOT_ACCOUNT | {"etc/profile": profile})
+
+
+def like_ubuntu(tree):
+    """bash, some of coreutils, and Debian's own profile."""
+    programs = [f"/bin/{name}" for name in "bash cat ln ls readlink run-parts sh sleep".split()]
+    programs += ["/usr/bin/id", "/usr/bin/whoami"]
+    install(tree, *programs, *set(re.findall(r"(/\S+) \(0x", sh("ldd", *programs))))
+    defaults = Path("/usr/share/base-files")
+    files = {"etc/profile": defaults / "profile", "etc/skel/.bashrc": defaults / "dot.bashrc"}
+    return write(tree, ROOT_ACCOUNT | {name: path.read_text() for name, path in files.items()})
+
+
+def without_shell(tree):
+    """One static program, which prints its variables."""
+    write(tree, {"app/env": Path("/bin/busybox").read_bytes()})
+    (tree / "app/env").chmod(0o755)
+    return tree
+
+
+class Layout:
+    """An OCI layout."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        sh("umoci", "init", "--layout", directory)
+
+    def add(self, tag, tree, *settings, on=None):
+        """An image with `tree` as its top layer. Gives the name by which skopeo and aenv know it."""
+        image = f"{self.directory}:{tag}"
+        sh(
+            *(
+                ["umoci", "tag", "--image", f"{self.directory}:{on}", tag]
+                if on
+                else ["umoci", "new", "--image", image]
+            )
+        )
+        sh("tar", "-cf", f"{tree}.tar", "--owner=0", "--group=0", "--mode=go+rX", "-C", tree, ".")
+        sh("umoci", "raw", "add-layer", "--image", image, f"{tree}.tar")
+        sh("umoci", "config", "--image", image, *settings)
+        return f"oci:{image}"
+
+
+class Registry:
+    """Docker's registry, on loopback."""
+
+    def __init__(self, directory):
+        self.log = directory / "log"
+        storage = f"storage: {{filesystem: {{rootdirectory: {directory}/blobs}}}}"
+        write(directory, {"config.yml": f"version: 0.1\n{storage}\nhttp: {{addr: '{LOCAL}'}}\n"})
+        command = ["docker-registry", "serve", directory / "config.yml"]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=subprocess.DEVNULL)
+        eventually(self.is_up)
+
+    def is_up(self):
+        assert self.process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", PORT)) == 0
+
+    def push(self, image, name):
+        sh("skopeo", "copy", "--dest-tls-verify=false", image, f"docker://{LOCAL}/{name}")
+
+    def bytes_served(self):
+        return sum(map(int, re.findall(r'"GET \S+/blobs/\S+ \S+ 20\d (\d+)', self.log.read_text())))
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
