@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -34,13 +34,13 @@ impl Launcher {
     /// Starts `binary` in jails, which needs root.
     ///
     /// `node` names the cgroup that holds them, and is this node's alone. Whatever a crashed predecessor
-    /// left in it is killed.
-    pub fn jailed(binary: &Path, node: &str) -> Result<Self, Error> {
+    /// left in it is killed, but for the `spared` processes, which are to be [adopted](Self::adopt).
+    pub fn jailed(binary: &Path, node: &str, spared: &[u32]) -> Result<Self, Error> {
         let launcher = Self::unconfined(binary)?;
         let empty_namespace =
             crate::root::empty_namespace().map_err(failed("make the jail's empty root, which needs root"))?;
         Ok(Self {
-            jail: Some(Jail { empty_namespace, cgroups: Arc::new(Parents::create(node)) }),
+            jail: Some(Jail { empty_namespace, cgroups: Arc::new(Parents::create(node, spared)) }),
             ..launcher
         })
     }
@@ -54,6 +54,12 @@ impl Launcher {
             Ok(Self { binary, dir, program, jail: None, reaper: Reaper::start()? })
         };
         find().map_err(failed(format_args!("find {}", binary.display())))
+    }
+
+    /// Takes charge of a process that a predecessor started. How it ends will not be known.
+    pub fn adopt(&self, pid: u32, pidfd: OwnedFd) -> Process {
+        let cgroup = self.jail.as_ref().and_then(|jail| jail.cgroups.spared(pid));
+        Process::new(pid, pidfd, cgroup, self.reaper.clone())
     }
 
     /// Starts the program with these as its standard input, output and error, and no other descriptor.

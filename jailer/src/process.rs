@@ -6,12 +6,15 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::{Arc, mpsc};
 
-use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, pidfd_send_signal, prlimit, waitid,
+};
 
 use crate::cgroup::Cgroup;
-use crate::{Error, Limits};
+use crate::{Error, Limits, failed};
 
-/// A child. Its descriptor becomes readable when it ends. Dropping it kills it, and clears up after it.
+/// A child, or an adopted process. Its descriptor becomes readable when it ends. Dropping it kills it, and clears up after it.
 pub struct Process {
     pid: u32,
     pidfd: Arc<OwnedFd>,
@@ -35,13 +38,33 @@ impl Process {
         self.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.set(limits))
     }
 
+    /// Its bound on memory, if it has one.
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.cgroup.as_ref()?.memory_limit()
+    }
+
+    /// Bounds the size of each file that it writes. For a jailed process this needs `CAP_SYS_RESOURCE`.
+    pub fn limit_file_size(&self, bytes: u64) -> Result<(), Error> {
+        let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
+        prlimit(Pid::from_raw(self.pid as i32), Resource::Fsize, limit)
+            .map(drop)
+            .map_err(failed("bound a VMM's files"))
+    }
+
+    /// Clears up after a process that has ended, at once, and says how it did if that is known.
+    pub fn reap(mut self) -> Option<ExitStatus> {
+        let status = self.try_wait().ok().flatten();
+        self.cgroup = None;
+        status
+    }
+
     /// Sends it `SIGKILL`. In a jail that ends its children too.
     pub fn kill(&self) {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 
-    /// How it ended, if it has.
-    pub fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
+    /// How it ended, if it has. For an adopted process this is an error.
+    fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
         if self.status.is_none()
             && let Some(end) =
                 waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG)?
@@ -89,8 +112,9 @@ impl Reaper {
         let (sender, dying) = mpsc::channel::<(Arc<OwnedFd>, _)>();
         std::thread::Builder::new().name("reaper".into()).spawn(move || {
             for (pidfd, cgroup) in dying {
-                let _ =
-                    rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED));
+                // An adopted process cannot be waited for, only watched.
+                let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], None));
+                let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
                 drop(cgroup);
             }
         })?;

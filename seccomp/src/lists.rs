@@ -119,6 +119,8 @@ const CONTROL: &[Allow] = &[
     advice(libc::MADV_DONTFORK),
     advice(libc::MADV_POPULATE_READ),
     advice(libc::MADV_POPULATE_WRITE),
+    // The next server.
+    any(libc::SYS_accept4),
     // The writer: a plain fork, which then drops descriptors and confines itself further.
     with(libc::SYS_clone, 0, libc::SIGCHLD as u32),
     any(libc::SYS_wait4),

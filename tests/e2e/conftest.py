@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from e2b import Sandbox
-from e2e import AENV, FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
+from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
 from oci import FROM_NODE
 
 PROFILES = ["ublk", "files", "operated", "tuned", "images"]
@@ -36,6 +36,7 @@ def profiles(certificate):
     common = {"AENV_GUEST_TIMEOUT": str(PATIENCE), "AENV_WARM_POOL": "2", "AENV_LOG_LEVEL": "debug"}
     # Uploads would compete with the guests for the one processor; test_repository.py waits for its own.
     common |= {"AENV_UPLOAD_DELAY": "3600"}
+    common |= {"AENV_FAILPOINTS": FAILPOINTS}
     # Both lie in the world that test_network.py builds.
     common |= {"AENV_OPEN_RANGES": "192.168.77.0/24", "AENV_CLOSE_RANGES": "198.51.100.0/24"}
     # No name of an image leads anywhere but to the registry that test_images.py starts.

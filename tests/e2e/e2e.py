@@ -14,6 +14,7 @@ AENV = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute() / "r
 PROGRAMS = Path(__file__).parent / "programs"
 # The data directory, as the emulated node sees it.
 DATA = "/var/lib/aenv"
+FAILPOINTS = "/run/failpoints"
 FIXTURE_PREFIX = "fixture-"
 MIB = 1 << 20
 # Only to end a hang: an emulated node that shares its core can be very slow.
@@ -97,17 +98,8 @@ class Node:
             self.aenv("down")
 
     def restart_server(self):
-        """Ends the server alone, and waits for the one that `aenv up` starts in its place."""
-
-        def instance():
-            try:
-                return self.get("/nodes")[0]["serviceInstanceID"]
-            except httpx.TransportError:
-                return old
-
-        old = self.get("/nodes")[0]["serviceInstanceID"]
-        self.shell(f"kill -TERM $(<{DATA}/server.pid)")
-        eventually(instance, lambda new: new != old)
+        """Kills the server alone, and waits for the one that `aenv up` starts in its place."""
+        self.aenv("restart")
 
     def get(self, path, **params):
         response = self.api.get(path, params=params)

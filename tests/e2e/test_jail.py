@@ -34,6 +34,7 @@ def test_each_vmm_is_confined_alone(node, create):
         assert stored and all(name.startswith(f"{DATA}/store/") for name in stored)
         (upper,) = {name for name, writable in vmm["files"] if writable and name in stored}
         assert "/pending/" in upper and node.shell(f"stat -c %h {upper}") == "1\n", "it is not sealed"
+        assert "unlimited" not in node.shell(f"grep 'file size' /proc/{pid}/limits")
         uids.append(int(uid))
         namespaces += vmm["namespaces"]
         layers.append(stored)

@@ -113,7 +113,7 @@ def test_a_volume_is_saved_however_its_sandbox_ends(node, create):
         run(writing("panicked"), "echo c >/proc/sysrq-trigger", user="root")
     wait_until_free(node, volume)
 
-    manifest = f"cksum {DATA}/store/snapshots/volumes-*"
+    manifest = f"cksum {DATA}/volumes/*.json"
     before = node.shell(manifest)
     writing("checkpointed")
     eventually(lambda: node.shell(manifest) != before)
@@ -122,6 +122,7 @@ def test_a_volume_is_saved_however_its_sandbox_ends(node, create):
     node.shell(f"kill -KILL {vmm}")
     wait_until_free(node, volume)
 
+    assert node.get("/volumes/work", wait="stored")["storage"] == "stored"
     node.restart_server()
     for name in ["expired", "panicked", "checkpointed"]:
         assert volume.read_file(name) == "whole"

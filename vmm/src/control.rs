@@ -1,7 +1,8 @@
 //! The control thread: answers the server's requests, one at a time.
 //!
-//! The VMM ends when its guest stops or the server goes away, but never before a writer that is
-//! still copying memory: as PID 1 of its namespace it would take the writer with it.
+//! The VMM ends when a server has heard that its guest stopped, or when no server will come any more.
+//! It never ends before a writer that is still copying memory: as PID 1 of its namespace it would take
+//! the writer with it.
 
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,15 +13,19 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::capture::Capturer;
 use crate::error::{Context, Error};
 use crate::notice::Notices;
+use crate::succession::Succession;
 use crate::vm::Vm;
 
 /// Runs a VMM for whoever is at the other end of `socket`. The calling thread stays confined, and
 /// the guest's threads stay alive, so the process must end afterwards, by [`crate::exit_now`].
 pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
+    crate::process::leave_shutdown_to_the_server();
     let mut control = Control { socket, incoming: Incoming::default() };
     let Some((request, mut descriptors)) = control.receive()? else { return Ok(()) };
     let Request::Prepare(prepare) = request else { return Err(Error::BadRequest("Prepare comes first")) };
     let notices = Notices::new()?;
+    let mut succession = Succession::new(prepare.door, prepare.shape.drives, &mut descriptors)?;
+    succession.keep(&prepare.keepsakes, &mut descriptors)?;
     let prepared = Capturer::new().and_then(|c| Ok((c, Vm::prepare(prepare, &mut descriptors, &notices)?)));
     let (mut capturer, (mut vm, userfaultfd)) = match prepared {
         Ok(prepared) => prepared,
@@ -30,12 +35,28 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
     let userfaultfd = userfaultfd.map(|fd| outgoing.add(fd));
     control.send(&Reply::Prepared { ram_address: vm.ram.address() as u64, userfaultfd }, outgoing)?;
 
-    let outcome = control.run(&mut vm, &mut capturer, &notices);
+    let mut outcome = control.run(&mut vm, &mut capturer, &notices, &mut succession);
+    while !matches!(outcome, Ok(Parting::GuestStopped))
+        && vm.devices().is_ok()
+        && let Ok(Some(socket)) = succession.wait()
+    {
+        capturer.wait_for_writer();
+        let mut control = Control { socket: socket.as_fd(), incoming: Incoming::default() };
+        outcome = (succession.greeting(vm.is_frozen()))
+            .and_then(|(greeting, keepsakes)| control.send(&greeting, keepsakes))
+            .and_then(|()| control.run(&mut vm, &mut capturer, &notices, &mut succession));
+    }
     vm.freeze();
     capturer.wait_for_writer();
     // The other threads still refer to the machine.
     std::mem::forget(vm);
-    outcome
+    outcome.map(drop)
+}
+
+/// Why a server is served no longer.
+enum Parting {
+    GuestStopped,
+    ServerLeft,
 }
 
 struct Control<'a> {
@@ -44,7 +65,13 @@ struct Control<'a> {
 }
 
 impl Control<'_> {
-    fn run(&mut self, vm: &mut Vm, capturer: &mut Capturer, notices: &Notices) -> Result<(), Error> {
+    fn run(
+        &mut self,
+        vm: &mut Vm,
+        capturer: &mut Capturer,
+        notices: &Notices,
+        succession: &mut Succession,
+    ) -> Result<Parting, Error> {
         loop {
             let mut sources =
                 [self.socket, notices.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -55,15 +82,21 @@ impl Control<'_> {
             let [has_request, has_notices] = sources.map(|source| !source.revents().is_empty());
             if has_notices {
                 for notice in notices.take() {
-                    self.send(&notice, Descriptors::default())?;
-                    if matches!(notice, Reply::Stopped(_)) {
+                    let has_stopped = matches!(notice, Reply::Stopped(_));
+                    if has_stopped {
                         vm.finish();
-                        return Ok(());
+                    }
+                    // What one server does not hear is for the next.
+                    if self.send(&notice, Descriptors::default()).is_err() {
+                        notices.post(notice);
+                        return Ok(Parting::ServerLeft);
+                    } else if has_stopped {
+                        return Ok(Parting::GuestStopped);
                     }
                 }
             } else if has_request {
-                let Some((request, descriptors)) = self.receive()? else { return Ok(()) };
-                let reply = answer(vm, capturer, request, descriptors);
+                let Some((request, descriptors)) = self.receive()? else { return Ok(Parting::ServerLeft) };
+                let reply = answer(vm, capturer, succession, request, descriptors);
                 self.send(
                     &reply.unwrap_or_else(|error| Reply::Failed(error.to_string())),
                     Descriptors::default(),
@@ -92,6 +125,7 @@ impl Control<'_> {
 fn answer(
     vm: &mut Vm,
     capturer: &mut Capturer,
+    succession: &mut Succession,
     request: Request,
     mut fds: Descriptors,
 ) -> Result<Reply, Error> {
@@ -101,10 +135,20 @@ fn answer(
     }
     match request {
         Request::Prepare(_) => return Err(Error::BadRequest("the VMM is already prepared")),
-        Request::Boot(boot) => vm.boot(boot, &mut fds)?,
+        Request::Boot(boot) => {
+            succession.keep(&boot.backends.keepsakes, &mut fds)?;
+            vm.boot(boot, &mut fds)?
+        }
         Request::MapMemory { sources, mappings } => vm.map_memory(&fds.take_all(&sources)?, &mappings)?,
-        Request::Restore { state, backends } => vm.restore(&state, backends, &mut fds)?,
-        Request::Capture(capture) => return Ok(Reply::Captured(capturer.capture(vm, capture, &mut fds)?)),
+        Request::Restore { state, backends } => {
+            succession.keep(&backends.keepsakes, &mut fds)?;
+            vm.restore(&state, backends, &mut fds)?
+        }
+        Request::Capture(capture) => {
+            let captured = capturer.capture(vm, capture, &mut fds)?;
+            succession.count_seals(&captured.sealed);
+            return Ok(Reply::Captured(captured));
+        }
         Request::Resume => vm.thaw(),
         Request::ReplaceLowers { drive, lowers } => {
             vm.replace_lowers(drive.into(), &fds.take_all(&lowers)?)?

@@ -15,6 +15,7 @@ mod notice;
 mod process;
 pub mod standalone;
 mod state;
+mod succession;
 mod vcpu;
 mod vm;
 

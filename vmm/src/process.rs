@@ -21,6 +21,12 @@ pub fn claim_process() {
     }));
 }
 
+/// A host that shuts down signals every process, and the server needs its guests in order to pause them.
+pub(crate) fn leave_shutdown_to_the_server() {
+    // SAFETY: ignoring a signal installs no code.
+    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
+}
+
 /// Ends the process with one system call.
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: `_exit` takes no pointers and does not return.

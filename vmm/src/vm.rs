@@ -63,6 +63,10 @@ impl Vm {
         self.wiring.is_none()
     }
 
+    pub fn is_frozen(&self) -> bool {
+        !self.running
+    }
+
     pub fn devices(&self) -> Result<&Devices, Error> {
         self.devices.get().ok_or(Error::BadRequest("the guest has not started"))
     }

@@ -22,5 +22,5 @@ pub use emulated::agent::serve as serve_agent;
 pub use error::{Error, Result};
 pub use host::{run_command, run_local_program};
 pub use images::{GuestImages, prepare_node_images};
-pub use lifecycle::{UpOptions, down, up};
+pub use lifecycle::{UpOptions, down, restart, up};
 pub use supervisor::supervise;

@@ -1,4 +1,4 @@
-//! `aenv up` and `aenv down`: the short-lived processes on either side of the supervisor's life.
+//! `aenv up`, `aenv restart` and `aenv down`: the short-lived processes around the supervisor's life.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -11,7 +11,7 @@ use rustix::process::Signal;
 
 use crate::error::{Context, Error, Result, log_tail};
 use crate::images::{GuestImages, NodeImages};
-use crate::supervisor::{Plan, READY};
+use crate::supervisor::{Plan, READY, SERVER_ENDED, is_healthy};
 use crate::{DataDir, Mode, RunningNode, doctor, emulated, kvm, programs};
 
 const DEFAULT_PORT: u16 = 8000;
@@ -158,6 +158,33 @@ fn launch(plan: &Plan) -> Result<()> {
     }
     supervisor.wait().context("wait for the supervisor")?;
     Err(Error::Start { tail: log_tail(&log), log })
+}
+
+/// Replaces the server with a new run of its program, which adopts the sandboxes, and waits for that.
+pub async fn restart(directory: &DataDir) -> Result<()> {
+    let (node, log) = (directory.running()?, directory.log());
+    let failure = || Error::Start { tail: log_tail(&log), log: log.clone() };
+    let endings =
+        || String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).matches(SERVER_ENDED).count();
+    let before = endings();
+    // The file names a living server only while that answers.
+    if !is_healthy(node.port).await.unwrap_or(false) {
+        return Err(failure());
+    }
+    let data_dir = if node.mode == Mode::Emulated { emulated::DATA_DIR.as_ref() } else { directory.path() };
+    let kill =
+        ["sh".into(), "-c".into(), r#"kill -KILL "$(cat "$0")""#.into(), data_dir.join("server.pid").into()];
+    if crate::run_command(directory, kill.into()).await? != 0 {
+        return Err(failure());
+    }
+    loop {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        match endings() - before {
+            1 if is_healthy(node.port).await.unwrap_or(false) => return Ok(()),
+            0 | 1 => directory.running().map(drop)?,
+            _ => return Err(failure()),
+        }
+    }
 }
 
 /// Stops the node, which pauses its sandboxes, and waits until it is gone. False if none was running.

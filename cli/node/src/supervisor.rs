@@ -1,13 +1,13 @@
 //! The process that `aenv up` leaves behind. It owns the emulator, if there is one, and the server.
 //!
 //! A server that fails before it was ever healthy fails the start; one that dies later is started
-//! again. On SIGTERM the server gets all the time it needs to pause its sandboxes.
+//! again, and adopts the sandboxes. On SIGTERM a server gets all the time it needs to pause them.
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -24,7 +24,12 @@ use crate::{DataDir, Mode, RunningNode, programs};
 
 /// The last line of progress that the supervisor prints.
 pub(crate) const READY: &str = "ready";
-const RESTART_DELAY: Duration = Duration::from_secs(1);
+/// What the log says when a server has ended, before the exit code.
+pub(crate) const SERVER_ENDED: &str = "aenv-server ended with exit code";
+/// The least time from one start of the server to the next.
+const RESTART_INTERVAL: Duration = Duration::from_secs(1);
+/// How many servers may die over pausing the sandboxes.
+const STOP_ATTEMPTS: u32 = 3;
 
 /// What `aenv up` has decided, sent on the supervisor's standard input.
 #[derive(Debug, Serialize, Deserialize)]
@@ -136,7 +141,16 @@ impl Node<'_> {
         }
         report("Starting the server; at a first start it boots and captures the template `base`");
         let job = self.server_job();
-        let mut server = Box::pin(self.host.run_logged(&job, self.stop.requested()));
+        let start = |is_first: bool| {
+            Box::pin(self.host.run_logged(&job, async move {
+                self.stop.requested().await;
+                // One that has only just been started would die of the signal, and pause nothing.
+                if !is_first {
+                    until_healthy(self.port).await;
+                }
+            }))
+        };
+        let mut server = start(true);
         tokio::select! {
             code = &mut server => {
                 let code = code?;
@@ -145,13 +159,17 @@ impl Node<'_> {
             }
             key = self.key_once_healthy() => self.announce(Some(key?))?,
         }
+        let (mut next_start, mut stop_attempts) = (Instant::now(), 0);
         loop {
             let code = server.await?;
-            eprintln!("aenv-server ended with exit code {code}");
-            if self.stop.unless_requested(tokio::time::sleep(RESTART_DELAY)).await.is_none() {
+            eprintln!("{SERVER_ENDED} {code}");
+            stop_attempts += u32::from(self.stop.is_requested());
+            // A server that was killed has left its sandboxes running, and the next must pause them.
+            if self.stop.is_requested() && (code <= 1 || stop_attempts == STOP_ATTEMPTS) {
                 return Ok(());
             }
-            server = Box::pin(self.host.run_logged(&job, self.stop.requested()));
+            tokio::time::sleep_until(next_start.into()).await;
+            (next_start, server) = (Instant::now() + RESTART_INTERVAL, start(false));
         }
     }
 
@@ -172,9 +190,7 @@ impl Node<'_> {
     }
 
     async fn key_once_healthy(&self) -> Result<String> {
-        while !is_healthy(self.port).await.unwrap_or(false) {
-            tokio::time::sleep(Duration::from_millis(200)).await;
-        }
+        until_healthy(self.port).await;
         let key = match std::env::var("AENV_API_KEY") {
             Ok(key) => key,
             Err(_) => self.host.read_to_string(&self.data_dir.join("api-key")).await?,
@@ -193,7 +209,13 @@ impl Node<'_> {
     }
 }
 
-async fn is_healthy(port: u16) -> std::io::Result<bool> {
+async fn until_healthy(port: u16) {
+    while !is_healthy(port).await.unwrap_or(false) {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+pub(crate) async fn is_healthy(port: u16) -> std::io::Result<bool> {
     let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
     stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").await?;
     let mut status = [0; 12];

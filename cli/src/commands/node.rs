@@ -14,6 +14,8 @@ pub enum Command {
     Up(Up),
     /// Pause the local node's sandboxes and stop it
     Down,
+    /// Replace the local node's server, as after an upgrade; its sandboxes run on
+    Restart,
     /// Print the `export` lines that point the E2B SDKs at the local node
     Env,
     /// Say what this host can do, and how to mend what it cannot
@@ -94,6 +96,10 @@ impl Command {
             Self::Up(up) => up.run(&directory, data_dir.is_some())?,
             Self::Down if aenv_node::down(&directory)? => eprintln!("The node has stopped."),
             Self::Down => eprintln!("No node is running in {}.", directory.path().display()),
+            Self::Restart => {
+                aenv_node::restart(&directory).await?;
+                eprintln!("A new server has adopted the sandboxes.");
+            }
             Self::Env => print!("{}", exports(&directory.running()?)?),
             Self::Doctor { kernel, json } => return print_report(&doctor::examine(kernel.is_some()), json),
             Self::Debug(Debug::Shell { command }) => {

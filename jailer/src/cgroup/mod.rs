@@ -2,6 +2,7 @@
 
 mod hierarchy;
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -47,15 +48,18 @@ impl Limits {
 pub struct Parents {
     hierarchies: Vec<Hierarchy>,
     next: AtomicU64,
+    /// The numbers of the cgroups that a predecessor's processes are in, by PID.
+    spared: HashMap<u32, u64>,
 }
 
 impl Parents {
     /// Does what the host allows, and warns of the rest.
-    pub fn create(node: &str) -> Self {
+    pub fn create(node: &str, to_spare: &[u32]) -> Self {
+        let mut spared = HashMap::new();
         let mut hierarchies = hierarchy::find();
         hierarchies.retain_mut(|hierarchy| {
             let dir = hierarchy.dir.join(format!("aenv-{node}"));
-            let prepared = prepare(hierarchy, &dir);
+            let prepared = prepare(hierarchy, &dir, to_spare, &mut spared);
             hierarchy.dir = dir;
             prepared
                 .inspect_err(|error| tracing::warn!("cannot use {}: {error}", hierarchy.dir.display()))
@@ -65,14 +69,19 @@ impl Parents {
         if let Some(remedy) = support.remedy {
             tracing::warn!("cgroups: {}. {remedy}", support.found);
         }
-        Self { hierarchies, next: AtomicU64::new(0) }
+        Self { hierarchies, next: spared.values().max().map_or(0, |last| last + 1).into(), spared }
+    }
+
+    fn numbered(self: &Arc<Self>, number: u64) -> Cgroup {
+        Cgroup { parents: self.clone(), name: format!("vmm-{number}") }
+    }
+
+    pub fn spared(self: &Arc<Self>, pid: u32) -> Option<Cgroup> {
+        self.spared.get(&pid).map(|number| self.numbered(*number))
     }
 
     pub fn child(self: &Arc<Self>, limits: &Limits) -> Result<Cgroup, Error> {
-        let cgroup = Cgroup {
-            parents: self.clone(),
-            name: format!("vmm-{}", self.next.fetch_add(1, Ordering::Relaxed)),
-        };
+        let cgroup = self.numbered(self.next.fetch_add(1, Ordering::Relaxed));
         for (hierarchy, dir) in cgroup.dirs() {
             fs::create_dir(&dir).map_err(failed(format_args!("create {}", dir.display())))?;
             if hierarchy.v2 && hierarchy.controllers.contains(&"memory") {
@@ -90,12 +99,22 @@ impl Drop for Parents {
     }
 }
 
-fn prepare(hierarchy: &Hierarchy, dir: &Path) -> io::Result<()> {
+fn prepare(
+    hierarchy: &Hierarchy,
+    dir: &Path,
+    to_spare: &[u32],
+    spared: &mut HashMap<u32, u64>,
+) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     for entry in fs::read_dir(dir)? {
         let path = entry?.path();
         if path.is_dir() {
-            remove_orphan(&path)?;
+            let number = path.file_name().and_then(|name| name.to_str()?.strip_prefix("vmm-")?.parse().ok());
+            let members = fs::read_to_string(path.join("cgroup.procs"))?;
+            match members.lines().flat_map(str::parse).find(|pid| to_spare.contains(pid)).zip(number) {
+                Some((pid, number)) => drop(spared.insert(pid, number)),
+                None => remove_orphan(&path)?,
+            }
         }
     }
     if hierarchy.v2 {
@@ -174,6 +193,13 @@ impl Cgroup {
             }
         }
         Ok(())
+    }
+
+    pub fn memory_limit(&self) -> Option<u64> {
+        let (hierarchy, dir) =
+            self.dirs().find(|(hierarchy, _)| hierarchy.controllers.contains(&"memory"))?;
+        let file = if hierarchy.v2 { "memory.max" } else { "memory.limit_in_bytes" };
+        fs::read_to_string(dir.join(file)).ok()?.trim().parse().ok()
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -50,6 +50,7 @@ impl Machine {
             async { self.freeze(None, Descriptors::default(), after).await.and(self.disk_stacks().await) }
                 .await;
         let disks = self.resume_if_failed(after, outcome).await?;
+        let _ = self.keep_books(&[], false);
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
         Ok(Snapshot::of_disks(vcpus, memory_bytes, disks))
     }
@@ -58,7 +59,7 @@ impl Machine {
     /// its VMM died.
     pub async fn last_disks(&mut self) -> Result<Vec<Stack>, Error> {
         let mut stacks = Vec::new();
-        for Disk { mut lowers, upper } in std::mem::take(&mut self.disks) {
+        for Disk { mut lowers, upper, .. } in std::mem::take(&mut self.disks) {
             let size = lowers.virtual_size();
             lowers.add_sealed(blocking(move || lineage::seal(upper.layer, size)).await.unwrap_or_default());
             stacks.push(lowers.stack(&self.store).await?);
@@ -96,6 +97,8 @@ impl Machine {
         let disks = self.disk_stacks().await?;
         self.memory.take_compaction(&self.store).await?;
         let parents = self.memory.stack(&self.store).await?;
+        // If this fails, the books from before the capture still hold.
+        let _ = self.keep_books(&[], true);
         let known = Snapshot {
             vcpus,
             memory_bytes,
@@ -130,6 +133,7 @@ impl Machine {
             stacks.push(disk.lowers.stack(&self.store).await?);
             disk.lowers.compact_in_background(&self.store, Duration::ZERO);
         }
+        aenv_failpoint::reach("capture.sealed");
         Ok(stacks)
     }
 
@@ -167,6 +171,8 @@ impl Machine {
             })
             .await?;
         }
+        self.keep_books(&next, memory.is_some())?;
+        aenv_failpoint::reach("capture.booked");
         // From here the VMM has heard of the previous layer; until this one is known to be whole, it is lost.
         self.previous_kept &= memory.is_none();
         let request =
@@ -174,10 +180,12 @@ impl Machine {
         let (Reply::Captured(captured), _) = self.vmm.call(&request, descriptors).await? else {
             return Err(self.vmm.misbehaved("it gave the wrong answer"));
         };
+        aenv_failpoint::reach("capture.frozen");
         for ((disk, next), _) in
             self.disks.iter_mut().zip(next).zip(captured.sealed).filter(|(_, sealed)| *sealed)
         {
             let OpenUpper { layer, reader } = std::mem::replace(&mut disk.upper, next);
+            disk.seals += 1;
             let size = disk.lowers.virtual_size();
             match blocking(move || lineage::seal(layer, size)).await {
                 Ok(layers) => disk.lowers.add_sealed(layers),

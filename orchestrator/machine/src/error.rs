@@ -29,6 +29,8 @@ pub enum Error {
     Exited(Exit),
     #[error("the snapshot holds disks alone, and no memory to restore")]
     NoMemory,
+    #[error("{}: a newer release started this guest, and wrote its books in version {version}", path.display())]
+    NewerBooks { path: PathBuf, version: u32 },
     /// Shared by all who waited for the same copy.
     #[error("the guest's memory could not be captured: {0}")]
     Copy(Arc<Error>),

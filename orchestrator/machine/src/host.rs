@@ -5,22 +5,25 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_jailer::Launcher;
 use aenv_store::{MemoryMap, Snapshot, Stack, Store, WorkingSet};
 use aenv_vmm_protocol::{Backends, Boot, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
+use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
+use crate::adoption::Candidate;
+use crate::berth::Berths;
 use crate::error::Context;
 use crate::fork_point::{EarlyLayer, MemoryCopy};
 use crate::lineage::Lineage;
 use crate::machine::{Disk, Unsettled};
 use crate::pool::Pool;
 use crate::userfaultfd::Userfaultfd;
-use crate::vmm::Vmm;
-use crate::{Error, ForkPoint, Machine, blocking, working_set};
+use crate::vmm::{Vmm, keepsake};
+use crate::{Error, ForkPoint, Machine, Survivor, adoption, blocking, lock, working_set};
 
 /// A guest that starts on a deep stack has it compacted only after this long: many end sooner, uncaptured.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
@@ -61,6 +64,8 @@ pub struct Attachments {
     pub tap: Option<OwnedFd>,
     /// Bounds on its I/O.
     pub limits: IoLimits,
+    /// A descriptor for the VMM to hold for the next server; see [`Survivor::keepsake`].
+    pub keepsake: Option<OwnedFd>,
 }
 
 /// Starts machines. Clones are cheap, and share one warm pool.
@@ -68,6 +73,8 @@ pub struct Attachments {
 pub struct Host {
     store: Store,
     pool: Arc<Pool>,
+    /// An earlier server's VMMs, until they are adopted.
+    found: Arc<Mutex<Vec<Candidate>>>,
 }
 
 fn shape(vcpus: u8, memory_bytes: u64, disks: &[Stack]) -> Shape {
@@ -81,11 +88,39 @@ fn open(what: &'static str, path: &Path) -> Result<File, Error> {
 impl Host {
     /// Finds the VMM program, and prepares the jail.
     pub fn new(config: HostConfig) -> Result<Self, Error> {
+        Self::open(config, None)
+    }
+
+    /// A host whose machines can outlive this process, by files in `dir`. Call [`Self::adopt`] next.
+    pub fn lasting(config: HostConfig, dir: &Path) -> Result<Self, Error> {
+        let berths = Berths::open(dir).map_err(|source| Error::Open {
+            what: "the directory",
+            path: dir.into(),
+            source,
+        })?;
+        Self::open(config, Some(berths))
+    }
+
+    fn open(config: HostConfig, berths: Option<Arc<Berths>>) -> Result<Self, Error> {
+        let found = berths.as_deref().map(adoption::search).transpose()?.unwrap_or_default();
+        let pids: Vec<_> = found.iter().map(|(vmm, _)| vmm.pid).collect();
         let launcher = match &config.jail {
-            Some(node) => Launcher::jailed(&config.vmm_binary, node)?,
+            Some(node) => Launcher::jailed(&config.vmm_binary, node, &pids)?,
             None => Launcher::unconfined(&config.vmm_binary)?,
         };
-        Ok(Self { store: config.store, pool: Pool::new(Arc::new(launcher)) })
+        Ok(Self {
+            store: config.store,
+            pool: Pool::new(Arc::new(launcher), berths),
+            found: Arc::new(found.into()),
+        })
+    }
+
+    /// Takes over the machines that an earlier process [entrusted](Machine::entrust), and ends its other
+    /// VMMs. The store must not have been swept yet. Dropping this kills them all.
+    pub async fn adopt<T: DeserializeOwned>(&self) -> Vec<Survivor<T>> {
+        let Some(berths) = &self.pool.berths else { return Vec::new() };
+        let found = std::mem::take(&mut *lock(&self.found));
+        adoption::adopt_all(found, &self.pool.launcher, berths, &self.store).await
     }
 
     /// Keeps `count` VMMs of `shape` ready from now on, and returns once they are.
@@ -98,6 +133,7 @@ impl Host {
         let kernel = open("the guest kernel", &spec.kernel)?;
         let initramfs = spec.initramfs.map(|path| open("the initramfs", &path)).transpose()?;
         let mut vmm = self.pool.take(shape(spec.vcpus, spec.memory_bytes, &spec.disks)).await?;
+        bound_files(&vmm, &spec.disks, attachments.limits);
         let (disks, backends, mut descriptors) = self.open_backends(spec.disks, attachments).await?;
         let (kernel, initramfs) = (descriptors.add(kernel), initramfs.map(|file| descriptors.add(file)));
         let boot = Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, backends };
@@ -127,7 +163,13 @@ impl Host {
         let (request, descriptors) = map_request(&map, early.as_ref().map(|(_, layer, _)| &**layer))?;
         vmm.process.hold(map);
         vmm.send(&request, descriptors).await?;
-        let (disks, backends, descriptors) = self.open_backends(known.disks.clone(), attachments).await?;
+        bound_files(&vmm, &known.disks, attachments.limits);
+        let (disks, mut backends, mut descriptors) =
+            self.open_backends(known.disks.clone(), attachments).await?;
+        if let Some((_, layer, _)) = early.as_ref().filter(|_| vmm.log.is_some()) {
+            let file = layer.file.try_clone().context("share a memory layer")?;
+            backends.keepsakes.insert(keepsake::EARLY_LAYER.into(), descriptors.add(file));
+        }
         let restore = Request::Restore { state: known.machine_state.to_vec(), backends };
         let mut unsettled = None;
         if let Some((copy, layer, userfaultfd)) = early {
@@ -163,7 +205,14 @@ impl Host {
             let opened = stacks.into_iter().map(|stack| Disk::open(&store, stack, &mut descriptors));
             let (disks, drives) = opened.collect::<Result<_, _>>()?;
             let tap = attachments.tap.map(|tap| descriptors.add(tap));
-            Ok((disks, Backends { drives, tap, limits: attachments.limits }, descriptors))
+            let keepsakes = attachments.keepsake.map(|fd| (keepsake::OWNERS.into(), descriptors.add(fd)));
+            let backends = Backends {
+                drives,
+                tap,
+                limits: attachments.limits,
+                keepsakes: keepsakes.into_iter().collect(),
+            };
+            Ok((disks, backends, descriptors))
         };
         if has_disks { blocking(open).await } else { open() }
     }
@@ -187,8 +236,18 @@ impl Host {
             previous_kept: true,
             disks,
             working_set: Arc::default(),
+            books: None,
         }
     }
+}
+
+/// Holds a VMM that has been taken over to the largest layer that a sound one could write.
+fn bound_files(vmm: &Vmm, disks: &[Stack], limits: IoLimits) {
+    const SLACK: u64 = 16 << 20;
+    // An index takes at most 16 bytes for each page.
+    let upper = |size: u64| size.min(limits.upper_bytes.unwrap_or(size)) + size / 256;
+    let uppers = disks.iter().filter_map(|stack| stack.last()).map(|top| upper(top.virtual_size()));
+    vmm.process.limit_file_size(uppers.fold(2 * vmm.shape.memory_bytes, u64::max) + SLACK);
 }
 
 fn map_request(map: &MemoryMap, early: Option<&EarlyLayer>) -> Result<(Request, Descriptors), Error> {

@@ -5,6 +5,9 @@
 //! taken over by its guest: all that it says is bounded and checked, and it is never waited for
 //! without a deadline.
 
+mod adoption;
+mod berth;
+mod books;
 mod capture;
 mod console;
 mod dialer;
@@ -21,7 +24,9 @@ mod userfaultfd;
 mod vmm;
 mod working_set;
 
+pub use adoption::Survivor;
 pub use aenv_vmm_protocol::{GUEST_MAC, IoLimits, MAX_DRIVES, MAX_VCPUS, Shape};
+pub use berth::has_guests;
 pub use capture::AfterCapture;
 pub use console::Console;
 pub use dialer::Dialer;

@@ -138,6 +138,11 @@ impl Lineage {
         self.virtual_size
     }
 
+    /// The stack without the additions that [`Self::stack`] has yet to take in.
+    pub fn sealed(&self) -> &[Layer] {
+        &self.layers
+    }
+
     pub fn add(&mut self, addition: Addition) {
         self.additions.push(addition);
     }

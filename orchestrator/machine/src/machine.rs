@@ -7,6 +7,7 @@ use aenv_store::{PendingLayer, Stack, Store, WorkingSet};
 use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
 
+use crate::books::SharedBooks;
 use crate::fork_point::MemoryCopy;
 use crate::lineage::Lineage;
 use crate::vmm::Vmm;
@@ -27,6 +28,8 @@ pub struct Machine {
     pub(crate) disks: Vec<Disk>,
     /// What its captures inherit.
     pub(crate) working_set: Arc<WorkingSet>,
+    /// Present once it has been entrusted to the next server.
+    pub(crate) books: Option<SharedBooks>,
 }
 
 pub(crate) enum Unsettled {
@@ -39,6 +42,8 @@ pub(crate) enum Unsettled {
 pub(crate) struct Disk {
     pub lowers: Lineage,
     pub upper: OpenUpper,
+    /// How many uppers the VMM has sealed.
+    pub seals: u64,
 }
 
 /// An upper layer that a VMM has been given.
@@ -83,7 +88,7 @@ impl Disk {
             .collect::<Result<_, Error>>()?;
         let (open, upper) = OpenUpper::create(store, descriptors)?;
         let size = stack.last().map_or(0, |top| top.virtual_size());
-        Ok((Self { lowers: Lineage::new(stack, size), upper: open }, Drive { lowers, upper }))
+        Ok((Self { lowers: Lineage::new(stack, size), upper: open, seals: 0 }, Drive { lowers, upper }))
     }
 }
 

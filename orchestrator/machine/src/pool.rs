@@ -8,6 +8,7 @@ use aenv_jailer::Launcher;
 use aenv_vmm_protocol::Shape;
 use tokio::sync::watch;
 
+use crate::berth::Berths;
 use crate::vmm::Vmm;
 use crate::{Error, lock};
 
@@ -21,7 +22,9 @@ struct Shelf {
 }
 
 pub struct Pool {
-    launcher: Arc<Launcher>,
+    pub launcher: Arc<Launcher>,
+    /// Present if VMMs are to outlive the server.
+    pub berths: Option<Arc<Berths>>,
     shelves: Mutex<HashMap<Shape, Shelf>>,
     demand: watch::Sender<()>,
     /// One refill at a time, so that none overshoots.
@@ -30,9 +33,9 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(launcher: Arc<Launcher>) -> Arc<Self> {
+    pub fn new(launcher: Arc<Launcher>, berths: Option<Arc<Berths>>) -> Arc<Self> {
         let (shelves, demand, refilling) = Default::default();
-        Arc::new(Self { launcher, shelves, demand, refilling, refiller: std::sync::Once::new() })
+        Arc::new(Self { launcher, berths, shelves, demand, refilling, refiller: std::sync::Once::new() })
     }
 
     /// A prepared VMM: a warm one if there is one, else a new one.
@@ -44,7 +47,7 @@ impl Pool {
         });
         match warm {
             Some(vmm) => Ok(vmm),
-            None => Vmm::prepare(self.launcher.clone(), shape).await,
+            None => Vmm::prepare(self.launcher.clone(), self.berths.clone(), shape).await,
         }
     }
 
@@ -71,7 +74,7 @@ impl Pool {
         let lacking =
             lock(&self.shelves).iter().find(|(_, shelf)| shelf.ready.len() < shelf.wanted).map(|(s, _)| *s);
         let Some(shape) = lacking else { return Ok(false) };
-        let vmm = Vmm::prepare(self.launcher.clone(), shape).await?;
+        let vmm = Vmm::prepare(self.launcher.clone(), self.berths.clone(), shape).await?;
         if let Some(shelf) =
             lock(&self.shelves).get_mut(&shape).filter(|shelf| shelf.ready.len() < shelf.wanted)
         {

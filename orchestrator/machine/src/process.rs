@@ -92,6 +92,15 @@ impl Process {
         Allowance { live: Arc::downgrade(&self.0.live), bytes }
     }
 
+    pub fn limit_file_size(&self, bytes: u64) {
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        self.if_live(|live| {
+            if let Err(error) = live.child.limit_file_size(bytes) {
+                WARNING.call_once(|| tracing::warn!("{error}"));
+            }
+        });
+    }
+
     pub fn kill(&self) {
         self.if_live(|live| live.child.kill());
     }
@@ -123,7 +132,9 @@ impl Live {
     fn clear_up(mut self) -> Remains {
         let out_of_memory = || self.child.ran_out_of_memory().then(|| "it ran out of memory".into());
         let why_ended = self.why_ended.take().or_else(out_of_memory);
-        Remains { status: self.child.try_wait().ok().flatten(), why_ended }
+        // Its files are named after its PID, which is free once it has been reaped.
+        self.in_use.clear();
+        Remains { status: self.child.reap(), why_ended }
     }
 }
 

@@ -9,19 +9,31 @@ use std::time::Duration;
 
 use aenv_jailer::{Launcher, Limits};
 use aenv_vmm_protocol::{
-    Descriptors, Incoming, Outgoing, PageRun, Prepare, Reply, Request, Shape, StopReason, side_channel,
+    Descriptors, Incoming, Keepsakes, Outgoing, PageRun, Prepare, Reply, Request, Shape, Standing,
+    StopReason, side_channel,
 };
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::time::timeout;
 
+use crate::berth::{Berth, Berths, Log};
 use crate::error::Context;
 use crate::exit::printable;
 use crate::process::Process;
 use crate::reactor::{Watched, watch};
 use crate::userfaultfd::Userfaultfd;
 use crate::{Console, Dialer, Error, Exit, blocking};
+
+/// The names of what a VMM holds for the next server.
+pub mod keepsake {
+    /// The server's ends of the side channels.
+    pub const ENDS: [&str; 3] = ["dials", "console input", "console output"];
+    pub const EARLY_LAYER: &str = "early layer";
+    pub const OWNERS: &str = "owner's";
+}
+
+const ACTION: &str = "connect a VMM";
 
 pub struct Vmm {
     pub shape: Shape,
@@ -32,6 +44,8 @@ pub struct Vmm {
     pub ram_address: u64,
     /// Absent where the host has none, and once the guest has started.
     pub userfaultfd: Option<Userfaultfd>,
+    /// Where its books go, if it can outlive the server and has none yet.
+    pub log: Option<Log>,
     socket: Watched,
     incoming: Incoming,
     /// Requests that have been sent and not yet answered.
@@ -49,11 +63,20 @@ enum Heard {
     End,
 }
 
+/// How long an honest VMM may take over anything: time to copy all its memory on a very slow host.
+fn patience(shape: Shape) -> Duration {
+    Duration::from_secs(120 + shape.memory_bytes / (8 << 20))
+}
+
 impl Vmm {
     /// Spawns a VMM and has it make all that does not depend on its guest.
-    pub async fn prepare(launcher: Arc<Launcher>, shape: Shape) -> Result<Self, Error> {
+    pub async fn prepare(
+        launcher: Arc<Launcher>,
+        berths: Option<Arc<Berths>>,
+        shape: Shape,
+    ) -> Result<Self, Error> {
         shape.validate()?;
-        let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&launcher, shape)).await?;
+        let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&launcher, berths, shape)).await?;
         match vmm.call(&request, descriptors).await? {
             (Reply::Prepared { ram_address, userfaultfd }, mut descriptors) => {
                 let fd: Option<OwnedFd> = userfaultfd.and_then(|fd| descriptors.take(fd).ok());
@@ -65,8 +88,11 @@ impl Vmm {
         }
     }
 
-    fn spawn(launcher: &Launcher, shape: Shape) -> Result<(Self, Request, Descriptors), Error> {
-        const ACTION: &str = "connect a VMM";
+    fn spawn(
+        launcher: &Launcher,
+        berths: Option<Arc<Berths>>,
+        shape: Shape,
+    ) -> Result<(Self, Request, Descriptors), Error> {
         let device = |path: &str| File::options().read(true).write(true).open(path);
         let kvm = device("/dev/kvm").map_err(|source| Error::Open {
             what: "KVM at",
@@ -81,37 +107,88 @@ impl Vmm {
 
         let (dials, far_dials) = side_channel::pair().context(ACTION)?;
         let mut descriptors = Descriptors::default();
+        let berth =
+            berths.map(|berths| berths.make(child.pid())).transpose().context("make a VMM's files")?;
+        let (ends, mut keepsakes) = ([dials, input, output], Keepsakes::new());
+        for (name, end) in keepsake::ENDS.iter().zip(&ends).filter(|_| berth.is_some()) {
+            keepsakes.insert(name.to_string(), descriptors.add(end.try_clone().context(ACTION)?));
+        }
+        socket.set_nonblocking(true).context(ACTION)?;
+        let mut vmm = Self::new(shape, child, limits, watch(socket).context(ACTION)?, ends)?;
+        let door = berth.map(|(berth, log, door)| {
+            vmm.process.hold(berth);
+            vmm.log = Some(log);
+            descriptors.add(door)
+        });
         let request = Request::Prepare(Prepare {
             shape,
             kvm: descriptors.add(kvm),
             userfaultfd_device: device("/dev/userfaultfd").ok().map(|device| descriptors.add(device)),
             console_input: descriptors.add(far_input),
             dials: descriptors.add(far_dials),
+            door,
+            keepsakes,
         });
+        Ok((vmm, request, descriptors))
+    }
+
+    /// Greets a VMM that an earlier server started. Without a `shape` it is only fit to be killed.
+    pub async fn adopt(
+        child: aenv_jailer::Process,
+        berth: Berth,
+        socket: UnixStream,
+        shape: Option<Shape>,
+    ) -> Result<(Self, Standing, Descriptors), Error> {
+        let shape = shape.unwrap_or(Shape { vcpus: 1, memory_bytes: 0, drives: 0 });
+        let (socket, mut incoming) = (watch(socket).context(ACTION)?, Incoming::default());
+        let greeting = socket.async_io(Interest::READABLE, |socket| incoming.receive(socket));
+        let greeting = timeout(patience(shape), greeting).await.context(ACTION)?.context(ACTION)?;
+        let (Reply::Adopted(standing), mut descriptors) = greeting else {
+            return Err(Error::Misbehaved("it gave the wrong greeting"));
+        };
+        let mut end = |name| {
+            let end = standing.keepsakes.get(name).and_then(|fd| descriptors.take::<OwnedFd>(*fd).ok());
+            let end = end.filter(|end| rustix::io::ioctl_fionbio(end, true).is_ok());
+            end.ok_or(Error::Misbehaved("it lost a channel"))
+        };
+        let [dials, input, output] = keepsake::ENDS.map(&mut end);
+        // It may have been allowed more, for layers that its children still map.
+        let limits = Limits::for_guest(shape.vcpus, shape.memory_bytes);
+        let limits = Limits { memory_bytes: child.memory_limit().unwrap_or(limits.memory_bytes), ..limits };
+        let vmm = Self::new(shape, child, limits, socket, [dials?, input?, output?])?;
+        vmm.process.hold(berth);
+        Ok((vmm, standing, descriptors))
+    }
+
+    fn new(
+        shape: Shape,
+        child: aenv_jailer::Process,
+        limits: Limits,
+        socket: Watched,
+        [dials, input, output]: [OwnedFd; 3],
+    ) -> Result<Self, Error> {
         let input = pipe::Sender::from_owned_fd_unchecked(input).context(ACTION)?;
         let (console, collector) =
             Console::new(input, pipe::Receiver::from_owned_fd_unchecked(output).context(ACTION)?);
-        socket.set_nonblocking(true).context(ACTION)?;
-        let vmm = Self {
+        Ok(Self {
             shape,
             process: Process::supervise(child, limits, collector).context(ACTION)?,
             console,
             dialer: Dialer::new(dials).context(ACTION)?,
             ram_address: 0,
             userfaultfd: None,
-            socket: watch(socket).context(ACTION)?,
+            log: None,
+            socket,
             incoming: Incoming::default(),
             unanswered: 0,
             has_booted: false,
             stopped: None,
             is_silent: false,
-        };
-        Ok((vmm, request, descriptors))
+        })
     }
 
-    /// How long an honest VMM may take over anything: time to copy all its memory on a very slow host.
     pub fn patience(&self) -> Duration {
-        Duration::from_secs(120 + self.shape.memory_bytes / (8 << 20))
+        patience(self.shape)
     }
 
     /// Ends a VMM that has broken the protocol.

@@ -7,7 +7,8 @@
 //!
 //! A sandbox's policy lives in its own namespace, where the host's firewall tools cannot flush it, and
 //! is closed until it is set. Nothing names a namespace: it goes with its last descriptor, and takes its
-//! tap, veth and rules along, even after a crash. The link carries IPv4 only.
+//! tap, veth and rules along. A VMM holds one, so a guest keeps its network while no server runs.
+//! The link carries IPv4 only.
 
 mod dns;
 mod gate;

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
 use aenv_guest_protocol::network::{GATEWAY, GATEWAY_MAC, GUEST, PREFIX_LENGTH};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::host::{Links, nft};
 use crate::netlink::nftables::{Nftables, Ruleset};
@@ -30,7 +30,6 @@ const SETTINGS: [(&str, &str); 4] = [
 /// A namespace that lets nothing out yet. Each field holds it.
 pub struct Namespace {
     pub handle: File,
-    pub tap: OwnedFd,
     pub nftables: Nftables,
     pub dns_udp: UdpSocket,
     pub dns_tcp: TcpListener,
@@ -54,8 +53,9 @@ pub fn compile_rules() -> Result<Ruleset, Error> {
 }
 
 impl Namespace {
-    pub fn create(rules: &Ruleset, links: &Links) -> Result<Self, Error> {
-        let (mut namespace, mut routing) =
+    /// Also gives its tap.
+    pub fn create(rules: &Ruleset, links: &Links) -> Result<(Self, OwnedFd), Error> {
+        let (mut namespace, tap, mut routing) =
             in_new_namespace(|| Self::furnish(rules).map_err(failed("set up a network namespace")))?;
         let mut connect = || -> io::Result<()> {
             let link = links.add(UPLINK, namespace.handle.as_fd())?;
@@ -64,11 +64,21 @@ impl Namespace {
             routing.add_default_route(link.host)
         };
         connect().map_err(failed("link a network namespace to the host"))?;
-        Ok(namespace)
+        Ok((namespace, tap))
+    }
+
+    /// Enters a namespace that an earlier server made. Its rules and its policy are as they were.
+    pub fn adopt(handle: OwnedFd, address: Ipv4Addr) -> Result<Self, Error> {
+        let enter = || move_into_link_name_space(handle.as_fd(), Some(LinkNameSpaceType::Network));
+        on_own_thread(|| {
+            enter().map_err(failed("enter a sandbox's network namespace"))?;
+            let namespace = Nftables::open().and_then(Self::of_this_thread);
+            Ok(Self { address, ..namespace.map_err(failed("serve a sandbox's network"))? })
+        })
     }
 
     /// Does all that must be done from inside.
-    fn furnish(rules: &Ruleset) -> io::Result<(Self, Routing)> {
+    fn furnish(rules: &Ruleset) -> io::Result<(Self, OwnedFd, Routing)> {
         let mut nftables = Nftables::open()?;
         nftables.load(rules)?;
         for (name, value) in SETTINGS {
@@ -79,9 +89,12 @@ impl Namespace {
         let tap = create_tap(TAP)?;
         let mut routing = Routing::open()?;
         routing.configure(TAP, GATEWAY, PREFIX_LENGTH, Some(GATEWAY_MAC))?;
+        Ok((Self::of_this_thread(nftables)?, tap, routing))
+    }
+
+    fn of_this_thread(nftables: Nftables) -> io::Result<Self> {
         let namespace = Self {
             handle: File::open("/proc/thread-self/ns/net")?,
-            tap,
             nftables,
             dns_udp: UdpSocket::bind((GATEWAY, 53))?,
             dns_tcp: TcpListener::bind((GATEWAY, 53))?,
@@ -91,23 +104,25 @@ impl Namespace {
         namespace.dns_udp.set_nonblocking(true)?;
         namespace.dns_tcp.set_nonblocking(true)?;
         namespace.gate.set_nonblocking(true)?;
-        Ok((namespace, routing))
+        Ok(namespace)
     }
 }
 
-/// Runs `work` on a thread of its own, so that no other work can find itself in the wrong namespace.
 #[allow(unsafe_code)]
 fn in_new_namespace<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
-    let enter_and_work = || {
+    on_own_thread(|| {
         // SAFETY: the descriptor table stays shared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
             .map_err(failed("make a network namespace, which needs root"))?;
         work()
-    };
+    })
+}
+
+/// So that no other work can find itself in the wrong namespace.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new()
-            .spawn_scoped(scope, enter_and_work)
-            .map_err(failed("start a thread"))?;
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, work).map_err(failed("start a thread"))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

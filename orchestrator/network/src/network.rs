@@ -1,6 +1,6 @@
 //! A node's network: its rules on the host, and namespaces made ahead of need.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
@@ -39,7 +39,7 @@ pub struct Config {
 /// A node's network. Dropping it removes its rules from the host, so it must outlive its sandboxes.
 pub struct Network {
     maker: Arc<Maker>,
-    spare: Mutex<Receiver<Namespace>>,
+    spare: Mutex<Receiver<(Namespace, OwnedFd)>>,
     gate: Arc<Gate>,
     firewall: Firewall,
 }
@@ -56,7 +56,7 @@ struct Maker {
 }
 
 impl Maker {
-    fn make(&self) -> Result<Namespace, Error> {
+    fn make(&self) -> Result<(Namespace, OwnedFd), Error> {
         Namespace::create(&self.rules, &self.links)
     }
 }
@@ -103,7 +103,7 @@ impl Network {
     /// A network under `policy` for one guest, and the tap for its VMM. Safe to drop.
     pub async fn connect(&self, policy: &Policy) -> Result<(Uplink, OwnedFd), Error> {
         let spare = lock(&self.spare).try_recv();
-        let namespace = match spare {
+        let (namespace, tap) = match spare {
             Ok(namespace) => namespace,
             Err(_) => {
                 let maker = self.maker.clone();
@@ -112,7 +112,12 @@ impl Network {
                     .map_err(failed("make a namespace"))??
             }
         };
-        Uplink::start(namespace, self.gate.clone(), policy)
+        Ok((Uplink::start(namespace, self.gate.clone(), policy)?, tap))
+    }
+
+    /// Takes over an earlier server's uplink, from its [`Uplink::namespace`] and its address. It blocks.
+    pub fn adopt(&self, namespace: OwnedFd, address: Ipv4Addr, policy: &Policy) -> Result<Uplink, Error> {
+        Uplink::start(Namespace::adopt(namespace, address)?, self.gate.clone(), policy)
     }
 
     /// Removes the node's rules from the host, once its last sandbox has stopped. It blocks.

@@ -27,12 +27,8 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    pub(crate) fn start(
-        namespace: Namespace,
-        gate: Arc<Gate>,
-        policy: &Policy,
-    ) -> Result<(Self, OwnedFd), Error> {
-        let Namespace { handle, tap, nftables, dns_udp, dns_tcp, gate: gate_listener, address } = namespace;
+    pub(crate) fn start(namespace: Namespace, gate: Arc<Gate>, policy: &Policy) -> Result<Self, Error> {
+        let Namespace { handle, nftables, dns_udp, dns_tcp, gate: gate_listener, address } = namespace;
         let (sender, current) = watch::channel(policy.clone());
         let mut services = JoinSet::new();
         let register = || -> io::Result<_> {
@@ -52,7 +48,7 @@ impl Uplink {
         services.spawn(accept(gate_listener, gate::MAX_CONNECTIONS, relay));
         let mut uplink = Self { handle, nftables, address, gate, policy: sender, _services: services };
         uplink.set_policy(policy)?;
-        Ok((uplink, tap))
+        Ok(uplink)
     }
 
     /// Puts `policy` in force, for open connections too. On an error the former one stays.
@@ -67,6 +63,11 @@ impl Uplink {
     /// The address that the host sees the sandbox's packets come from.
     pub fn address(&self) -> Ipv4Addr {
         self.address
+    }
+
+    /// A descriptor of its namespace, which is of no use without `CAP_SYS_ADMIN`.
+    pub fn namespace(&self) -> Result<OwnedFd, Error> {
+        self.handle.try_clone().map(Into::into).map_err(failed("share a network namespace"))
     }
 
     /// A path by which other programs can enter the namespace.

@@ -234,8 +234,12 @@ impl Inner {
     fn write(&self, id: &str, head: Head, record: &impl Serialize, snapshot: &Snapshot) -> Result<()> {
         self.store.save(&self.key(id, &head), snapshot)?;
         aenv_failpoint::reach("archive.pinned");
-        self.records.save_with(id, &head, record).inspect_err(|_| self.unpin(id, &head))?;
+        // What is replaced may have been stored, so a power cut must leave one of the two whole.
+        let synced = if head.generation > 0 { self.store.sync() } else { Ok(()) };
+        let saved = synced.map_err(Into::into).and_then(|()| self.records.save_with(id, &head, record));
+        saved.inspect_err(|_| self.unpin(id, &head))?;
         if let Some(replaced) = self.file(id, head) {
+            self.records.sync(id)?;
             self.unpin(id, &replaced);
         }
         Ok(())

@@ -115,7 +115,9 @@ pub(crate) fn spawn(
         holds,
         volumes_saved_at: Instant::now(),
     };
-    if driver.instance.is_some() {
+    if driver.instance.as_ref().is_some_and(|instance| instance.is_adopted) {
+        driver.log(Level::Info, "adopted by a new server");
+    } else if driver.instance.is_some() {
         let record = &driver.record;
         driver.log(
             Level::Info,

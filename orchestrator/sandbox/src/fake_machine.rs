@@ -20,6 +20,8 @@ pub struct Error;
 pub enum Fault {
     Start,
     Capture,
+    /// The books cannot be written.
+    Books,
     /// Daemons refuse every request.
     Refusal,
     /// Daemons never answer.
@@ -31,6 +33,8 @@ pub struct World {
     pub fault: Option<Fault>,
     pub boots: usize,
     pub captures: usize,
+    /// For the next node to adopt.
+    pub survivors: Vec<Machine>,
     guests: Vec<Weak<Mutex<Guest>>>,
 }
 
@@ -40,6 +44,7 @@ pub struct Guest {
     pub value: u8,
     pub is_frozen: bool,
     pub identity: Init,
+    pub owner: serde_json::Value,
     pub death: watch::Sender<bool>,
 }
 
@@ -67,6 +72,13 @@ pub struct Machine {
     snapshot: Snapshot,
 }
 
+pub struct Survivor<T> {
+    pub owner: T,
+    pub machine: Machine,
+    pub is_frozen: bool,
+    pub keepsake: Option<std::os::fd::OwnedFd>,
+}
+
 #[derive(Clone)]
 pub struct Dialer(Host, Weak<Mutex<Guest>>);
 
@@ -87,6 +99,16 @@ impl Host {
         let snapshot =
             Snapshot { machine_state: [0].into(), ..Snapshot::of_disks(vcpus, memory_bytes, disks) };
         self.fork(&snapshot.into(), attachments).await
+    }
+
+    pub async fn adopt<T: serde::de::DeserializeOwned>(&self) -> Vec<Survivor<T>> {
+        let survivor = |machine: Machine| {
+            let guest = lock(&machine.guest);
+            let (owner, is_frozen) = (serde_json::from_value(guest.owner.clone()).unwrap(), guest.is_frozen);
+            drop(guest);
+            Survivor { owner, machine, is_frozen, keepsake: None }
+        };
+        std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect()
     }
 
     pub async fn keep_warm(&self, _: Shape, _: usize) -> Result<(), Error> {
@@ -112,6 +134,14 @@ impl Machine {
         let mut guest = lock(&self.guest);
         guest.is_frozen = matches!(after, AfterCapture::StayFrozen);
         Ok(Snapshot { machine_state: [guest.value].into(), ..self.snapshot.clone() })
+    }
+
+    pub fn entrust(&mut self, owner: &impl serde::Serialize) -> Result<(), Error> {
+        if lock(&self.host.0).fault == Some(Fault::Books) {
+            return Err(Error);
+        }
+        lock(&self.guest).owner = serde_json::to_value(owner).unwrap();
+        Ok(())
     }
 
     pub async fn capture_disks(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {

@@ -40,7 +40,15 @@ struct Answer {
 /// One run of a guest that the extension was told of. Dropping it sends `stop`, without waiting.
 pub(crate) struct Announced {
     pub extra_boot_args: String,
-    stop: Option<(Hooks, Value)>,
+    pub instance_id: String,
+    sandbox_id: String,
+    hooks: Hooks,
+}
+
+impl Announced {
+    fn identity(&self) -> Value {
+        json!({ "sandboxId": self.sandbox_id, "sandboxInstanceId": self.instance_id })
+    }
 }
 
 impl Hooks {
@@ -82,6 +90,16 @@ impl Hooks {
         Ok(answer.unwrap_or_default())
     }
 
+    /// A run of a guest that the extension knows of.
+    pub(crate) fn announced(&self, sandbox_id: &str, instance_id: String) -> Announced {
+        Announced {
+            extra_boot_args: String::new(),
+            instance_id,
+            sandbox_id: sandbox_id.into(),
+            hooks: self.clone(),
+        }
+    }
+
     /// Announces a guest that is about to boot, or to be restored.
     pub(crate) async fn start(
         &self,
@@ -89,15 +107,13 @@ impl Hooks {
         uplink: Option<&Uplink>,
         boots: bool,
     ) -> Result<Announced> {
-        let instance = json!({ "sandboxId": sandbox.id, "sandboxInstanceId": new_id() });
-        let mut body = instance.clone();
+        // Made first: an extension whose answer was lost must still hear `stop`.
+        let mut announced = self.announced(&sandbox.id, new_id());
+        let mut body = announced.identity();
         body["networkNamespacePath"] = uplink.map(Uplink::namespace_path).unwrap_or_default().into();
         body["hostInteractionIp"] =
             uplink.map(|uplink| uplink.address().to_string()).unwrap_or_default().into();
         body["customExtensionParams"] = sandbox.extension_params.clone().into();
-        // Made first: an extension whose answer was lost must still hear `stop`.
-        let mut announced =
-            Announced { extra_boot_args: String::new(), stop: Some((self.clone(), instance)) };
         if boots {
             announced.extra_boot_args =
                 self.ask("start-fresh", &body).await?.extra_boot_args.unwrap_or_default();
@@ -116,9 +132,8 @@ impl Hooks {
 
 impl Drop for Announced {
     fn drop(&mut self) {
-        if let (Some((hooks, instance)), Ok(runtime)) =
-            (self.stop.take(), tokio::runtime::Handle::try_current())
-        {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let (hooks, instance) = (self.hooks.clone(), self.identity());
             runtime.spawn(async move {
                 if let Err(error) = hooks.call("stop", &instance).await {
                     tracing::warn!("{error}");

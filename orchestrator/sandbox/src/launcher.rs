@@ -3,8 +3,8 @@
 //! Creating, resuming, forking and rewinding differ only in the snapshot and the record that they pass.
 //! Dropping a start, or the [`Instance`] that it gave, leaves nothing behind.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use aenv_guest_protocol::Request;
 use aenv_machine::IoLimits;
 use aenv_network::{Network, Uplink};
 use aenv_store::Snapshot;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
@@ -21,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::hooks::{Announced, Hooks};
 use crate::lifecycle::Kept;
 use crate::link::{Ending, Link};
-use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machine};
+use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machine, Survivor};
 use crate::node::Config;
 use crate::record::Record;
 use crate::timings::Timings;
@@ -51,7 +52,7 @@ impl From<Snapshot> for Source {
 }
 
 pub(crate) struct Launcher {
-    host: Host,
+    pub host: Host,
     kernel: PathBuf,
     initramfs: Option<PathBuf>,
     pub hooks: Option<Hooks>,
@@ -70,8 +71,24 @@ pub(crate) struct Instance {
     pub link: Link,
     pub seat: Seat,
     pub uplink: Option<Uplink>,
+    /// How many guests a rewind has replaced since the sandbox was last paused.
+    pub run: u64,
+    /// Whether an earlier server started it.
+    pub is_adopted: bool,
     ending: watch::Sender<Option<Ending>>,
-    _announced: Option<Announced>,
+    announced: Option<Announced>,
+}
+
+/// What the next server finds of a running sandbox. Fields are never removed or renamed, and a new one
+/// has a default.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Legacy<R> {
+    pub record: R,
+    pub run: u64,
+    /// Its uplink's.
+    address: Option<Ipv4Addr>,
+    /// What the extension knows this run by.
+    instance_id: Option<String>,
 }
 
 impl Launcher {
@@ -120,7 +137,8 @@ impl Launcher {
             announced = Some(hooks.start(sandbox, uplink.as_ref(), boots).await?);
             timings.lap("hook");
         }
-        let attachments = Attachments { tap, limits: self.io_limits };
+        let keepsake = uplink.as_ref().map(Uplink::namespace).transpose()?;
+        let attachments = Attachments { tap, limits: self.io_limits, keepsake };
         let machine = match &source {
             Source::Disks(snapshot) => {
                 let extra_cmdline = announced.as_ref().map(|hook| hook.extra_boot_args.clone());
@@ -130,9 +148,9 @@ impl Launcher {
         };
         timings.lap(if boots { "boot" } else { "restore" });
 
-        let (ending, ended) = watch::channel(None);
-        let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience, _visit: None };
-        let mut instance = Instance { machine, link, seat, uplink, ending, _announced: announced };
+        aenv_failpoint::reach("start.running");
+
+        let mut instance = self.instance(machine, seat, uplink, announced);
         if let Err(error) = instance.ask(&control::init(sandbox)).await {
             instance.machine.kill().await;
             return Err(error);
@@ -143,6 +161,39 @@ impl Launcher {
             self.warm_sizes.used(sandbox.size);
         }
         Ok(instance)
+    }
+
+    fn instance(
+        &self,
+        machine: Machine,
+        seat: Seat,
+        uplink: Option<Uplink>,
+        announced: Option<Announced>,
+    ) -> Instance {
+        let (ending, ended) = watch::channel(None);
+        let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience, _visit: None };
+        Instance { machine, link, seat, uplink, run: 0, is_adopted: false, ending, announced }
+    }
+
+    /// Takes over a guest that an earlier server started, and says whether that worked for its network.
+    pub fn adopt(&self, survivor: Survivor<Legacy<Record>>) -> (Record, Instance, Result<()>) {
+        let Legacy { record, run, address, instance_id } = survivor.owner;
+        let uplink = address.map(|address| match (&self.network, survivor.keepsake) {
+            (Some(network), Some(namespace)) => {
+                Ok(network.adopt(namespace, address, &record.egress.policy()?)?)
+            }
+            (None, _) => Err(Error::Invalid("the node has no network any more".into())),
+            (_, None) => Err(Error::Guest("its VMM has lost its network".into())),
+        });
+        let (uplink, network) = match uplink.transpose() {
+            Ok(uplink) => (uplink, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let announced =
+            self.hooks.as_ref().zip(instance_id).map(|(hooks, id)| hooks.announced(&record.id, id));
+        let instance = self.instance(survivor.machine, self.admission.insist(), uplink, announced);
+        instance.seat.settle_soon();
+        (record, Instance { run, is_adopted: true, ..instance }, network)
     }
 
     async fn boot(
@@ -174,6 +225,13 @@ impl Launcher {
 }
 
 impl Instance {
+    /// Has the guest outlive this server as `record`.
+    pub fn entrust(&mut self, record: &Record) -> Result<()> {
+        let address = self.uplink.as_ref().map(Uplink::address);
+        let instance_id = self.announced.as_ref().map(|announced| announced.instance_id.clone());
+        Ok(self.machine.entrust(&Legacy { record, run: self.run, address, instance_id })?)
+    }
+
     /// Has the guest daemon carry out a request. Safe to drop.
     pub async fn ask(&mut self, request: &Request) -> Result<()> {
         let patience = self.link.patience;

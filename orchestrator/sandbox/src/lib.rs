@@ -10,6 +10,7 @@
 //! - Whatever a guest sends is bounded in size and time.
 
 mod admission;
+mod adoption;
 mod archive;
 mod catalog;
 mod command;

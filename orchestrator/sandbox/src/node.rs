@@ -1,7 +1,7 @@
 //! One node: it creates and forks sandboxes, finds them, and pauses them all when it stops.
 //!
 //! A new sandbox becomes known in one synchronous move after its guest is ready. Until then it belongs
-//! to its caller's future, and goes when that is dropped. Creating writes no record.
+//! to its caller's future, and goes when that is dropped, or with the server.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -33,7 +33,7 @@ use crate::secret::new_id;
 use crate::templates::{self, Resizer};
 use crate::timings::Timings;
 use crate::volume::{Hold, VolumeIndex, Volumes};
-use crate::{blocking, to_the_end};
+use crate::{adoption, blocking, to_the_end};
 
 /// How a node is set up.
 #[derive(Clone, Debug)]
@@ -139,7 +139,8 @@ impl Services {
 pub struct Node(pub(crate) Arc<Services>);
 
 impl Node {
-    /// Takes up the paused sandboxes and the snapshots in the data directory, and sees that `base` exists.
+    /// Takes up what an earlier server left, sweeps the store, and sees that `base` exists. Dropping this
+    /// may kill that server's guests.
     pub async fn open(config: Config, store: Store, host: Host) -> Result<Node> {
         let (data_dir, layers) = (config.data_dir.clone(), store.clone());
         let (catalog, volumes, (paused, records)) = blocking(move || {
@@ -162,14 +163,12 @@ impl Node {
             created: AtomicU64::new(0),
             failed: AtomicU64::new(0),
         });
+        adoption::take_up(&services, records).await?;
+        store.sweep();
         templates::ensure_base(&services, store, &config).await?;
         services.catalog.snapshot_to_start(&*services.catalog.resolve(templates::BASE)?).await?;
         services.launcher.warm_sizes.adjust(config.default_size).await?;
         templates::sweep_sizes(&services).await?;
-        for record in records {
-            let holds = services.volumes.hold_again(&record);
-            driver::spawn(&services, record, None, holds)?;
-        }
         Ok(Node(services))
     }
 
@@ -266,9 +265,11 @@ impl Node {
 
     /// Starts the lifetime of a guest that is ready, and makes it known.
     fn admit(&self, started: Result<(Record, Instance, Vec<Hold>)>, ttl: Seconds) -> Result<Sandbox> {
-        let admitted = started.and_then(|(mut record, instance, holds)| {
+        let admitted = started.and_then(|(mut record, mut instance, holds)| {
             record.started_at = now();
             record.lifecycle = record.lifecycle.restarted(record.started_at, ttl);
+            instance.entrust(&record)?;
+            aenv_failpoint::reach("start.entrusted");
             driver::spawn(&self.0, record, Some(instance), holds)
         });
         if let Err(error) = &admitted {
@@ -290,6 +291,7 @@ impl Node {
         seats.extend((1..count).map(|_| self.0.launcher.admission.take_seat()));
         let mut outcome = parent.run(Operation::Capture { children: count }).await?;
         let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
+        aenv_failpoint::reach("fork.captured");
         let mut starts = JoinSet::new();
         for seat in seats {
             let (services, source, mut record) = (self.0.clone(), source.clone(), outcome.record.forked());

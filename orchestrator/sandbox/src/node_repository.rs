@@ -51,7 +51,8 @@ impl Node {
 
     /// Waits until the repository has every change so far.
     pub async fn wait_all_stored(&self) -> Result<()> {
-        tokio::try_join!(self.0.paused.wait_all_stored(), self.0.catalog.archive().wait_all_stored())
+        let (paused, catalog, volumes) = (&self.0.paused, self.0.catalog.archive(), &self.0.volumes.archive);
+        tokio::try_join!(paused.wait_all_stored(), catalog.wait_all_stored(), volumes.wait_all_stored())
             .map(drop)
     }
 }

@@ -1,5 +1,8 @@
 //! A node with a real store and fake machines: failures, abandoned calls, races and restarts.
 
+mod adoption;
+mod volumes;
+
 use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

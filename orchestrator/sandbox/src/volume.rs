@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use self::content::Attendant;
 pub use self::content::Serving;
-use crate::archive::Archive;
+use crate::archive::{Archive, Durability};
 use crate::drive::{Drive, VolumeRef};
 use crate::driver::Operation;
 use crate::error::{Error, Result};
@@ -97,6 +97,11 @@ impl Volume {
     pub fn holders(&self) -> Vec<String> {
         let id = |user: &User| if let User::Sandbox(id) = user { Some(id.clone()) } else { None };
         lock(&self.users).iter().flatten().filter_map(id).collect()
+    }
+
+    /// What its last saved state would survive.
+    pub fn durability(&self) -> Durability {
+        self.archive.durability(&self.record.id)
     }
 
     fn in_use(&self, by: &User) -> Error {
@@ -187,8 +192,7 @@ impl Drop for Hold {
 
 /// The node's volumes, each under its ID and its name.
 pub(crate) struct VolumeIndex {
-    store: Store,
-    archive: Archive,
+    pub archive: Archive,
     volumes: Mutex<HashMap<String, Arc<Volume>>>,
     /// Held while a volume is made or deleted, so that no two ever have one name.
     naming: tokio::sync::Mutex<()>,
@@ -197,8 +201,8 @@ pub(crate) struct VolumeIndex {
 impl VolumeIndex {
     /// Blocks.
     pub fn open(data_dir: &Path, store: Store) -> Result<VolumeIndex> {
-        let (archive, records) = Archive::open(data_dir, "volumes", store.clone())?;
-        let index = VolumeIndex { store, archive, volumes: Mutex::default(), naming: Default::default() };
+        let (archive, records) = Archive::open(data_dir, "volumes", store)?;
+        let index = VolumeIndex { archive, volumes: Mutex::default(), naming: Default::default() };
         for record in records {
             index.insert(Volume::new(record, index.archive.clone()));
         }
@@ -277,7 +281,7 @@ impl Volumes {
 
     /// A disk that holds an empty file system.
     pub async fn empty_disk(&self, bytes: u64) -> Result<Stack> {
-        let store = self.0.volumes.store.clone();
+        let store = self.0.volumes.archive.store().clone();
         blocking(move || {
             let layer = store.create_layer()?;
             aenv_image::empty_disk(bytes, &layer.open_writer(false)?)?;
@@ -314,6 +318,12 @@ impl Volumes {
             }
         }
         volume.load(&mut *volume.contents.lock().await).await
+    }
+
+    /// Waits until a volume, as it is now, is in the repository.
+    pub async fn wait_stored(&self, volume: &Volume) -> Result<()> {
+        self.disk_of(volume).await?;
+        volume.archive.wait_stored(&volume.record.id).await
     }
 
     fn writer_of(&self, volume: &Volume) -> Option<crate::Sandbox> {

@@ -1,13 +1,17 @@
 //! `aenv-server`: one node. It puts the store, the machines, the sandboxes and the API together, and
 //! turns signals into their effects.
+//!
+//! It has no orderly way of leaving its sandboxes to a successor, because it needs none: whenever it is
+//! killed, they run on and the next server adopts them.
 
 mod repository;
 mod settings;
 
+use std::any::Any;
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +29,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::settings::{LogFormat, Settings};
 
+/// In the data directory: the files by which VMMs are found again.
+const VMMS: &str = "vmms";
+
 #[tokio::main]
 async fn main() -> ExitCode {
     let settings = Settings::parse();
@@ -36,16 +43,18 @@ async fn main() -> ExitCode {
         LogFormat::Text => log.init(),
         LogFormat::Json => log.json().init(),
     }
-    match run(settings).await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("aenv-server: {}", aenv_sandbox::describe(&*error));
-            ExitCode::FAILURE
-        }
+    let (vmms, mut foundations) = (settings.data_dir().join(VMMS), Vec::new());
+    let Err(error) = run(settings, &mut foundations).await else { return ExitCode::SUCCESS };
+    eprintln!("aenv-server: {}", aenv_sandbox::describe(&*error));
+    if aenv_machine::has_guests(&vmms) {
+        // Clearing up would take the guests along.
+        std::process::exit(1);
     }
+    ExitCode::FAILURE
 }
 
-async fn run(settings: Settings) -> Result<()> {
+/// What guests depend on goes into `foundations`, and so outlasts a failure.
+async fn run(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Result<()> {
     // All that can be wrong with the settings shows before anything slow begins.
     Settings::warn_of_unused_variables();
     let mut config = settings.node()?;
@@ -68,12 +77,17 @@ async fn run(settings: Settings) -> Result<()> {
         }
     });
     tokio::spawn(renew_certificate(signal(SignalKind::hangup())?, tls.clone()));
-    let (store, host) = open_host(&settings, remote)?;
+    let store = open_store(&settings, remote)?;
+    foundations.push(Box::new(store.clone()));
+    let host = open_host(&settings, &store)?;
     let network = open_network(&settings)?;
+    foundations.push(Box::new(network.clone()));
+    // Those must be adopted before they can be paused.
+    let has_guests = aenv_machine::has_guests(&config.data_dir.join(VMMS));
     config.network = network.clone();
     let node = tokio::select! {
         node = Node::open(config, store.clone(), host) => node.context("cannot start the node")?,
-        () = &mut stop => return Ok(()),
+        () = &mut stop, if !has_guests => return Ok(()),
     };
     settings.repository.keep_up(&store);
     let builder =
@@ -89,13 +103,17 @@ async fn run(settings: Settings) -> Result<()> {
 
     stop.await;
     tracing::info!("pausing every sandbox");
-    let lost = node.shut_down().await;
-    network.inspect(|network| network.stop());
+    let running = node.shut_down().await;
+    network.filter(|_| running.is_empty()).inspect(|network| network.stop());
     // The host may be about to go down too.
     store.sync().context("cannot write the layers to their disk")?;
     rustix::fs::syncfs(&claim).context("cannot write the data directory to its disk")?;
     settings.repository.finish_uploads(&node).await;
-    ensure!(lost.is_empty(), "these sandboxes could not be paused, and are lost: {}", lost.join(", "));
+    ensure!(
+        running.is_empty(),
+        "these sandboxes could not be paused, and run on until the host stops: {}",
+        running.join(", ")
+    );
     Ok(())
 }
 
@@ -121,23 +139,28 @@ fn raise_descriptor_limit() -> Result<()> {
         .context("cannot raise the limit on open files")
 }
 
-fn open_host(settings: &Settings, remote: RemoteConfig) -> Result<(Store, Host)> {
-    let server = std::env::current_exe().context("cannot find the server's own binary")?;
+fn sibling(program: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe().context("cannot find the server's own binary")?.with_file_name(program))
+}
+
+fn open_store(settings: &Settings, remote: RemoteConfig) -> Result<Store> {
     let store = StoreConfig {
         dir: settings.data_dir().join("store"),
         memory_backing: settings.memory_backing,
-        storage_binary: server.with_file_name("aenv-storage"),
+        storage_binary: sibling("aenv-storage")?,
     };
-    let store = Store::open_with(store, Some(remote)).context("cannot open the layer store")?;
+    Store::open_unswept(store, Some(remote)).context("cannot open the layer store")
+}
+
+fn open_host(settings: &Settings, store: &Store) -> Result<Host> {
     // The jails' cgroup is named after the data directory, which is this node's alone.
     let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
     let jail = (!settings.no_jail).then(|| format!("{:x}-{:x}", home.dev(), home.ino()));
     if jail.is_none() {
         tracing::warn!("VMMs run without a jail");
     }
-    let host =
-        Host::new(HostConfig { vmm_binary: server.with_file_name("aenv-vmm"), store: store.clone(), jail })?;
-    Ok((store, host))
+    let config = HostConfig { vmm_binary: sibling("aenv-vmm")?, store: store.clone(), jail };
+    Ok(Host::lasting(config, &settings.data_dir().join(VMMS))?)
 }
 
 fn open_network(settings: &Settings) -> Result<Option<Arc<Network>>> {

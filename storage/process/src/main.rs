@@ -3,22 +3,18 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use aenv_ublk::process::{Leftovers, enable_fetching, run};
+use aenv_ublk::process::{enable_fetching, run};
 
 fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
-    let (leftovers, dir) = match args.as_slice() {
-        [mode, dir] if mode == "start" => (Leftovers::Delete, dir),
-        [mode, dir] if mode == "recover" => (Leftovers::Recover, dir),
-        _ => {
-            eprintln!("aenv-storage is run by aenv-server, as: aenv-storage start|recover DIR");
-            return ExitCode::from(2);
-        }
+    let [dir] = args.as_slice() else {
+        eprintln!("aenv-storage is run by aenv-server, as: aenv-storage DIR");
+        return ExitCode::from(2);
     };
     enable_fetching(Path::new(dir), |location, dir| {
         Ok(aenv_storage::origins(aenv_storage::repository(location)?, dir.join("..")))
     });
-    match run(Path::new(dir), leftovers) {
+    match run(Path::new(dir)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("aenv-storage: {error}");

@@ -61,6 +61,9 @@ pub enum Error {
     /// A node was asked to drop its own holds.
     #[error("{0} is this node, which still needs what it holds")]
     OwnHolds(String),
+    /// An earlier process's layer cannot be reclaimed.
+    #[error("layer {0} is no longer in the store")]
+    Gone(crate::LayerId),
     /// Another process has the directory.
     #[error("{0} is in use by another node")]
     InUse(PathBuf),

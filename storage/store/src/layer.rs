@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{failed, in_layer};
 use crate::home::Home;
-use crate::{Error, Result, compact, lock, memory};
+use crate::{Error, LayerNote, Result, compact, lock, memory};
 
 /// Layers, lowest first.
 pub type Stack = Vec<Layer>;
@@ -111,7 +111,7 @@ struct Inner {
     home: Arc<Home>,
     id: LayerId,
     path: PathBuf,
-    /// Empty only until a layer from a registry has first been read.
+    /// Empty until a layer from a registry, or one that no manifest names, has first been read.
     summary: OnceLock<Summary>,
     lost: AtomicBool,
     /// How many saved snapshots name it. Those outlast this process, and so must the file.
@@ -134,8 +134,8 @@ pub(crate) struct Derived {
 
 impl Layer {
     /// A layer whose file will be checked at its first use.
-    pub(crate) fn new(home: Arc<Home>, id: LayerId, summary: Summary, lost: bool) -> Self {
-        let layer = Self::known_or_new(&home, id, Some(summary));
+    pub(crate) fn found(home: &Arc<Home>, id: LayerId, summary: Option<Summary>, lost: bool) -> Self {
+        let layer = Self::known_or_new(home, id, summary);
         layer.0.lost.fetch_or(lost, Ordering::Relaxed);
         layer
     }
@@ -171,7 +171,7 @@ impl Layer {
 
     /// A layer whose index has just been read.
     pub(crate) fn checked(home: Arc<Home>, id: LayerId, stamp: Stamp, index: LayerIndex) -> Self {
-        let layer = Self::new(home, id, Summary::of(&index), false);
+        let layer = Self::known_or_new(&home, id, Some(Summary::of(&index)));
         *lock(&layer.0.checked) = Some((Some(stamp), Arc::new(index)));
         layer
     }
@@ -274,6 +274,16 @@ impl Layer {
             (file, false) => Arc::new(file),
         };
         Ok(aenv_overlaybd::Layer::from_parts(lsmt, self.index()?))
+    }
+
+    /// What [`crate::Store::reclaim`] needs to find the layer again, in a later process.
+    pub fn note(&self) -> LayerNote {
+        LayerNote::of(self)
+    }
+
+    /// Takes on a summary, if it has none yet.
+    pub(crate) fn assume(&self, summary: Summary) {
+        self.0.summary.get_or_init(|| summary);
     }
 
     pub(crate) fn summary(&self) -> Summary {

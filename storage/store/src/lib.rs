@@ -27,7 +27,7 @@ pub use aenv_cache::{CacheConfig, Remote, in_parallel};
 pub use error::Error;
 pub use layer::{Layer, LayerId, Stack};
 pub use link::RemoteConfig;
-pub use manifest::{Snapshot, WorkingSet};
+pub use manifest::{LayerNote, Snapshot, WorkingSet};
 pub use memory::{Mapping, MemoryBacking, MemoryMap};
 pub use pending::PendingLayer;
 pub use store::{Store, StoreConfig};

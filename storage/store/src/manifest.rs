@@ -69,36 +69,37 @@ impl std::fmt::Debug for Snapshot {
 pub(crate) struct Manifest {
     vcpus: u8,
     memory_bytes: u64,
-    memory: Vec<LayerRecord>,
-    disks: Vec<Vec<LayerRecord>>,
+    memory: Vec<LayerNote>,
+    disks: Vec<Vec<LayerNote>>,
     #[serde(default)]
     working_set: WorkingSet,
     #[serde(skip)]
     machine_state: Arc<[u8]>,
 }
 
+/// A layer as it is recorded.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct LayerRecord {
-    pub id: LayerId,
+pub struct LayerNote {
+    pub(crate) id: LayerId,
     virtual_size: u64,
     data_bytes: u64,
     index_crc32c: u32,
 }
 
-impl LayerRecord {
-    fn of(layer: &Layer) -> Self {
+impl LayerNote {
+    pub(crate) fn of(layer: &Layer) -> Self {
         let Summary { virtual_size, data_bytes, index_crc } = layer.summary();
         Self { id: layer.id(), virtual_size, data_bytes, index_crc32c: index_crc }
     }
 
-    pub fn summary(&self) -> Summary {
+    pub(crate) fn summary(&self) -> Summary {
         Summary { virtual_size: self.virtual_size, data_bytes: self.data_bytes, index_crc: self.index_crc32c }
     }
 }
 
 impl Manifest {
     pub fn of(snapshot: &Snapshot) -> Self {
-        let records = |stack: &Stack| stack.iter().map(LayerRecord::of).collect();
+        let records = |stack: &Stack| stack.iter().map(LayerNote::of).collect();
         Self {
             vcpus: snapshot.vcpus,
             memory_bytes: snapshot.memory_bytes,
@@ -109,16 +110,16 @@ impl Manifest {
         }
     }
 
-    pub fn layers(&self) -> impl Iterator<Item = &LayerRecord> {
+    pub fn layers(&self) -> impl Iterator<Item = &LayerNote> {
         self.memory.iter().chain(self.disks.iter().flatten())
     }
 
     /// The snapshot, if all its layers are among `known`.
     pub fn resolve(self, known: &[Layer]) -> Option<Snapshot> {
-        let find = |record: &LayerRecord| {
+        let find = |record: &LayerNote| {
             known.iter().find(|layer| layer.id() == record.id && layer.summary() == record.summary()).cloned()
         };
-        let stack = |records: &Vec<LayerRecord>| records.iter().map(find).collect::<Option<Stack>>();
+        let stack = |records: &Vec<LayerNote>| records.iter().map(find).collect::<Option<Stack>>();
         Some(Snapshot {
             vcpus: self.vcpus,
             memory_bytes: self.memory_bytes,

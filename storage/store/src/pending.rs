@@ -41,6 +41,15 @@ impl PendingLayer {
         Ok(Self { home: home.clone(), id, path, sealed: false })
     }
 
+    pub(crate) fn existing(home: &Arc<Home>, id: LayerId) -> Self {
+        Self { home: home.clone(), id, path: home.pending_path(id), sealed: false }
+    }
+
+    /// Its name, which it keeps when it is sealed in one piece.
+    pub fn id(&self) -> LayerId {
+        self.id
+    }
+
     /// Opens it for writing and reading; with `direct`, past the page cache where the file system can.
     pub fn open_writer(&self, direct: bool) -> Result<File> {
         let flags = if direct { libc::O_DIRECT } else { 0 };

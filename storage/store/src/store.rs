@@ -1,5 +1,6 @@
 //! The store's operations.
 
+mod leftovers;
 mod shared;
 
 use std::collections::HashMap;
@@ -8,6 +9,7 @@ use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+pub(crate) use self::leftovers::Leftovers;
 use crate::error::{failed, in_layer};
 use crate::home::Home;
 use crate::layer::{Pins, Stamp, WeakLayer};
@@ -38,6 +40,7 @@ struct Inner {
     /// Held while a manifest is read or changed, so that the file and its pins always agree.
     saved: Mutex<HashMap<String, Pins>>,
     imported: Mutex<HashMap<Stamp, WeakLayer>>,
+    leftovers: Mutex<Leftovers>,
 }
 
 impl Store {
@@ -48,10 +51,18 @@ impl Store {
 
     /// The same, with a repository.
     pub fn open_with(config: StoreConfig, remote: Option<RemoteConfig>) -> Result<Self> {
+        Self::open_unswept(config, remote).inspect(Self::sweep)
+    }
+
+    /// The same, but what an earlier process left can be reclaimed, until [`Self::sweep`]. Dropping the
+    /// store takes that process's devices from under its guests.
+    pub fn open_unswept(config: StoreConfig, remote: Option<RemoteConfig>) -> Result<Self> {
         let home = Arc::new(Home::open(&config, remote)?);
-        let mapper = Mapper::start(&home, &config)?;
-        let saved = Mutex::new(crate::recover::recover(&home)?);
-        Ok(Self(Arc::new(Inner { home, mapper, saved, imported: Mutex::default() })))
+        let (saved, leftovers) = crate::recover::recover(&home)?;
+        // Last, since a failure after it would end the storage process.
+        let (mapper, devices) = Mapper::start(&home, &config)?;
+        let (saved, leftovers) = (Mutex::new(saved), Mutex::new(Leftovers { devices, ..leftovers }));
+        Ok(Self(Arc::new(Inner { home, mapper, saved, imported: Mutex::default(), leftovers })))
     }
 
     /// Begins a layer, as an empty file.

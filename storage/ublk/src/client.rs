@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::process::records::Records;
 use crate::protocol::{Reply, Request, Spec, Token};
 use crate::supervisor::{Launcher, Supervisor};
 
@@ -55,7 +56,7 @@ struct Inner {
 }
 
 impl Storage {
-    /// Starts `binary` with its records in `dir`. It first deletes any devices that a crash left there.
+    /// Starts `binary` with its records in `dir`. It takes over from any process that a dead server left.
     pub fn start(binary: &Path, dir: &Path) -> Result<Self, Error> {
         crate::probe().map_err(Error::Unavailable)?;
         Self::launch(binary, dir).map_err(|error| Error::Start(binary.to_owned(), error))
@@ -64,6 +65,8 @@ impl Storage {
     fn launch(binary: &Path, dir: &Path) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let socket = Arc::new(Socket { dir: File::open(dir)? });
+        // The new process waits until the old one has gone.
+        let _ = socket.send(&Request::Yield);
         let _ = fs::remove_file(socket.path());
         let listener = UnixListener::bind(socket.path())?;
         let _supervisor =
@@ -80,11 +83,31 @@ impl Storage {
         Ok(Self(Arc::new(Inner { socket, unused, deleter: Some(deleter), _supervisor })))
     }
 
+    /// Whether an earlier process's devices are recorded in `dir`, on a host that can still have them.
+    pub fn has_left_devices(dir: &Path) -> bool {
+        Records::new(dir).tokens().is_ok_and(|tokens| !tokens.is_empty()) && crate::probe().is_ok()
+    }
+
+    /// The devices that were taken over. Call it once, before any [`Self::attach`].
+    pub fn left_devices(&self) -> Vec<(Spec, Device)> {
+        let records = Records::new(self.0.socket.path().with_file_name("").as_path());
+        let claim = |token| {
+            let spec = records.read(token).ok()?;
+            let device = self.claim(token, spec.clone());
+            Some((spec, device.inspect_err(|error| tracing::error!("{error}")).ok()?))
+        };
+        records.tokens().into_iter().flatten().filter_map(claim).collect()
+    }
+
     /// Makes a new read-only block device.
     pub fn attach(&self, spec: Spec) -> Result<Device, Error> {
         let mut random = [0; 8];
         getrandom(&mut random, GetRandomFlags::empty()).map_err(|error| Error::Refused(error.to_string()))?;
-        let claim = Claim { storage: self.clone(), token: Token::from_ne_bytes(random) };
+        self.claim(Token::from_ne_bytes(random), spec)
+    }
+
+    fn claim(&self, token: Token, spec: Spec) -> Result<Device, Error> {
+        let claim = Claim { storage: self.clone(), token };
         let id = self.0.socket.call(&Request::Attach(claim.token, spec))?;
         let id = id.ok_or_else(|| Error::Refused("the answer names no device".into()))?;
         let path = PathBuf::from(format!("/dev/ublkb{id}"));
@@ -147,8 +170,8 @@ struct Socket {
 
 impl Socket {
     /// Through the directory's descriptor, since a socket's address holds only 107 bytes.
-    fn path(&self) -> String {
-        format!("/proc/self/fd/{}/socket", self.dir.as_raw_fd())
+    fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/socket", self.dir.as_raw_fd()).into()
     }
 
     fn call(&self, request: &Request) -> Result<Option<u32>, Error> {
@@ -164,13 +187,16 @@ impl Socket {
         }
     }
 
-    fn exchange(&self, request: &Request) -> io::Result<Reply> {
+    fn send(&self, request: &Request) -> io::Result<UnixStream> {
         let mut stream = UnixStream::connect(self.path())?;
         stream.set_read_timeout(Some(REPLY_DEADLINE))?;
         stream.write_all(&serde_json::to_vec(request)?)?;
-        stream.shutdown(Shutdown::Write)?;
+        stream.shutdown(Shutdown::Write).map(|()| stream)
+    }
+
+    fn exchange(&self, request: &Request) -> io::Result<Reply> {
         let mut reply = Vec::new();
-        stream.read_to_end(&mut reply)?;
+        self.send(request)?.read_to_end(&mut reply)?;
         Ok(serde_json::from_slice(&reply)?)
     }
 }

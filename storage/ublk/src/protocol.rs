@@ -36,6 +36,8 @@ pub struct Spec {
 pub enum Request {
     Attach(Token, Spec),
     Detach(Token),
+    /// Exit, and leave the devices to a successor. That may be of any later release.
+    Yield,
     /// Begin to fetch these ranges of a layer's bare LSMT.
     Prefetch(PathBuf, Vec<Range<u64>>),
 }

@@ -2,8 +2,7 @@
 //!
 //! The listening socket belongs to the supervisor, so a request made between two processes just waits.
 
-use std::io::{self, Read};
-use std::net::Shutdown;
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
@@ -22,8 +21,17 @@ pub struct Launcher {
     pub listener: UnixListener,
 }
 
-/// Our end of the running process's socket, whose closing tells it to exit; `None` once we have.
-type Lifeline = Arc<Mutex<Option<UnixStream>>>;
+/// Our end of a process's socket. Dropping it tells the process to exit, which our own death does not.
+struct Socket(UnixStream);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = self.0.write(b"\n");
+    }
+}
+
+/// The running process's socket; `None` once it has been told to exit.
+type Lifeline = Arc<Mutex<Option<Socket>>>;
 
 /// Dropping it ends the process, and waits for that.
 pub struct Supervisor {
@@ -33,7 +41,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn start(launcher: Launcher) -> io::Result<Self> {
-        let (child, socket) = launcher.launch("start")?;
+        let (child, socket) = launcher.launch()?;
         let lifeline = Arc::new(Mutex::new(Some(socket)));
         let shared = lifeline.clone();
         let thread = thread::Builder::new()
@@ -45,19 +53,16 @@ impl Supervisor {
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        if let Some(socket) = self.lifeline.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
+        *self.lifeline.lock().unwrap_or_else(PoisonError::into_inner) = None;
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl Launcher {
     /// Starts the process, and waits until it is ready.
-    fn launch(&self, mode: &str) -> io::Result<(Child, UnixStream)> {
+    fn launch(&self) -> io::Result<(Child, Socket)> {
         let (mut ours, theirs) = UnixStream::pair()?;
         let mut child = Command::new(&self.binary)
-            .arg(mode)
             .arg(&self.dir)
             .stdin(OwnedFd::from(self.listener.try_clone()?))
             .stdout(OwnedFd::from(theirs))
@@ -67,7 +72,7 @@ impl Launcher {
         if ours.read_exact(&mut [0]).is_err() {
             return Err(io::Error::other(format!("it ended before it was ready ({})", child.wait()?)));
         }
-        Ok((child, ours))
+        Ok((child, Socket(ours)))
     }
 }
 
@@ -83,7 +88,7 @@ fn watch(launcher: &Launcher, mut child: Child, lifeline: &Lifeline) {
             tracing::warn!("the storage process is down ({cause}); guests stall until it is back");
             thread::sleep(pause);
             pause = (pause * 2).min(LONGEST_PAUSE);
-            match launcher.launch("recover") {
+            match launcher.launch() {
                 Ok((child, socket)) => {
                     // If we were told to stop meanwhile, dropping the socket passes that on.
                     if let Some(current) = lifeline().as_mut() {

@@ -183,7 +183,7 @@ fn readers_only_stall_when_the_process_dies() {
 }
 
 #[test]
-fn a_start_clears_what_a_crash_left_and_nothing_else() {
+fn a_start_recovers_what_a_crash_left_and_nothing_else() {
     let fixture = Fixture::new();
     let layer = fixture.layer("layer", 0, &[1; 512]);
     let other_node = Storage::start(Path::new("aenv-storage"), &fixture.dir.path().join("other")).unwrap();
@@ -198,8 +198,9 @@ fn a_start_clears_what_a_crash_left_and_nothing_else() {
     fs::remove_file(program).unwrap();
     kill_process(fixture.process(), Signal::KILL).unwrap();
 
-    let _restarted = fixture.start();
-    assert!(!exists(orphan.path()));
+    let left = fixture.start().left_devices();
+    assert_eq!(Vec::from_iter(left.iter().map(|(_, device)| device.path())), [orphan.path()]);
+    assert_eq!(fs::read(orphan.path()).unwrap()[0], 1);
     assert_eq!(fs::read(others.path()).unwrap()[0], 1);
-    drop((orphan, crashed));
+    drop((orphan, left, crashed));
 }

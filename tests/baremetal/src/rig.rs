@@ -29,7 +29,8 @@ pub struct Rig {
     pub host: Host,
     /// Holds their layers.
     pub store: Store,
-    dir: TempDir,
+    dir: PathBuf,
+    _temporary: Option<TempDir>,
 }
 
 impl Rig {
@@ -43,12 +44,25 @@ impl Rig {
         let jail = dir.path().file_name().filter(|_| jailed).map(|name| name.to_string_lossy().into_owned());
         let host =
             Host::new(HostConfig { vmm_binary: built_binary("aenv-vmm")?, store: store.clone(), jail })?;
-        Ok(Self { host, store, dir })
+        Ok(Self { host, store, dir: dir.path().into(), _temporary: Some(dir) })
+    }
+
+    /// A jailed rig in `dir` that can adopt the guests of an earlier one. Its store is not swept.
+    pub fn lasting(dir: &Path) -> Result<Self> {
+        std::fs::write(dir.join("kernel"), KERNEL)?;
+        let (memory_backing, storage_binary) = (MemoryBacking::Files, PathBuf::new());
+        let store = Store::open_unswept(
+            StoreConfig { dir: dir.join("store"), memory_backing, storage_binary },
+            None,
+        )?;
+        let jail = dir.file_name().map(|name| name.to_string_lossy().into_owned());
+        let config = HostConfig { vmm_binary: built_binary("aenv-vmm")?, store: store.clone(), jail };
+        Ok(Self { host: Host::lasting(config, &dir.join("vmms"))?, store, dir: dir.into(), _temporary: None })
     }
 
     /// Its directory.
     pub fn dir(&self) -> &Path {
-        self.dir.path()
+        &self.dir
     }
 
     /// A disk of zeros.
@@ -102,6 +116,21 @@ impl Guest {
     /// Drives a machine whose guest has said nothing yet.
     pub fn new(machine: Machine) -> Self {
         Self { console: machine.console(), machine }
+    }
+
+    /// Drives a guest that may be in the middle of an answer. `mark` must be new to it, and large.
+    pub async fn adopted(machine: Machine, mark: u64) -> Result<Self> {
+        let (mut guest, mut decoder) = (Self::new(machine), Decoder::default());
+        guest
+            .console
+            .write(&[Command::SwapRegister(mark), Command::SwapRegister(0)].map(Command::encode).concat())
+            .await?;
+        while let Some(bytes) = tokio::time::timeout(PATIENCE, guest.console.read()).await? {
+            if bytes.into_iter().any(|byte| decoder.push(byte) == Some(mark)) {
+                return Ok(guest);
+            }
+        }
+        bail!("{}", guest.machine.exited().await)
     }
 
     /// Has the guest carry out a command, and returns its answer.

@@ -4,7 +4,7 @@ import assert from 'node:assert/strict'
 import { after, before, test } from 'node:test'
 
 assert.ok(process.env.E2B_API_URL?.startsWith('http://127.0.0.1:'), 'the SDK must be pointed at a local node')
-const { CommandExitError, Sandbox } = await import(process.env.SDK)
+const { CommandExitError, Sandbox, Volume } = await import(process.env.SDK)
 
 const patient = { timeoutMs: 600_000, requestTimeoutMs: 600_000 }
 const metadata = { 'the key': 'a&b=100% +' }
@@ -56,6 +56,17 @@ test('a pause, a fork and a snapshot keep what is in memory', async () => {
     await copy.kill()
   }
   assert.equal(await Sandbox.deleteSnapshot(snapshotId), true)
+})
+
+test('a volume is mounted, and shares its files with its content API', async () => {
+  const volume = await Volume.create('from-js')
+  const holder = await Sandbox.create({ ...patient, volumeMounts: { '/mnt/data': volume } })
+  await volume.writeFile('/a b.txt', 'contents')
+  assert.equal(await holder.files.read('/mnt/data/a b.txt'), 'contents')
+  assert.deepEqual((await volume.list('/')).map((entry) => entry.path), ['/a b.txt'])
+  assert.equal(await volume.exists('/missing'), false)
+  await holder.kill()
+  assert.equal(await Volume.destroy(volume.volumeId), true)
 })
 
 test('a kill ends a running command with a clear error', async () => {

@@ -24,19 +24,25 @@ for pid in filter(str.isdigit, os.listdir("/proc")):
             if not any(os.readlink(link).startswith(data) for link in glob.glob(f"/proc/{pid}/fd/*")):
                 idle_vmms.append(int(pid))
 
+
+def without_pid(path):
+    """The warm pool's VMMs are replaced by others."""
+    return re.sub(r"/vmms/\d+", "/vmms/PID", path)
+
+
 # Connections of clients come and go.
 with open("/proc/net/tcp") as file:
     connections = {f"socket:[{line.split()[9]}]" for line in file}
 for link in glob.glob(f"/proc/{server}/fd/*"):
     with contextlib.suppress(FileNotFoundError):
         if (target := os.readlink(link)) not in connections:
-            descriptors[target if target.startswith(data) else re.sub(r"\d+", "", target)] += 1
+            descriptors[without_pid(target) if target.startswith(data) else re.sub(r"\d+", "", target)] += 1
 
 held = {
     "processes": processes,
     "descriptors": descriptors,
     "devices": sorted(glob.glob("/dev/ublk[bc][0-9]*")),
-    "files": sorted(os.path.join(parent, name) for parent, _, names in os.walk(data) for name in names),
+    "files": sorted(without_pid(f"{parent}/{name}") for parent, _, names in os.walk(data) for name in names),
     "cgroups": sum(1 for _ in os.walk("/sys/fs/cgroup")),
 }
 print(json.dumps({"held": held, "vmms": vmms, "idle_vmms": idle_vmms}))

@@ -10,10 +10,16 @@
 //!          └─> MapMemory ─> Restore ─┘
 //! ```
 //!
+//! A VMM that has a door outlives a server that closes the control socket. The next server connects
+//! there, hears [`Reply::Adopted`], and goes on with requests. So a server must keep speaking to the
+//! VMMs of earlier releases: nothing here is removed or renamed, and a new field has a default.
+//!
 //! The VMM may have been taken over, so the server trusts nothing in a reply.
 
 mod frame;
 pub mod side_channel;
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -109,6 +115,23 @@ pub enum Reply {
     GuestBooted,
     /// The guest has stopped for good.
     Stopped(StopReason),
+    /// The first words to each server after the first. No writer is at work by then.
+    Adopted(Standing),
+}
+
+/// Descriptors that a VMM only holds, by name, and gives to each next server. It can use them, so none
+/// may give it a power that it must not have.
+pub type Keepsakes = BTreeMap<String, Fd>;
+
+/// See [`Reply::Adopted`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Standing {
+    /// Whether the guest stands still.
+    pub is_frozen: bool,
+    /// For each drive, how many uppers captures have sealed.
+    pub seals: Vec<u64>,
+    /// All that it was given.
+    pub keepsakes: Keepsakes,
 }
 
 /// Why a guest stopped.
@@ -175,6 +198,10 @@ pub struct Prepare {
     pub console_input: Fd,
     /// The socket on which [`side_channel::dial`] brings vsock connections.
     pub dials: Fd,
+    /// A listening socket. With one, a VMM whose guest has started waits there when its server has gone.
+    pub door: Option<Fd>,
+    /// To hold.
+    pub keepsakes: Keepsakes,
 }
 
 /// See [`Request::Boot`].
@@ -200,6 +227,8 @@ pub struct Backends {
     pub tap: Option<Fd>,
     /// Bounds on the guest's I/O.
     pub limits: IoLimits,
+    /// To hold, with those of [`Prepare`].
+    pub keepsakes: Keepsakes,
 }
 
 /// Bounds on a guest's I/O. An absent one is no bound.

@@ -12,9 +12,10 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::repository::{Storage, Wait};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Domain, PathId, Shared};
+use crate::extract::{Body, Domain, PathId, Query, Shared};
 
 const DEFAULT_SIZE_MB: u64 = 64 << 10;
 const SIZES_MB: RangeInclusive<u64> = 16..=256 << 10;
@@ -97,8 +98,10 @@ pub struct ListedVolume {
     #[serde(rename = "sizeMB")]
     size_mb: u64,
     mode: Mode,
-    /// `ready`.
+    /// Always `ready`: a volume can be used while it is being uploaded.
     status: &'static str,
+    /// Of its last saved state.
+    storage: Storage,
     created_at: DateTime<Utc>,
     /// The running and paused sandboxes that have it mounted.
     mounted_by: Vec<String>,
@@ -113,6 +116,7 @@ impl ListedVolume {
             size_mb: record.bytes >> 20,
             mode: if record.mode == VolumeMode::Exclusive { Mode::Exclusive } else { Mode::Ro },
             status: "ready",
+            storage: volume.durability().into(),
             created_at: record.created_at,
             mounted_by: volume.holders(),
         }
@@ -188,14 +192,19 @@ pub async fn list_volumes(State(context): Shared) -> Json<Vec<ListedVolume>> {
 }
 
 /// Describe a volume
-#[utoipa::path(get, path = "/volumes/{volumeID}", params(VolumePath),
+#[utoipa::path(get, path = "/volumes/{volumeID}", params(VolumePath, Wait),
     responses((status = 200, description = "The volume", body = VolumeDetail)))]
 pub async fn volume(
     State(context): Shared,
     PathId(id): PathId,
+    Query(wait): Query<Wait>,
     Domain(domain): Domain,
 ) -> ApiResult<Json<VolumeDetail>> {
-    Ok(detail(&*context.node.volumes().get(&id)?, domain))
+    let volume = context.node.volumes().get(&id)?;
+    if wait.is_for_stored() {
+        context.node.volumes().wait_stored(&volume).await?;
+    }
+    Ok(detail(&volume, domain))
 }
 
 /// Delete a volume

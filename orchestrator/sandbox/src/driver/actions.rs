@@ -7,6 +7,7 @@ use aenv_store::Snapshot;
 
 use super::{Driver, Operation};
 use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::egress::Egress;
 use crate::error::{Error, Result, describe};
 use crate::journal::Level;
 use crate::launcher::{Instance, Source};
@@ -93,8 +94,9 @@ impl Driver {
 
     /// Publishes a change that leaves the sandbox running or paused as it was.
     async fn amend(&mut self, next: Record) -> Result<()> {
-        if self.instance.is_none() {
-            self.services.paused.update(&next.id, next.clone()).await?;
+        match &mut self.instance {
+            Some(instance) => instance.entrust(&next)?,
+            None => self.services.paused.update(&next.id, next.clone()).await?,
         }
         self.publish(next);
         Ok(())
@@ -105,10 +107,9 @@ impl Driver {
         next.lifecycle = step.finish(now());
         match operation {
             Operation::SetEgress(egress) => {
-                if let Some(uplink) = self.instance.as_mut().and_then(|instance| instance.uplink.as_mut()) {
-                    uplink.set_policy(&egress.policy()?)?;
-                }
-                next.egress = egress;
+                self.enforce(&egress)?;
+                let former = std::mem::replace(&mut next.egress, egress);
+                return self.amend(next).await.or_else(|error| self.enforce(&former).and(Err(error)));
             }
             Operation::PatchParams(patch) => {
                 self.running()?;
@@ -128,9 +129,22 @@ impl Driver {
             }
             Operation::SaveVolumes => return self.save_volumes(AfterCapture::Resume).await,
             _ if next.lifecycle == self.record.lifecycle => return Ok(()),
+            // A full disk must not keep a client from saving a sandbox from its deadline.
+            _ if self.instance.is_some() => {
+                if let Err(error) = self.amend(next.clone()).await {
+                    self.log(Level::Warn, &format!("a restart would undo this change: {}", describe(&error)));
+                    self.publish(next);
+                }
+                return Ok(());
+            }
             _ => {}
         }
         self.amend(next).await
+    }
+
+    fn enforce(&mut self, egress: &Egress) -> Result<()> {
+        let uplink = self.instance.as_mut().and_then(|instance| instance.uplink.as_mut());
+        uplink.map_or(Ok(()), |uplink| Ok(uplink.set_policy(&egress.policy()?)?))
     }
 
     fn read_console(&self) {
@@ -163,6 +177,7 @@ impl Driver {
             self.running()?.machine.resume().await?;
             return Err(error);
         }
+        aenv_failpoint::reach("pause.saved");
         timings.lap("save");
         // A handle would keep a remote layer's device.
         self.saved = Some(snapshot).filter(|saved| saved.layers().all(|layer| !layer.is_remote()));
@@ -204,12 +219,18 @@ impl Driver {
             .as_ref()
             .map_or_else(|| launcher.admission.take_seat(), |old| Ok(old.seat.clone()))?;
         self.hold_traffic();
-        let instance =
+        let mut instance =
             unless_killed(&self.shared, launcher.start(from.into(), Some(&next), seat, timings)).await?;
-        self.forget_saved().await?;
         let on_timeout = next.lifecycle.on_timeout;
         next.lifecycle = step.finish(now());
         next.lifecycle.on_timeout = on_timeout;
+        instance.run = self.instance.as_ref().map_or(0, |old| old.run + 1);
+        instance.entrust(&next)?;
+        aenv_failpoint::reach("start.entrusted");
+        if let Err(error) = self.forget_saved().await {
+            instance.stop(Ending::Paused).await;
+            return Err(error);
+        }
         self.switch(next, Some(instance), Ending::Rewound).await;
         timings.lap("release");
         Ok(())
@@ -300,6 +321,7 @@ impl Driver {
             lineage: next.lineage.among_snapshots(),
         };
         let entry = self.services.catalog.add(record, snapshot).await?;
+        aenv_failpoint::reach("snapshot.saved");
         self.log(Level::Info, &format!("captured as snapshot {}", entry.record.id));
         next.lineage = entry.record.lineage.child_of(&entry.record.id);
         if let Err(error) = self.amend(next).await {

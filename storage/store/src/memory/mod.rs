@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 
 use self::plan::{BUDGET, Plan};
-use self::sources::Sources;
+use self::sources::{Devices, Sources};
 use crate::error::in_layer;
 use crate::home::Home;
 use crate::layer::ids;
@@ -76,8 +76,9 @@ pub struct Mapper {
 }
 
 impl Mapper {
-    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<Self> {
-        Ok(Self { sources: Sources::start(home, config)? })
+    /// Also gives the devices that an earlier process left.
+    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<(Self, Devices)> {
+        Sources::start(home, config).map(|(sources, devices)| (Self { sources }, devices))
     }
 
     pub fn map(&self, stack: &[Layer]) -> Result<Arc<MemoryMap>> {

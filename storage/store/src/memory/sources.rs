@@ -18,6 +18,8 @@ pub struct Source {
     pub device: Option<Arc<Device>>,
 }
 
+pub type Devices = Vec<(Content, Arc<Device>)>;
+
 pub struct Sources {
     home: Arc<Home>,
     backing: MemoryBacking,
@@ -25,21 +27,24 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<Self> {
-        let backing = config.memory_backing;
+    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<(Self, Devices)> {
+        let (backing, dir) = (config.memory_backing, config.dir.join("devices"));
         let storage = match backing {
+            // Guests may be running on them, whatever the setting is now.
+            _ if Storage::has_left_devices(&dir) => Some(Storage::start(&config.storage_binary, &dir)?),
             MemoryBacking::Files => None,
             MemoryBacking::Auto if aenv_ublk::probe().is_err() => None,
-            _ => {
-                unless_optional(backing, Storage::start(&config.storage_binary, &config.dir.join("devices")))?
-            }
+            _ => unless_optional(backing, Storage::start(&config.storage_binary, &dir))?,
         };
+        let left = storage.iter().flat_map(Storage::left_devices);
+        let devices = left.map(|(spec, device)| (spec.content, Arc::new(device))).collect();
+        let storage = storage.filter(|_| backing != MemoryBacking::Files);
         tracing::info!(
             "guest memory is mapped from {}",
             if storage.is_some() { "ublk devices" } else { "files" }
         );
         storage.iter().for_each(|storage| drop(home.storage.set(storage.clone())));
-        Ok(Self { home: home.clone(), backing, storage })
+        Ok((Self { home: home.clone(), backing, storage }, devices))
     }
 
     /// A layer's own bytes, from the one device or file that all its users share.

@@ -10,7 +10,7 @@ use aenv_repo::{Collected, Repository};
 
 use super::Store;
 use crate::error::failed;
-use crate::manifest::{LayerRecord, Manifest};
+use crate::manifest::{LayerNote, Manifest};
 use crate::{Error, Layer, LayerId, RemoteConfig, Result, Snapshot};
 
 /// A stack of any depth is opened in one round trip.
@@ -78,7 +78,7 @@ impl Store {
         while let Some(stored) = latest {
             link.bind()?;
             let manifest = Manifest::decode(&stored.snapshot).map_err(unreadable)?;
-            let hold = |record: &LayerRecord| -> Result<Layer> {
+            let hold = |record: &LayerNote| -> Result<Layer> {
                 let remote = stored.layers.get(&record.id.to_string());
                 let remote =
                     remote.ok_or_else(|| unreadable(format!("does not say where {} is", record.id)))?;

@@ -7,7 +7,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::Leftovers;
 use super::content::Padded;
 use super::records::Records;
 use crate::driver::{Control, Queue};
@@ -29,12 +28,12 @@ pub struct Devices {
 }
 
 impl Devices {
-    pub fn take_over(dir: &Path, leftovers: Leftovers) -> io::Result<Self> {
+    pub fn take_over(dir: &Path) -> io::Result<Self> {
         let devices = Self { records: Records::new(dir), served: Mutex::default(), open: RwLock::new(true) };
         let recorded = devices.records.tokens()?;
         let existing = Control::open()?.list()?;
         in_parallel(existing.iter().filter(|info| recorded.contains(&info.token)), |info| {
-            if leftovers == Leftovers::Recover && info.is_started() {
+            if info.is_started() {
                 match devices.recover(info.token, info.id) {
                     Ok(()) => return Ok(()),
                     Err(error) => eprintln!("aenv-storage: cannot recover /dev/ublkb{}: {error}", info.id),
@@ -77,6 +76,10 @@ impl Devices {
     pub fn detach(&self, token: Token) -> io::Result<()> {
         let _open = self.open.read().unwrap_or_else(PoisonError::into_inner);
         self.delete(token)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.served().is_empty()
     }
 
     /// Deletes every device, and takes no more.

@@ -1,13 +1,13 @@
 //! The storage process.
 //!
 //! Its standard input is a listening socket for requests. Its standard output is a socket to its
-//! supervisor: it writes a byte there when it is ready, and when that closes, it deletes its devices and
-//! exits. It never opens its own block devices.
+//! supervisor: it writes a byte there when it is ready, and when it reads one, it deletes its devices
+//! and exits. If the supervisor dies instead, it serves on until a successor takes over. It never opens its own block devices.
 
 mod content;
 mod devices;
 mod layer_file;
-mod records;
+pub(crate) mod records;
 mod remote;
 
 use std::fs::File;
@@ -27,28 +27,24 @@ use self::devices::Devices;
 pub use self::remote::{Connect, configure_fetching, enable_fetching};
 use crate::protocol::{Reply, Request};
 
-/// What becomes of the devices that an earlier process recorded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leftovers {
-    /// Their users are gone.
-    Delete,
-    /// Their users are waiting.
-    Recover,
-}
-
-/// Serves the devices recorded in `dir` until the supervisor goes away.
-pub fn run(dir: &Path, leftovers: Leftovers) -> io::Result<()> {
+/// Serves the devices recorded in `dir` until it is told to stop.
+pub fn run(dir: &Path) -> io::Result<()> {
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut supervisor = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
-    // A predecessor may still be deleting its devices.
+    // A predecessor may still be there.
     let lock = File::open(dir)?;
     lock.lock()?;
     claim_resources();
 
-    let devices = Arc::new(Devices::take_over(dir, leftovers)?);
+    let devices = Arc::new(Devices::take_over(dir)?);
     let served = devices.clone();
     thread::Builder::new().name("requests".into()).spawn(move || accept(&listener, &served))?;
-    let _ = supervisor.write_all(b"\n").and_then(|()| supervisor.read_to_end(&mut Vec::new()));
+    let is_dismissed = supervisor.write_all(b"\n").and_then(|()| supervisor.read_exact(&mut [0])).is_ok();
+    if !is_dismissed && !devices.is_empty() {
+        loop {
+            thread::park();
+        }
+    }
     devices.close();
     Ok(())
 }
@@ -81,6 +77,7 @@ fn answer(mut stream: UnixStream, devices: &Devices) -> io::Result<()> {
     stream.read_to_end(&mut request)?;
     let outcome = match serde_json::from_slice(&request)? {
         Request::Attach(token, spec) => devices.attach(token, &spec).map(Some),
+        Request::Yield => std::process::exit(0),
         Request::Detach(token) => devices.detach(token).map(|()| None),
         Request::Prefetch(path, ranges) => {
             remote::open_layer(&path).map(|(layer, _)| layer.lsmt().prefetch(&ranges)).map(|()| None)

@@ -1,0 +1,260 @@
+"""The server, a VMM or the storage process is killed, at chosen steps and at random."""
+
+import contextlib
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from e2b import Sandbox, Volume
+from e2e import DATA, FAILPOINTS, PATIENCE, ask, error_of, eventually, fork, run
+from test_cleanup import at_rest, held
+from test_network import OTHER, PUBLIC, fetch, world  # noqa: F401
+
+CAPTURE = ["capture.booked", "capture.frozen", "capture.sealed"]
+START = ["start.running", "start.entrusted"]
+STEPS = {
+    "pause": [*CAPTURE, "capture.done", "pause.saved"],
+    "snapshots": [*CAPTURE, "capture.done", "snapshot.saved"],
+    "fork": [*CAPTURE, "fork.captured", *START],
+    "connect": START,
+    "rewind": START,
+}
+# Commands for the host of this test's own emulated node.
+KILL = {
+    "server": f"kill -KILL $(<{DATA}/server.pid)",
+    "storage": f"for child in $(cat /proc/$(<{DATA}/server.pid)/task/*/children); do "
+    "if grep -qsx aenv-storage /proc/$child/comm; then kill -KILL $child; hit=1; fi; done; test $hit",
+    "vmm": f"for books in $(find {DATA}/vmms -type f -size +0 -printf '%f '); do "
+    "kill -KILL ${books%.*} || :; done",
+}
+VALUES = itertools.cycle(range(1, 256))
+
+
+def until_serving(node):
+    def is_serving():
+        with contextlib.suppress(httpx.TransportError):
+            return node.api.get("/health").is_success
+
+    eventually(is_serving)
+
+
+def change(node, sandbox):
+    value = next(VALUES)
+    for place in ["memory", "disk"]:
+        ask(node, sandbox, "write", place, value % 8, value)
+    return ask(node, sandbox, "read")
+
+
+def connect(sandbox_id):
+    return Sandbox.connect(sandbox_id, timeout=3600, request_timeout=PATIENCE)
+
+
+def listed(node):
+    return [sandbox["sandboxID"] for sandbox in node.get("/v2/sandboxes")]
+
+
+def test_sandboxes_run_on_through_the_deaths_of_the_server_and_the_storage_process(node, create, template):
+    volume = Volume.create("work")
+    sandbox = create(template("subject.py"), volume_mounts={"/mnt": volume}, metadata={"run": "7"})
+    (child,) = fork(sandbox, 1)
+    sandbox.set_timeout(5000)
+    sandbox.files.write("/mnt/note", "unsaved")
+    state, before = change(node, sandbox), node.get(f"/sandboxes/{sandbox.sandbox_id}")
+    child.set_timeout(2)
+
+    node.restart_server()
+    after = node.get(f"/sandboxes/{sandbox.sandbox_id}")
+    assert after | {"ownBytes": 0, "sharedBytes": 0} == before | {"ownBytes": 0, "sharedBytes": 0}
+    assert "adopted" in node.api.get(f"/v2/sandboxes/{sandbox.sandbox_id}/logs").text
+    eventually(lambda: listed(node) == [sandbox.sandbox_id])
+    error_of(node.api.delete("/volumes/work"), 409)
+    node.shell(KILL["storage"])
+    assert ask(node, sandbox, "read") == state
+
+    (child,) = fork(sandbox, 1)
+    assert ask(node, child, "read") == state
+    sandbox.kill()
+    assert volume.read_file("/note") == "unsaved"
+
+
+@pytest.mark.full
+def test_an_adopted_sandbox_keeps_its_network_its_policy_and_its_jail(node, world, create):  # noqa: F811
+    sandbox, by_name = create(), create(network={"allow_out": ["a.test"], "deny_out": ["0.0.0.0/0"]})
+    node.api.put(f"/sandboxes/{sandbox.sandbox_id}/network", json={"denyOut": [OTHER]}).raise_for_status()
+    # A connection and a process that are there all through.
+    script = f"exec 3<>/dev/tcp/{PUBLIC}/80; touch open; until [ -e go ]; do sleep 1; done; "
+    script += "echo GET >&3; head -n 1 <&3 >answer; touch done"
+    sandbox.commands.run(script, background=True, timeout=0).disconnect()
+    eventually(lambda: sandbox.files.exists("open"))
+    jails = {
+        pid: (vmm["cgroup"], vmm["members"]) for pid, vmm in node.python("confinement.py")["vmms"].items()
+    }
+
+    for _ in range(2):
+        node.restart_server()
+    assert {
+        pid: (vmm["cgroup"], vmm["members"]) for pid, vmm in node.python("confinement.py")["vmms"].items()
+    } == jails
+    assert run(sandbox, "touch go; until [ -e done ]; do sleep 1; done; cat answer").startswith(
+        "HTTP/1.1 200"
+    )
+    assert fetch(sandbox, "a.test", OTHER) == fetch(by_name, "a.test", OTHER) == [PUBLIC, None]
+    node.api.put(f"/sandboxes/{sandbox.sandbox_id}/network", json={"denyOut": [PUBLIC]}).raise_for_status()
+    assert fetch(sandbox, PUBLIC, OTHER) == [None, OTHER]
+
+
+@pytest.mark.full
+def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, profiles, subject, create):
+    stopping = create()
+    stopping.commands.run("sleep 8; echo o >/proc/sysrq-trigger", user="root", background=True).disconnect()
+    state = change(node, subject)
+    ask(node, subject, "churn", 1)
+    books = f"$(grep -l {subject.sandbox_id} {DATA}/vmms/*.books)"
+    node.shell(f"cp {books} /tmp/books; printf '\\n{{\"version\":2}}' >>{books}")
+    refused = node.aenv("restart", check=False)
+    assert refused.returncode == 1 and "a newer release started this guest" in refused.stderr
+    # Every page that the guests map must come from the storage process again.
+    node.shell("echo 1G >$(ls -d /sys/fs/cgroup/aenv-*)/memory.reclaim || :; sleep 10")
+    node.shell(f"cat /tmp/books >{books}")
+    until_serving(node)
+    assert ask(node, subject, "calm", 1) == [] and ask(node, subject, "read") == state
+    gone = eventually(lambda: node.api.get(f"/sandboxes/{stopping.sandbox_id}"), lambda got: got.is_error)
+    assert "powered off" in error_of(gone, 404)
+
+    node.shell(KILL["server"])
+    node.stop()
+    node.use(profiles["ublk"])
+    assert node.get(f"/sandboxes/{subject.sandbox_id}")["state"] == "paused"
+    assert ask(node, connect(subject.sandbox_id), "read") == state
+
+
+def assert_back_to(node, before):
+    """A new server maps a template's memory only when it is next used, and on other devices."""
+
+    def lasting(found):
+        return found["processes"], found["cgroups"], [f for f in found["files"] if "/devices/" not in f]
+
+    eventually(
+        lambda: held(node),
+        lambda now: lasting(now) == lasting(before) and len(now["devices"]) <= len(before["devices"]),
+    )
+
+
+def request(node, sandbox, operation, **body):
+    """The answer, or None if the server died first."""
+    with contextlib.suppress(httpx.TransportError):
+        return node.api.post(f"/sandboxes/{sandbox.sandbox_id}/{operation}", json={"timeout": 3600} | body)
+
+
+def assert_whole(node, create, sandbox, states, answer, victim):
+    """Checks what came of an operation that was interrupted, and deletes all but `sandbox`."""
+    until_serving(node)
+    acknowledged = answer is not None and answer.is_success
+    assert acknowledged or victim != "storage", answer.text
+    results = answer.json() if acknowledged and answer.content else {}
+    if isinstance(results, list) and victim != "vmm":
+        assert {child["sandbox"]["sandboxID"] for child in results} <= set(listed(node))
+    snapshots = [found["snapshotID"] for found in node.get("/snapshots", sandboxID=sandbox.sandbox_id)]
+    assert "snapshotID" not in results or results["snapshotID"] in snapshots
+    if victim == "vmm":
+        # Those whose VMM was killed are reported so; no other is touched.
+        def running():
+            return len(node.get("/sandboxes"))
+
+        eventually(lambda: running() == int(node.shell(f"find {DATA}/vmms -type f -size +0 | wc -l")))
+        if sandbox.sandbox_id not in listed(node):
+            assert not acknowledged or answer.status_code != 204
+            assert "died" in error_of(node.api.get(f"/sandboxes/{sandbox.sandbox_id}"), 404)
+    else:
+        assert sandbox.sandbox_id in listed(node)
+
+    for snapshot in snapshots:
+        create(snapshot)
+        Sandbox.delete_snapshot(snapshot)
+    for found in map(connect, listed(node)):
+        state = ask(node, found, "read")
+        assert state in states
+        if found.sandbox_id != sandbox.sandbox_id:
+            found.kill()
+            continue
+        # Only a capture shows whether the server knows the layers that the guest is on.
+        found.pause()
+        assert ask(node, found.connect(timeout=3600), "read") == state
+    return sandbox.sandbox_id in listed(node)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("victim", KILL)
+@pytest.mark.parametrize("operation", STEPS)
+def test_a_death_at_any_step_loses_nothing_else(node, create, template, operation, victim):
+    origin = template("subject.py")
+    with create(origin) as pristine:
+        at_origin = ask(node, pristine, "read")
+    before, sandbox = at_rest(node), None
+    for step in STEPS[operation]:
+        print("at", step)
+        sandbox = sandbox or create(origin)
+        states = [change(node, sandbox)] + [at_origin] * (operation == "rewind")
+        if operation == "connect":
+            sandbox.pause()
+        node.shell(f"mkdir -p {FAILPOINTS}; echo hold >{FAILPOINTS}/{step}")
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(request, node, sandbox, operation, snapshotID=origin)
+            mark = f"{FAILPOINTS}/{step}.held"
+            wait = f"timeout {PATIENCE} sh -c 'until [ -e {mark} ]; do sleep .1; done'"
+            node.shell(f"{wait}; {KILL[victim]}; rm {mark}")
+        if not assert_whole(node, create, sandbox, states, answer.result(), victim):
+            sandbox = None
+    node.clear()
+    assert_back_to(node, before)
+
+
+@pytest.mark.full
+def test_deaths_at_random_lose_nothing_else(node, create, template):
+    seed = random.randrange(1 << 32)
+    print("seed", seed)
+    choices, origin = random.Random(seed), template("subject.py")
+    create(origin).kill()
+    before, sandbox = at_rest(node), None
+    for victim in ["server", "server", "storage", "vmm"] * 3:
+        sandbox = sandbox or create(origin)
+        state, operation = change(node, sandbox), choices.choice(["pause", "snapshots", "fork"])
+        print(victim, "during", operation)
+        with ThreadPoolExecutor() as pool:
+            killing = pool.submit(node.shell, f"sleep {choices.uniform(0.2, 0.7):.3f}; {KILL[victim]}")
+            time.sleep(0.4)
+            answer = request(node, sandbox, operation)
+        killing.result()
+        if not assert_whole(node, create, sandbox, [state], answer, victim):
+            sandbox = None
+    node.clear()
+    assert_back_to(node, before)
+
+
+@pytest.mark.full
+def test_a_full_disk_fails_every_capture_and_leaves_the_sandbox_running(node, create, template):
+    volume = Volume.create("work")
+    sandbox = create(template("subject.py"), volume_mounts={"/mnt": volume})
+    run(sandbox, "echo -n kept >/mnt/note; sync")
+    state, path = change(node, sandbox), f"/sandboxes/{sandbox.sandbox_id}"
+    at_most = f"$(($(df --output=avail -B1 {DATA} | tail -1)))"
+    node.shell(f"sync; fallocate -l {at_most} {DATA}/filler || :; cat /dev/zero >>{DATA}/filler 2>&- || :")
+    try:
+        for refused in [
+            *(request(node, sandbox, op) for op in ["pause", "snapshots", "fork"]),
+            node.api.delete(path),
+        ]:
+            assert "No space left" in error_of(refused, 500)
+        sandbox.set_timeout(3000)
+        assert ask(node, sandbox, "read") == state
+        node.restart_server()
+        assert ask(node, sandbox, "read") == state
+    finally:
+        node.shell(f"rm {DATA}/filler")
+    sandbox.pause()
+    assert ask(node, connect(sandbox.sandbox_id), "read") == state
+    sandbox.kill()
+    assert volume.read_file("/note") == "kept"

@@ -1,0 +1,49 @@
+//! Outliving the server: waiting for the next one, and telling it where things stand.
+//!
+//! The guest is left as it is meanwhile. One that a capture froze stays frozen, since the dead server
+//! may have recorded it as paused.
+
+use std::os::fd::OwnedFd;
+
+use aenv_vmm_protocol::{Descriptors, Fd, Keepsakes, Reply, Standing};
+use rustix::net::{SocketFlags, accept_with};
+
+use crate::error::{Context, Error};
+
+pub struct Succession {
+    door: Option<OwnedFd>,
+    keepsakes: Vec<(String, OwnedFd)>,
+    seals: Vec<u64>,
+}
+
+impl Succession {
+    pub fn new(door: Option<Fd>, drives: u8, fds: &mut Descriptors) -> Result<Self, Error> {
+        let door = door.map(|door| fds.take(door)).transpose()?;
+        Ok(Self { door, keepsakes: Vec::new(), seals: vec![0; drives.into()] })
+    }
+
+    pub fn keep(&mut self, keepsakes: &Keepsakes, fds: &mut Descriptors) -> Result<(), Error> {
+        for (name, fd) in keepsakes {
+            self.keepsakes.push((name.clone(), fds.take(*fd)?));
+        }
+        Ok(())
+    }
+
+    pub fn count_seals(&mut self, sealed: &[bool]) {
+        self.seals.iter_mut().zip(sealed).for_each(|(count, sealed)| *count += u64::from(*sealed));
+    }
+
+    /// The next server's control socket, unless this VMM is not meant to have one.
+    pub fn wait(&self) -> Result<Option<OwnedFd>, Error> {
+        let accept = |door| rustix::io::retry_on_intr(|| accept_with(door, SocketFlags::CLOEXEC));
+        self.door.as_ref().map(accept).transpose().context("wait for the next server")
+    }
+
+    pub fn greeting(&self, is_frozen: bool) -> Result<(Reply, Descriptors), Error> {
+        let (mut keepsakes, mut fds) = (Keepsakes::new(), Descriptors::default());
+        for (name, fd) in &self.keepsakes {
+            keepsakes.insert(name.clone(), fds.add(fd.try_clone().context("hand a keepsake back")?));
+        }
+        Ok((Reply::Adopted(Standing { is_frozen, seals: self.seals.clone(), keepsakes }), fds))
+    }
+}
