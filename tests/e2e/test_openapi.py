@@ -17,7 +17,9 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         "apiKeyID": node.post("/api-keys", 201, name="doomed")["id"],
         "volumeID": node.post("/volumes", 201, name="first", sizeMB=16)["volumeID"],
     }
+    known |= {"hash": "abc", "buildID": node.get(f"/templates/{known['templateID']}/builds")[0]["buildID"]}
     bodies = {
+        "templates": {"name": "unbuilt"},
         "sandboxes": {"templateID": "base"},
         "timeout": {"timeout": 600},
         "rewind": {"snapshotID": "base"},
@@ -26,6 +28,10 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
     }
     # A key without a name is refused, and this node has no extension.
     refused = {("post", "/api-keys"), ("patch", "/sandboxes/{sandboxID}/custom-extension-params")}
+    # These need an image, a build or a signature: see test_builds.py and test_images.py.
+    refused |= {("post", "/sandboxes-cold"), ("post", "/snapshots/{snapshotID}/export")}
+    refused |= {("post", "/v2/templates/{templateID}/builds/{buildID}"), ("put", "/uploads/{hash}")}
+    refused |= {("post", "/templates/tags"), ("delete", "/templates/tags")}
     operations = [(method, path) for path, item in document["paths"].items() for method in item]
     # Those have an order and a token of their own: see test_volumes.py.
     operations = [(method, path) for method, path in operations if not path.startswith("/volumecontent/")]
