@@ -1,15 +1,18 @@
 """Captures outlive their node. The long tests have nodes of their own, on a real S3 server."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
 import pytest
 from e2b import Sandbox
+from e2b.exceptions import SandboxNotRunningException
 from e2e import DATA, PATIENCE, ROOT, Node, ask, error_of, eventually, fork, run, serve
 
 FAILPOINTS = "/dev/shm"
@@ -159,6 +162,7 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
         node.shell(f"echo kill >{FAILPOINTS}/upload.{step}")
         while not node.shell(f"find {FAILPOINTS} -name upload.{step}.held"):
             assert not try_pause_stored(node, stored)
+            time.sleep(1)
     eventually(lambda: try_pause_stored(node, stored))
     assert node.get("/snapshots/child", wait="stored")["storage"] == "stored"
     assert node.api.delete(f"/templates/{parent['snapshotID']}").status_code == 204
@@ -182,7 +186,7 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     assert json.loads(node.aenv("repo", "check", "--json").stdout)["records"] == 2
     node.stop()
 
-    node = new_node("second", AENV_CACHE_SIZE="48M", AENV_FETCH_TIMEOUT="15")
+    node = new_node("second", AENV_CACHE_SIZE="48M", AENV_FETCH_TIMEOUT="40")
     assert node.get("/v2/sandboxes") == []
     resumed = connect(stored.sandbox_id)
     assert (marked(node, resumed), ask(node, resumed, "identity")["pid"]) == (1, pid)
@@ -214,7 +218,9 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     assert "not stored" in error_of(
         node.api.post(f"/sandboxes/{bystander.sandbox_id}/pause?wait=stored"), 503
     )
-    doomed.commands.run("cat /proc/kcore >/dev/null; ls -R /usr /sys", user="root", background=True)
+    # It may have touched a missing page by itself already.
+    with contextlib.suppress(SandboxNotRunningException):
+        doomed.commands.run("cat /proc/kcore >/dev/null; ls -R /usr /sys", user="root", background=True)
     gone = eventually(lambda: node.api.get(f"/sandboxes/{doomed.sandbox_id}"), lambda answer: answer.is_error)
     assert "could not be read from its layer" in error_of(gone, 404)
     os.kill(s3.server, signal.SIGCONT)

@@ -108,6 +108,9 @@ impl RecordDir {
     ) -> Result<(H, T)> {
         let read = || -> io::Result<(H, T)> {
             let json = fs::read(self.path(key))?;
+            if json.is_empty() {
+                return Err(io::Error::other("it is lost: the host went down before it reached the disk"));
+            }
             let Versioned::<IgnoredAny, IgnoredAny> { version, .. } = serde_json::from_slice(&json)?;
             if version > VERSION {
                 return Err(io::Error::other(format!(

@@ -173,7 +173,7 @@ impl Archive {
     /// Has a record sent now, and waits for that. It gives up once the repository has been failing for as
     /// long as a read would wait; the upload does not.
     pub async fn wait_stored(&self, id: &str) -> Result<()> {
-        self.catch_up(id).await?;
+        self.catch_up(id, Instant::now()).await?;
         match self.0.head(id) {
             Some(_) if self.0.is_for_repository(id) => Ok(()),
             Some(_) => Err(Error::NotStored("it is kept on this node alone".into())),
@@ -185,15 +185,17 @@ impl Archive {
     pub async fn wait_all_stored(&self) -> Result<()> {
         let ids: Vec<String> = self.0.uploads.tasks.borrow().keys().cloned().collect();
         ids.iter().for_each(|id| self.0.uploads.hurry(id));
+        let (began, mut outcome) = (Instant::now(), Ok(()));
         for id in ids {
-            self.catch_up(&id).await?;
+            // One that cannot be stored must not cost the others their wait.
+            outcome = outcome.and(self.catch_up(&id, began).await);
         }
-        Ok(())
+        outcome
     }
 
-    async fn catch_up(&self, id: &str) -> Result<()> {
+    async fn catch_up(&self, id: &str, began: Instant) -> Result<()> {
         let Some(config) = self.0.store.remote_config() else { return Ok(()) };
-        let (mut tasks, began) = (self.0.uploads.tasks.subscribe(), Instant::now());
+        let mut tasks = self.0.uploads.tasks.subscribe();
         loop {
             self.0.uploads.hurry(id);
             match tasks.borrow().get(id) {
