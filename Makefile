@@ -4,6 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 AENV := $(TARGET)/release/aenv
 VENV := $(TARGET)/venv
 NODEJS := $(abspath $(TARGET))/nodejs
+JS_TOOLS := PATH=$(NODEJS)/bin:$$PATH $(abspath tests/e2e/js/node_modules/.bin)
 SDKS := $(VENV)/installed $(VENV)-august/installed $(NODEJS)/installed
 CARGO_FLAGS := --release --workspace --locked
 
@@ -47,6 +48,7 @@ test: lint test-rust $(SDKS)
 	$(call pytest-in-halves,-m 'not full')
 
 test-full: lint test-rust $(SDKS) kernel $(TARGET)/docker.tar
+	@resources/install-packages chromium
 	$(call pytest-in-halves)
 
 test-rust: build s3-server
@@ -58,7 +60,9 @@ lint: test-packages $(VENV)/installed $(NODEJS)/installed
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
-	cd tests/e2e/js && $(NODEJS)/bin/node node_modules/.bin/eslint --max-warnings 0
+	cd tests/e2e/js && $(JS_TOOLS)/eslint --max-warnings 0
+	cd orchestrator/console && $(JS_TOOLS)/eslint --config ../../tests/e2e/js/eslint.config.js --max-warnings 0 web
+	$(JS_TOOLS)/tsc --project orchestrator/console
 	shellcheck $(SCRIPTS)
 
 packages:

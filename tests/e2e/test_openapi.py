@@ -52,7 +52,7 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         )
         content = operation["responses"][expected].get("content")
         assert bool(content) == bool(response.content)
-        if content:
+        if "application/json" in (content or {}):
             schema = content["application/json"]["schema"] | {"components": document["components"]}
             jsonschema.Draft202012Validator(schema).validate(response.json())
 

@@ -14,6 +14,7 @@ mod paging;
 mod proxy;
 mod routes;
 mod tls;
+mod trace;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,7 +22,9 @@ use std::sync::Arc;
 use aenv_build::Builder;
 use aenv_sandbox::{Node, Seconds, Secret};
 use axum::Router;
+use axum::body::Body;
 use axum::extract::Request;
+use axum::http::Method;
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
@@ -89,6 +92,12 @@ impl Api {
     async fn handle(mut self, mut request: Request, client: listen::Client) -> Response {
         match proxy::route(&self.context.config.domains, request.uri(), request.headers()) {
             Ok(Some(route)) => proxy::forward(&self.context, route, request, client).await,
+            Ok(None)
+                if request.method() == Method::GET
+                    && let Some(page) = aenv_console::page(request.uri().path()) =>
+            {
+                page.map(Body::from)
+            }
             Ok(None) => {
                 request.extensions_mut().insert(client);
                 self.router.call(request).await.into_response()

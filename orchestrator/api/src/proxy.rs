@@ -72,6 +72,9 @@ async fn pass(
     }
     let (mut head, body) = response.into_parts();
     headers::prepare_response(&mut head, is_upgrade);
+    if route.sandbox_id.is_none() {
+        headers::disown(&mut head.headers);
+    }
     let is_rpc_stream = route.port == DAEMON_PORT
         && head.status == StatusCode::OK
         && !head.headers.contains_key(CONTENT_LENGTH)

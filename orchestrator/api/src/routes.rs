@@ -10,6 +10,7 @@ mod images;
 mod inspect;
 mod keys;
 mod lifetime;
+mod metrics;
 mod network;
 mod nodes;
 mod observe;
@@ -40,7 +41,8 @@ use crate::extract::Shared;
 
 /// Whether a path needs no API key: it is open, or checks a signature or a volume's token itself.
 fn is_unguarded(path: &str) -> bool {
-    matches!(path, "/health" | "/openapi.json" | "/uploads/{hash}") || path.starts_with("/volumecontent/")
+    matches!(path, "/health" | "/livez" | "/openapi.json" | "/uploads/{hash}")
+        || path.starts_with("/volumecontent/")
 }
 
 type Route = (Method, &'static str, MethodRouter<Arc<Context>>);
@@ -54,6 +56,8 @@ fn table() -> Vec<Route> {
     use Method as M;
     vec![
         route(M::GET, "/health", health),
+        route(M::GET, "/livez", alive),
+        route(M::GET, "/metrics", metrics::node_metrics),
         route(M::GET, "/openapi.json", openapi),
         route(M::POST, "/sandboxes", create::create_v1),
         route(M::POST, "/v2/sandboxes", create::create),
@@ -127,6 +131,8 @@ fn table() -> Vec<Route> {
     components(schemas(ApiError)),
     paths(
         health,
+        alive,
+        metrics::node_metrics,
         openapi,
         create::create_v1,
         create::create,
@@ -228,6 +234,7 @@ pub(crate) fn router(context: Arc<Context>) -> Router {
     router
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(middleware::from_fn(crate::trace::log))
         .with_state(context)
 }
 
@@ -251,6 +258,12 @@ pub(crate) fn health_of(context: &Context) -> ApiResult<StatusCode> {
 #[utoipa::path(get, path = "/health", security(()), responses((status = 204, description = "It does")))]
 async fn health(State(context): Shared) -> ApiResult<StatusCode> {
     health_of(&context)
+}
+
+/// Whether the server answers
+#[utoipa::path(get, path = "/livez", security(()), responses((status = 204, description = "It does")))]
+async fn alive() -> StatusCode {
+    StatusCode::NO_CONTENT
 }
 
 /// This document

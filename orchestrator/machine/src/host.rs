@@ -128,6 +128,11 @@ impl Host {
         self.pool.keep(shape, count).await
     }
 
+    /// How many VMMs are ready now, of all shapes.
+    pub fn warm_count(&self) -> usize {
+        self.pool.count()
+    }
+
     /// Boots a kernel. Returns once it runs; see [`Machine::wait_for_guest`].
     pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
         let kernel = open("the guest kernel", &spec.kernel)?;

@@ -38,6 +38,10 @@ impl Pool {
         Arc::new(Self { launcher, berths, shelves, demand, refilling, refiller: std::sync::Once::new() })
     }
 
+    pub fn count(&self) -> usize {
+        lock(&self.shelves).values().map(|shelf| shelf.ready.len()).sum()
+    }
+
     /// A prepared VMM: a warm one if there is one, else a new one.
     pub async fn take(&self, shape: Shape) -> Result<Vmm, Error> {
         let warm = lock(&self.shelves).get_mut(&shape).and_then(|shelf| {

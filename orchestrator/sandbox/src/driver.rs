@@ -21,7 +21,7 @@ use crate::hooks::ExtensionParams;
 use crate::idle;
 use crate::journal::Level;
 use crate::launcher::Instance;
-use crate::lifecycle::{Cause, Event, Kept, Refusal, Seconds, State};
+use crate::lifecycle::{Action, Cause, Event, Kept, Refusal, Seconds, State};
 use crate::name::Name;
 use crate::node::Services;
 use crate::record::{Record, Time, now};
@@ -241,6 +241,14 @@ impl Driver {
             }
             return Err(error);
         }
+        let name = match step.action {
+            Action::Suspend(_) => Some("pause"),
+            Action::Resume { .. } => Some("resume"),
+            Action::Replace => Some("rewind"),
+            // A fork is timed to the start of its children.
+            _ => outcome.entry.as_ref().map(|_| "snapshot"),
+        };
+        name.inspect(|name| self.services.latencies.observe(name, &outcome.timings));
         let was_paused = matches!(outcome.record.lifecycle.state, State::Paused { .. });
         Ok(Outcome { record: self.record.clone(), resumed: was_paused && self.instance.is_some(), ..outcome })
     }

@@ -111,6 +111,10 @@ impl Host {
         std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect()
     }
 
+    pub fn warm_count(&self) -> usize {
+        0
+    }
+
     pub async fn keep_warm(&self, _: Shape, _: usize) -> Result<(), Error> {
         Ok(())
     }

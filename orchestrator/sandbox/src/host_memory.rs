@@ -25,8 +25,8 @@ pub struct HostMemory {
 }
 
 /// The word after `name`.
-fn value<T: std::str::FromStr>(text: &str, name: &str) -> Option<T> {
-    text.split([' ', '\n', '='])
+pub(crate) fn value<T: std::str::FromStr>(text: &str, name: &str) -> Option<T> {
+    text.split([' ', '\t', '\n', '='])
         .skip_while(|word| *word != name)
         .skip(1)
         .find(|word| !word.is_empty())?

@@ -171,7 +171,13 @@ impl Launcher {
         announced: Option<Announced>,
     ) -> Instance {
         let (ending, ended) = watch::channel(None);
-        let link = Link { dialer: machine.dialer(), ending: ended, patience: self.patience, _visit: None };
+        let link = Link {
+            dialer: machine.dialer(),
+            pid: machine.pid(),
+            ending: ended,
+            patience: self.patience,
+            _visit: None,
+        };
         Instance { machine, link, seat, uplink, run: 0, is_adopted: false, ending, announced }
     }
 

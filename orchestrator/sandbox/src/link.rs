@@ -57,6 +57,8 @@ pub enum LinkError {
 #[derive(Clone)]
 pub struct Link {
     pub(crate) dialer: Dialer,
+    /// Its VMM's.
+    pub(crate) pid: u32,
     pub(crate) ending: watch::Receiver<Option<Ending>>,
     pub(crate) patience: Duration,
     /// Keeps the sandbox from counting as idle.

@@ -30,6 +30,7 @@ use crate::record::{Ingress, Record, Size, SizeRequest, disks_only, now};
 use crate::registry::Registry;
 use crate::sandbox::Sandbox;
 use crate::secret::new_id;
+use crate::statistics::Latencies;
 use crate::templates::{self, Resizer};
 use crate::timings::Timings;
 use crate::volume::{Hold, VolumeIndex, Volumes};
@@ -121,7 +122,7 @@ pub(crate) struct Services {
     pub registry: Registry,
     pub resizer: Resizer,
     pub max_size: Size,
-
+    pub latencies: Latencies,
     created: AtomicU64,
     failed: AtomicU64,
 }
@@ -159,7 +160,7 @@ impl Node {
             registry: Registry::default(),
             resizer: Resizer::default(),
             max_size: config.max_size,
-
+            latencies: Latencies::default(),
             created: AtomicU64::new(0),
             failed: AtomicU64::new(0),
         });
@@ -260,7 +261,7 @@ impl Node {
             let instance = services.launcher.start(snapshot.into(), Some(&record), seat, timings).await?;
             Ok((record, instance, holds))
         };
-        self.admit(start.await, new.ttl)
+        self.admit(start.await, new.ttl).inspect(|_| services.latencies.observe("create", timings))
     }
 
     /// Starts the lifetime of a guest that is ready, and makes it known.
@@ -304,6 +305,7 @@ impl Node {
         }
         let children = starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)).collect();
         outcome.timings.lap("children");
+        self.0.latencies.observe("fork", &outcome.timings);
         Ok((children, outcome.timings))
     }
 

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use aenv_store::Store;
 
-use crate::archive::Durability;
+use crate::archive::{Archive, Durability};
 use crate::error::{Error, Result};
 use crate::record::Record;
 use crate::{Node, Sandbox, driver, lock};
@@ -49,9 +49,13 @@ impl Node {
         self.0.paused.wait_stored(id).await
     }
 
+    pub(crate) fn archives(&self) -> [&Archive; 3] {
+        [&self.0.paused, self.0.catalog.archive(), &self.0.volumes.archive]
+    }
+
     /// Waits until the repository has every change so far.
     pub async fn wait_all_stored(&self) -> Result<()> {
-        let (paused, catalog, volumes) = (&self.0.paused, self.0.catalog.archive(), &self.0.volumes.archive);
+        let [paused, catalog, volumes] = self.archives();
         tokio::try_join!(paused.wait_all_stored(), catalog.wait_all_stored(), volumes.wait_all_stored())
             .map(drop)
     }

@@ -102,6 +102,11 @@ impl Sandbox {
         self.shared.status.borrow().record.clone()
     }
 
+    /// Its VMM's process, unless it is paused or changing.
+    pub(crate) fn pid(&self) -> Option<u32> {
+        if let Access::Open(link) = &self.shared.status.borrow().access { Some(link.pid) } else { None }
+    }
+
     pub(crate) async fn run(&self, operation: Operation) -> Result<Outcome> {
         let (reply, answer) = oneshot::channel();
         // If the driver has ended, the reply's sender is dropped with the command.

@@ -27,13 +27,17 @@ impl Timings {
             None => self.stages.push((stage, took)),
         }
     }
+
+    /// The stages so far, and then the total.
+    pub(crate) fn stages(&self) -> impl Iterator<Item = (&'static str, Duration)> {
+        self.stages.iter().copied().chain([("total", self.started.elapsed())])
+    }
 }
 
 impl fmt::Display for Timings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (stage, took) in &self.stages {
-            write!(f, "{stage};dur={:.3}, ", took.as_secs_f64() * 1e3)?;
-        }
-        write!(f, "total;dur={:.3}", self.started.elapsed().as_secs_f64() * 1e3)
+        let stages =
+            self.stages().map(|(stage, took)| format!("{stage};dur={:.3}", took.as_secs_f64() * 1e3));
+        f.write_str(&stages.collect::<Vec<_>>().join(", "))
     }
 }

@@ -4,6 +4,7 @@
 //! It has no orderly way of leaving its sandboxes to a successor, because it needs none: whenever it is
 //! killed, they run on and the next server adopts them.
 
+mod config_file;
 mod repository;
 mod settings;
 
@@ -23,10 +24,11 @@ use aenv_network::Network;
 use aenv_sandbox::Node;
 use aenv_store::{RemoteConfig, Store, StoreConfig};
 use anyhow::{Context, Result, bail, ensure};
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::config_file::Sources;
 use crate::settings::{LogFormat, Settings};
 
 /// In the data directory: the files by which VMMs are found again.
@@ -34,7 +36,17 @@ const VMMS: &str = "vmms";
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let settings = Settings::parse();
+    let settings = match read_settings() {
+        Ok(Some(settings)) => settings,
+        Ok(None) => return ExitCode::SUCCESS,
+        Err(error) => {
+            if let Some(usage) = error.downcast_ref::<clap::Error>() {
+                usage.exit();
+            }
+            eprintln!("aenv-server: {error:#}");
+            return ExitCode::FAILURE;
+        }
+    };
     let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_max_level(settings.log_level)
@@ -51,6 +63,16 @@ async fn main() -> ExitCode {
         std::process::exit(1);
     }
     ExitCode::FAILURE
+}
+
+/// `None` if they were only to be printed.
+fn read_settings() -> Result<Option<Settings>> {
+    let sources = Sources::read(Settings::command(), std::env::args_os().collect())?;
+    if sources.matches.subcommand().is_some() {
+        std::io::stdout().write_all(sources.describe().as_bytes())?;
+        return Ok(None);
+    }
+    Ok(Some(Settings::from_arg_matches(&sources.matches)?))
 }
 
 /// What guests depend on goes into `foundations`, and so outlasts a failure.

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use aenv_sandbox::{Node, blocking};
 use aenv_store::{CacheConfig, RemoteConfig, Store};
+use aenv_units::{mebibytes, seconds, some_seconds};
 use anyhow::{Context, Result};
 use clap::Args;
-
-use crate::settings::parse_mib;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -18,20 +17,19 @@ pub struct RepositorySettings {
     #[arg(long, env = "AENV_REPOSITORY", value_name = "DIR|URL")]
     repository: Option<String>,
     /// The most room for the parts of remote layers that have been read
-    #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE", default_value = "20G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE", default_value = "20G", value_parser = mebibytes)]
     cache_size: u32,
     /// The most room for whole local layers that are in the repository too
-    #[arg(long, env = "AENV_LAYERS_SIZE", value_name = "SIZE", default_value = "50G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_LAYERS_SIZE", value_name = "SIZE", default_value = "50G", value_parser = mebibytes)]
     layers_size: u32,
     /// How long a read waits for the repository or a registry before it fails
-    #[arg(long, env = "AENV_FETCH_TIMEOUT", value_name = "SECONDS", default_value_t = 60,
-        value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, env = "AENV_FETCH_TIMEOUT", value_name = "TIME", default_value_t = 60, value_parser = some_seconds)]
     fetch_timeout: u32,
     /// How long after a capture its upload begins, unless a client waits for it
-    #[arg(long, env = "AENV_UPLOAD_DELAY", value_name = "SECONDS", default_value_t = 5)]
+    #[arg(long, env = "AENV_UPLOAD_DELAY", value_name = "TIME", default_value_t = 5, value_parser = seconds)]
     upload_delay: u32,
     /// How often the node collects the repository's garbage; 0 for never
-    #[arg(long, env = "AENV_GC_INTERVAL", value_name = "SECONDS", default_value_t = 3600)]
+    #[arg(long, env = "AENV_GC_INTERVAL", value_name = "TIME", default_value_t = 3600, value_parser = seconds)]
     gc_interval: u32,
 }
 

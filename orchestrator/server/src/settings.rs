@@ -1,4 +1,5 @@
-//! The server's settings. Each is a flag and an `AENV_*` variable; `docs/configuration.md` lists them.
+//! The server's settings. Each is a flag, a variable and a key of the settings file;
+//! `docs/configuration.md` lists them.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -8,9 +9,12 @@ use aenv_machine::IoLimits;
 use aenv_network::{Ipv4Net, parse_range};
 use aenv_sandbox::{Hooks, Size};
 use aenv_store::MemoryBacking;
+use aenv_units::{mebibytes, seconds, some_seconds};
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
-use clap::{Parser, ValueEnum};
+use clap::{Command, Parser, ValueEnum};
+
+use crate::config_file;
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/aenv";
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8000";
@@ -19,7 +23,7 @@ const KEY_SECRET: &str = "/run/secrets/api-key";
 
 /// AgentENV's variables that mean nothing here, and why.
 const UNUSED_VARIABLES: [(&str, &str); 5] = [
-    ("AENV_CONFIG_PATH", "settings are flags and variables"),
+    ("AENV_CONFIG_PATH", "the file that AENV_CONFIG names has other keys than AgentENV's"),
     ("AENV_RUNTIME_PATH", "all state is in the data directory"),
     ("AENV_DEPS_PATH", "the server downloads nothing"),
     ("AENV_VIRTUALIZATION_MODE", "KVM and PVM hosts need no setting"),
@@ -44,7 +48,9 @@ pub enum LogFormat {
 /// The API keys are those in AENV_API_KEY, or else in the data directory's file `api-key`, which the first
 /// start generates. SIGTERM pauses every sandbox and then ends the server.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+#[command(subcommands = [Command::new("config").about("Print the settings in effect, and where each comes from")])]
+#[command(arg = config_file::flag())]
 pub struct Settings {
     /// Where layers, snapshots and paused sandboxes are kept [default: AENV_HOME_PATH, or /var/lib/aenv]
     #[arg(long, env = "AENV_DATA_DIR", value_name = "DIR")]
@@ -72,35 +78,34 @@ pub struct Settings {
     #[arg(long, env = "AENV_DEFAULT_VCPUS", value_name = "N", default_value_t = 2)]
     default_vcpus: u32,
     /// The memory of `base`: MiB, or a number with M or G
-    #[arg(long, env = "AENV_DEFAULT_MEMORY", value_name = "SIZE", default_value = "1G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_DEFAULT_MEMORY", value_name = "SIZE", default_value = "1G", value_parser = mebibytes)]
     default_memory: u32,
     /// The most processors that a client may ask for
     #[arg(long, env = "AENV_MAX_VCPUS", value_name = "N", default_value_t = 32)]
     max_vcpus: u32,
     /// The most memory that a client may ask for
-    #[arg(long, env = "AENV_MAX_MEMORY", value_name = "SIZE", default_value = "64G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_MAX_MEMORY", value_name = "SIZE", default_value = "64G", value_parser = mebibytes)]
     max_memory: u32,
     /// The most sandboxes that run at once
     #[arg(long, env = "AENV_MAX_SANDBOXES", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_sandboxes: Option<u32>,
     /// The host memory that a start must leave available [default: a tenth]
-    #[arg(long, env = "AENV_MEMORY_RESERVE", value_name = "SIZE", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_MEMORY_RESERVE", value_name = "SIZE", value_parser = mebibytes)]
     memory_reserve: Option<u32>,
     /// Pause a sandbox that has autoResume once it has been idle this long
-    #[arg(long, env = "AENV_IDLE_TIMEOUT", value_name = "SECONDS")]
+    #[arg(long, env = "AENV_IDLE_TIMEOUT", value_name = "TIME", value_parser = seconds)]
     idle_timeout: Option<u32>,
     /// The longest lifetime that a request may ask for
-    #[arg(long, env = "AENV_MAX_TIMEOUT", value_name = "SECONDS")]
+    #[arg(long, env = "AENV_MAX_TIMEOUT", value_name = "TIME", value_parser = seconds)]
     max_timeout: Option<u32>,
     /// What the end of a lifetime does when the request did not say [default: by the route]
     #[arg(long, env = "AENV_ON_TIMEOUT", ignore_case = true)]
     on_timeout: Option<OnTimeout>,
     /// How long a guest may take to answer; a boot may take four times that
-    #[arg(long, env = "AENV_GUEST_TIMEOUT", value_name = "SECONDS", default_value_t = 120,
-        value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, env = "AENV_GUEST_TIMEOUT", value_name = "TIME", default_value_t = 120, value_parser = some_seconds)]
     guest_timeout: u32,
     /// Read every running sandbox's metrics this often, and not only when a client asks
-    #[arg(long, env = "AENV_METRICS_INTERVAL", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, env = "AENV_METRICS_INTERVAL", value_name = "TIME", value_parser = some_seconds)]
     pub metrics_interval: Option<u32>,
 
     /// How many VMMs are kept ready to start, for each size in use
@@ -111,16 +116,16 @@ pub struct Settings {
     #[arg(long, env = "AENV_NO_JAIL", value_parser = BoolishValueParser::new())]
     pub no_jail: bool,
     /// What each disk may read and write in a second; 0 for no limit
-    #[arg(long, env = "AENV_DISK_RATE", value_name = "SIZE", default_value = "2G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_DISK_RATE", value_name = "SIZE", default_value = "2G", value_parser = mebibytes)]
     disk_rate: u32,
     /// The requests that each disk may make in a second; 0 for no limit
     #[arg(long, env = "AENV_DISK_IOPS", value_name = "N", default_value_t = 200_000)]
     disk_iops: u32,
     /// What a sandbox may send, and receive, in a second; 0 for no limit
-    #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE", default_value = "1G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE", default_value = "1G", value_parser = mebibytes)]
     network_rate: u32,
     /// What a sandbox may write to a disk between two captures; 0 for the disk's size
-    #[arg(long, env = "AENV_MAX_UPPER", value_name = "SIZE", default_value = "64G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_MAX_UPPER", value_name = "SIZE", default_value = "64G", value_parser = mebibytes)]
     max_upper: u32,
 
     /// Give sandboxes no outbound network, and leave the host's alone. The network needs root and nft
@@ -158,13 +163,13 @@ pub struct Settings {
     #[arg(long, env = "AENV_IMAGE_DIR", value_name = "DIR")]
     image_dir: Option<PathBuf>,
     /// The largest disk that a client may ask for, and the largest image or upload
-    #[arg(long, env = "AENV_MAX_DISK", value_name = "SIZE", default_value = "256G", value_parser = parse_mib)]
+    #[arg(long, env = "AENV_MAX_DISK", value_name = "SIZE", default_value = "256G", value_parser = mebibytes)]
     max_disk: u32,
     /// How many builds run at once
     #[arg(long, env = "AENV_MAX_BUILDS", value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     max_builds: u16,
     /// How long a build may run
-    #[arg(long, env = "AENV_BUILD_TIMEOUT", value_name = "SECONDS", default_value_t = 7200)]
+    #[arg(long, env = "AENV_BUILD_TIMEOUT", value_name = "TIME", default_value_t = 7200, value_parser = seconds)]
     build_timeout: u32,
 
     /// A domain whose subdomains {port}-{id} lead to this node; clients are told the first
@@ -206,18 +211,6 @@ fn parse_dns_server(text: &str) -> Result<SocketAddr, String> {
     text.parse()
         .or_else(|_| text.parse().map(|address| SocketAddr::new(address, 53)))
         .map_err(|_| format!("{text:?} is not an IP address, with or without a port"))
-}
-
-pub fn parse_mib(text: &str) -> Result<u32, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let scale = match unit.trim() {
-        "" | "m" | "mb" | "mib" => Some(1),
-        "g" | "gb" | "gib" => Some(1024),
-        _ => None,
-    };
-    let mib = scale.and_then(|scale| number.parse::<u32>().ok()?.checked_mul(scale));
-    mib.ok_or_else(|| "a size is a whole number of MiB, or one with a unit, like 512M or 4G".into())
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -342,16 +335,6 @@ mod tests {
     use clap::CommandFactory;
 
     use super::*;
-
-    #[test]
-    fn sizes_read_as_people_write_them() {
-        for text in ["2048", "2048M", "2g", " 2 GiB\r", "2GB"] {
-            assert_eq!(parse_mib(text), Ok(2048), "{text:?}");
-        }
-        for text in ["", "G", "1.5G", "-1", "2T", "4194304G"] {
-            assert!(parse_mib(text).is_err(), "{text:?}");
-        }
-    }
 
     #[test]
     fn the_manual_lists_every_setting() {

@@ -43,6 +43,10 @@ impl Files {
         Ok(files)
     }
 
+    pub fn bytes(&self) -> u64 {
+        lock(&self.ledger).total
+    }
+
     /// Whether the chunk is here. Asking counts as using it.
     pub fn has(&self, name: &str) -> bool {
         lock(&self.ledger).rooms.get(name).is_some()

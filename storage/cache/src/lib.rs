@@ -53,6 +53,11 @@ impl Cache {
         Ok(Self { files, deadline: config.deadline, origins, open: Mutex::default() })
     }
 
+    /// The room that its chunks take.
+    pub fn bytes(&self) -> u64 {
+        self.files.bytes()
+    }
+
     /// Opens a layer, which as a rule takes one round trip.
     pub fn layer(&self, remote: &Remote) -> Result<Layer, Error> {
         let blob = self.blob(remote)?;

@@ -115,6 +115,11 @@ impl Storage {
         Ok(Device { path, file, _claim: claim })
     }
 
+    /// The room that its cache takes, in whole MiB.
+    pub fn cache_bytes(&self) -> Result<u64, Error> {
+        Ok(u64::from(self.0.socket.call(&Request::CachedMebibytes)?.unwrap_or(0)) << 20)
+    }
+
     /// Has it begin to fetch these ranges of a remote layer's bare LSMT.
     pub fn prefetch(&self, layer: &Path, ranges: Vec<std::ops::Range<u64>>) -> Result<(), Error> {
         self.0.socket.call(&Request::Prefetch(layer.to_owned(), ranges)).map(drop)

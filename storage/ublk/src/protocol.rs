@@ -36,11 +36,12 @@ pub struct Spec {
 pub enum Request {
     Attach(Token, Spec),
     Detach(Token),
+    CachedMebibytes,
     /// Exit, and leave the devices to a successor. That may be of any later release.
     Yield,
     /// Begin to fetch these ranges of a layer's bare LSMT.
     Prefetch(PathBuf, Vec<Range<u64>>),
 }
 
-/// The number of the device, if there is one now.
+/// The number of the device, if there is one now, or the amount that was asked for.
 pub type Reply = Result<Option<u32>, String>;

@@ -91,3 +91,10 @@ pub(super) fn prepare_response(head: &mut response::Parts, is_upgrade: bool) {
     head.version = Version::HTTP_11;
     head.extensions.clear();
 }
+
+/// A signed URL is the one way for a browser to open a guest's answer on the node's own origin, which is
+/// the console's. This takes that origin, and scripts, from it.
+pub(super) fn disown(headers: &mut HeaderMap) {
+    headers.insert("content-security-policy", HeaderValue::from_static("sandbox allow-downloads"));
+    headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+}

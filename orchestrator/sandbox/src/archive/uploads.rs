@@ -165,6 +165,11 @@ impl Inner {
 }
 
 impl Archive {
+    /// How many records the repository lags behind for.
+    pub fn backlog(&self) -> usize {
+        self.0.uploads.tasks.borrow().len()
+    }
+
     pub fn durability(&self, id: &str) -> Durability {
         let is_stored = self.0.is_for_repository(id) && !self.0.uploads.tasks.borrow().contains_key(id);
         if is_stored { Durability::Stored } else { Durability::Local }

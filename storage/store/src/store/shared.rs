@@ -153,6 +153,11 @@ impl Store {
         layers.iter().for_each(Layer::rest_if_unused);
     }
 
+    /// The room that chunks of remote layers take; 0 if no storage process says.
+    pub fn cache_bytes(&self) -> u64 {
+        self.0.home.storage.get().and_then(|storage| storage.cache_bytes().ok()).unwrap_or(0)
+    }
+
     /// Gives up the holds on layers that are no longer used here.
     pub fn release_holds(&self) -> Result<()> {
         match &self.0.home.link {

@@ -79,6 +79,7 @@ fn answer(mut stream: UnixStream, devices: &Devices) -> io::Result<()> {
         Request::Attach(token, spec) => devices.attach(token, &spec).map(Some),
         Request::Yield => std::process::exit(0),
         Request::Detach(token) => devices.detach(token).map(|()| None),
+        Request::CachedMebibytes => remote::cache().map(|cache| Some(cache.bytes().div_ceil(1 << 20) as u32)),
         Request::Prefetch(path, ranges) => {
             remote::open_layer(&path).map(|(layer, _)| layer.lsmt().prefetch(&ranges)).map(|()| None)
         }
