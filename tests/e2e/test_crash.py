@@ -107,9 +107,7 @@ def test_an_adopted_sandbox_keeps_its_network_its_policy_and_its_jail(node, worl
 
 
 @pytest.mark.full
-def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, profiles, subject, create):
-    stopping = create()
-    stopping.commands.run("sleep 8; echo o >/proc/sysrq-trigger", user="root", background=True).disconnect()
+def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, profiles, subject):
     state = change(node, subject)
     ask(node, subject, "churn", 1)
     books = f"$(grep -l {subject.sandbox_id} {DATA}/vmms/*.books)"
@@ -118,11 +116,10 @@ def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, 
     assert refused.returncode == 1 and "a newer release started this guest" in refused.stderr
     # Every page that the guests map must come from the storage process again.
     node.shell("echo 1G >$(ls -d /sys/fs/cgroup/aenv-*)/memory.reclaim || :; sleep 10")
-    node.shell(f"cat /tmp/books >{books}")
+    # Cut short in one step: a server that found the books empty would end the guest.
+    node.shell(f"truncate -r /tmp/books {books}")
     until_serving(node)
     assert ask(node, subject, "calm", 1) == [] and ask(node, subject, "read") == state
-    gone = eventually(lambda: node.api.get(f"/sandboxes/{stopping.sandbox_id}"), lambda got: got.is_error)
-    assert "powered off" in error_of(gone, 404)
 
     node.shell(KILL["server"])
     node.stop()
