@@ -75,9 +75,9 @@ def test_only_what_changed_runs_again(node, create, tmp_path):
     write(tmp_path, {"site/index.html": "first"})
 
     def template(last):
-        steps = Template(file_context_path=tmp_path).from_base_image().set_user("web").set_workdir("/srv")
+        steps = Template(file_context_path=tmp_path).from_base_image().set_user("web").set_workdir("/www")
         steps = (
-            steps.set_envs({"PATH": "/srv:$PATH"}).copy("site", "site").run_cmd("echo $RANDOM$RANDOM >random")
+            steps.set_envs({"PATH": "/www:$PATH"}).copy("site", "site").run_cmd("echo $RANDOM$RANDOM >random")
         )
         return steps.run_cmd(last).set_start_cmd("python3 -m http.server -d site", wait_for_port(8000))
 
@@ -90,7 +90,7 @@ def test_only_what_changed_runs_again(node, create, tmp_path):
     assert run(old, "cat random") == run(new, "cat random")
     report = "echo $(cat last) $(curl -s localhost:8000) $(stat -c %U site/*) $USER $PWD ${PATH%%:*}"
     assert [run(old, report), run(new, report)] == [
-        f"{last} first web web /srv /srv\n" for last in ["one", "two"]
+        f"{last} first web web /www /www\n" for last in ["one", "two"]
     ]
     assert new.get_info().template_id == "site"
     # At another size it is booted again, and so is its server.
