@@ -52,7 +52,7 @@ test-full: lint test-rust $(SDKS) kernel $(TARGET)/docker.tar
 	$(call pytest-in-halves)
 
 test-rust: build s3-server
-	cargo test $(CARGO_FLAGS)
+	cargo test $(CARGO_FLAGS) --no-fail-fast
 
 lint: test-packages $(VENV)/installed $(NODEJS)/installed
 	cargo fmt --all --check

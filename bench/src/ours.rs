@@ -93,7 +93,12 @@ impl Vmm for Ours {
     }
 
     async fn learn(&self, template: &mut Template, trial: &mut Self::Guest) -> Result<()> {
-        template.0.working_set = trial.machine.working_set().await?.into();
+        let mut set = trial.machine.working_set().await?;
+        // As in the server, only the first look counts for the pages written.
+        if !template.0.working_set.written.is_empty() {
+            set.written.clone_from(&template.0.working_set.written);
+        }
+        template.0.working_set = set.into();
         Ok(())
     }
 

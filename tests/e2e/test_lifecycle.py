@@ -118,7 +118,9 @@ def test_a_snapshot_at_another_size_keeps_its_unsynced_files_and_boots_once(node
     snapshot = sandbox.create_snapshot().snapshot_id
     first, second = create(snapshot, memory_mb=384), create(snapshot, memory_mb=384)
     assert first.files.read("unsynced") == "kept" and first.get_info().memory_mb == 384
-    assert first.files.read(BOOT_ID) == second.files.read(BOOT_ID) != sandbox.files.read(BOOT_ID)
+    # A boot ID is drawn when it is first read, but PID 1's addresses are drawn at the boot.
+    boots = [run(each, "grep vdso /proc/1/maps", user="root") for each in [first, second, sandbox]]
+    assert boots[0] == boots[1] != boots[2]
 
 
 def test_a_name_means_the_newest_snapshot_and_descendants_outlive_a_deletion(node, create):

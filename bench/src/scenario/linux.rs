@@ -40,6 +40,7 @@ pub async fn template<V: Vmm>(vmm: &V, scenario: Scenario) -> Result<V::Snapshot
     let mut snapshot = vmm.snapshot(guest).await?;
     if let Scenario::StartPython = scenario {
         let mut trial = start_ready(vmm, &snapshot).await?;
+        vmm.learn(&mut snapshot, &mut trial).await?;
         first_python(&trial).await?;
         vmm.learn(&mut snapshot, &mut trial).await?;
         trial.stop().await?;
