@@ -67,7 +67,7 @@ def test_a_sandbox_is_found_worked_in_and_taken_through_its_life(node, page, cre
     picture(page, "terminal")
 
     page.get_by_role("link", name="Files").click()
-    page.get_by_role("link", name="note").last.click()
+    page.locator("aside").get_by_role("link", name="note").click()
     expect(page.locator("aside pre")).to_have_text(MARKUP)
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").click()
