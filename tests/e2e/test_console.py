@@ -81,7 +81,7 @@ def test_a_sandbox_is_found_worked_in_and_taken_through_its_life(node, page, cre
     assert sandbox.files.read("a&b") == "sent" and page.locator("img").count() == 0
     picture(page, "files")
 
-    page.get_by_role("link", name="Log").click()
+    page.get_by_role("link", name="Log", exact=True).click()
     press(page, "Snapshot")
     expect(page.get_by_role("button", name="Rewind to")).to_be_visible()
     sandbox.files.remove("note")
