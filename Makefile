@@ -11,9 +11,10 @@ CARGO_FLAGS := --release --workspace --locked
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
-TEST_PACKAGES := curl apache2-utils busybox-static docker-registry musl openssl shellcheck skopeo umoci
+TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
-	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive
+	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive \
+	tests/install/from-git tests/e2e/install-harbor resources/dist/build resources/dist/install.sh examples/harbor/run
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py)
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
@@ -22,7 +23,7 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: s3-server bench build demo kernel test test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build demo deploy-tools dist kernel test test-cluster test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -34,6 +35,9 @@ demo: build $(VENV)/installed
 	@echo
 	@echo 'The node is still running. Point an E2B SDK at it:  eval "$$($(AENV) env)"'
 	@echo 'Stop it:  $(AENV) down'
+
+dist: build
+	resources/dist/build $(TARGET)/release $(TARGET)/dist
 
 # For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
 bench: build s3-server
@@ -47,9 +51,14 @@ kernel: packages
 test: lint test-rust $(SDKS)
 	$(call pytest-in-halves,-m 'not full')
 
-test-full: lint test-rust $(SDKS) kernel $(TARGET)/docker.tar
-	@resources/install-packages chromium
+test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/harbor/installed
+	@resources/install-packages chromium systemd
+	tests/install/from-git $(TARGET)/from-git
 	$(call pytest-in-halves)
+
+test-cluster: build s3-server $(VENV)/installed
+	@resources/install-packages chromium
+	$(VENV)/bin/pytest tests/e2e/test_cluster.py
 
 test-rust: build s3-server
 	cargo test $(CARGO_FLAGS) --no-fail-fast
@@ -72,6 +81,16 @@ test-packages: packages
 	@resources/install-packages $(TEST_PACKAGES)
 
 s3-server: $(TARGET)/s3/installed
+
+deploy-tools: $(TARGET)/deploy-tools/bin/kubectl
+
+$(TARGET)/deploy-tools/bin/kubectl:
+	micromamba create --yes --quiet --prefix $(abspath $(TARGET))/deploy-tools --override-channels --channel conda-forge \
+		actionlint docker-compose kubernetes-client kubernetes-server
+
+$(TARGET)/harbor/installed: tests/e2e/install-harbor
+	$< $(abspath $(@D))
+	touch $@
 
 $(TARGET)/s3/installed: tests/s3/install | test-packages
 	$< $(abspath $(@D))

@@ -6,12 +6,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::header::{CONTENT_TYPE, HOST};
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 pub struct Client(SendRequest<Full<Bytes>>);
 
 impl Client {
-    pub async fn over(stream: UnixStream) -> Result<Self> {
+    pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
         let (sender, connection) = handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         Ok(Self(sender))
@@ -20,9 +20,14 @@ impl Client {
     /// The body of a successful answer.
     pub async fn call(&mut self, method: &str, path: &str, content_type: &str, body: Bytes) -> Result<Bytes> {
         let request = hyper::Request::builder().method(method).uri(path).header(HOST, "localhost");
+        self.send(request.header(CONTENT_TYPE, content_type).body(Full::new(body))?).await
+    }
+
+    /// The same, for any request.
+    pub async fn send(&mut self, request: hyper::Request<Full<Bytes>>) -> Result<Bytes> {
+        let (method, path) = (request.method().clone(), request.uri().clone());
         self.0.ready().await?;
-        let response =
-            self.0.send_request(request.header(CONTENT_TYPE, content_type).body(Full::new(body))?).await?;
+        let response = self.0.send_request(request).await?;
         let (status, body) = (response.status(), response.into_body().collect().await?.to_bytes());
         ensure!(status.is_success(), "{method} {path}: {status}: {}", String::from_utf8_lossy(&body));
         Ok(body)

@@ -1,5 +1,6 @@
 //! `aenv-bench`: measures aenv's VMM beside Firecracker, on the same guests in the same run.
 
+mod cluster;
 mod daemon;
 mod empty_disk;
 mod emulated;
@@ -21,6 +22,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 
 use crate::rows::{ROWS, Row};
+use crate::scenario::Scenario;
 
 /// Measures aenv's VMM beside Firecracker. Needs root.
 #[derive(Clone, Parser)]
@@ -65,13 +67,17 @@ fn main() -> Result<()> {
     // One thread, so that neither VMM's figures include a hop between the benchmark's own threads.
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime()?.block_on(run::measure(&bare_metal, &options, None))?;
-    for row in linux.extract_if(.., |row| matches!(row.scenario, scenario::Scenario::ResumeOnEmptyDisk)) {
-        empty_disk::measure(row, &options)?;
-    }
-    for row in linux.extract_if(.., |row| matches!(row.scenario, scenario::Scenario::Image(_))) {
-        if let scenario::Scenario::Image(kind) = row.scenario {
-            images::measure(row, kind, &options).with_context(|| format!("in row {}", row.name))?;
-        }
+    let mut scales = None;
+    let is_apart = |row: &mut &Row| {
+        matches!(row.scenario, Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_))
+    };
+    for row in linux.extract_if(.., is_apart) {
+        let measured = match row.scenario {
+            Scenario::Image(kind) => images::measure(row, kind, &options),
+            Scenario::Cluster(kind) => cluster::measure(row, kind, &options, &mut scales),
+            _ => empty_disk::measure(row, &options),
+        };
+        measured.with_context(|| format!("in row {}", row.name))?;
     }
     if linux.is_empty() {
         return Ok(());

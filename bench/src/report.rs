@@ -4,6 +4,7 @@ use serde_json::json;
 
 use crate::Options;
 use crate::rows::{Against, Row, Target};
+use crate::scenario::Scenario;
 
 /// By nearest rank, so with fewer than 100 samples the 99th percentile is the largest.
 fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
@@ -32,7 +33,10 @@ pub fn print_row(row: &Row, [ours, other]: &[Vec<f64>; 2], options: &Options) {
         Target::AtLeast(bound) => (Some(bound), median.map(|value| value >= bound)),
         Target::Reported => (None, None),
     };
-    let (host, unit) = (if options.emulated { "emulated" } else { "native" }, row.scenario.unit());
+    let (host, unit) = match row.scenario {
+        Scenario::Cluster(_) => ("simulated", row.scenario.unit()),
+        scenario => (if options.emulated { "emulated" } else { "native" }, scenario.unit()),
+    };
     let (key, label) = match row.against {
         Against::Baseline(label, _) => ("baseline", label),
         _ => ("firecracker", if other.is_empty() { "none" } else { "Firecracker" }),

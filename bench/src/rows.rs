@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use crate::cluster::ClusterRow;
 use crate::images::ImageRow;
 use crate::ours::Setup;
 use crate::scenario::{Dirty, Scenario, Stage, Transfer};
@@ -55,6 +56,10 @@ const fn of_images(name: &'static str, row: ImageRow, other: &'static str, ratio
         target: RatioAtMost(ratio),
         ..growth(name, Scenario::Image(row), other, Scenario::Image(row), samples)
     }
+}
+
+const fn of_cluster(name: &'static str, row: ClusterRow, other: &'static str, target: Target) -> Row {
+    Row { target, ..growth(name, Scenario::Cluster(row), other, Scenario::Cluster(row), 1) }
 }
 
 const fn start(memory_mib: u64, earlier_captures: u64) -> Scenario {
@@ -136,6 +141,15 @@ pub const ROWS: &[Row] = &[
     of_images("template-lookup", ImageRow::Lookup, "1,000 templates", 2.0, 500),
     alone("image-remote-fetched", Scenario::Image(ImageRow::FetchedShare), AtMost(10.0)),
     alone("image-cache-bound", Scenario::Image(ImageRow::CacheShare), AtMost(100.0)),
+    of_cluster("cluster-placements", ClusterRow::Placements, "a tenth of the size", Reported),
+    of_cluster("cluster-routing", ClusterRow::Routing, "a tenth of the size", Reported),
+    of_cluster("cluster-listing", ClusterRow::Listing, "a tenth of the size", Reported),
+    of_cluster("cluster-gateway-memory", ClusterRow::Memory, "a tenth of the size", Reported),
+    of_cluster("cluster-gateway-idle", ClusterRow::IdleLoad, "a tenth of the size", Reported),
+    of_cluster("cluster-etcd-plain", ClusterRow::PlainWrites, "a tenth of the size", Reported),
+    of_cluster("cluster-etcd-stored", ClusterRow::StoredWrites, "a tenth of the size", Reported),
+    of_cluster("cluster-stored-cycles", ClusterRow::StoredCycles, "a tenth of the size", Reported),
+    of_cluster("peers-repository-reads", ClusterRow::RepositoryReads, "2 nodes", RatioAtMost(1.1)),
 ];
 
 pub fn help() -> String {

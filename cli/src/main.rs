@@ -1,4 +1,4 @@
-//! `aenv`: the command line. Its client commands build anywhere; those that manage a node need Linux.
+//! `aenv`: the command line. Its client commands build anywhere; those that manage a node need x86-64 Linux.
 //!
 //! Standard output carries only what a script would want: IDs, data and a command's own output.
 

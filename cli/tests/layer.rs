@@ -1,5 +1,5 @@
 //! `aenv layer`, as a user runs it.
-#![cfg(target_os = "linux")]
+#![cfg(node)]
 #![allow(clippy::unwrap_used)]
 
 use std::fs::{self, File};

@@ -1,5 +1,6 @@
 """The node that the end-to-end tests share, and what they do with it."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -96,6 +97,14 @@ class Node:
             self.api.close()
             self.anonymous.close()
             self.aenv("down")
+
+    def emulator(self):
+        """The ID of its QEMU."""
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if f"file={self.directory}/data.ext4".encode() in (process / "cmdline").read_bytes():
+                    return int(process.name)
+        raise AssertionError("no emulator runs")
 
     def restart_server(self):
         """Kills the server alone, and waits for the one that `aenv up` starts in its place."""

@@ -40,10 +40,10 @@ def like_alpine(tree):
     return write(tree, ROOT_ACCOUNT | {"etc/profile": profile})
 
 
-def like_ubuntu(tree):
-    """bash, some of coreutils, and Debian's own profile."""
+def like_ubuntu(tree, more=""):
+    """bash, some of coreutils, the programs that `more` names, and Debian's own profile."""
     programs = [f"/bin/{name}" for name in "bash cat ln ls readlink run-parts sh sleep".split()]
-    programs += ["/usr/bin/id", "/usr/bin/whoami"]
+    programs += ["/usr/bin/id", "/usr/bin/whoami", *(f"/usr/bin/{name}" for name in more.split())]
     install(tree, *programs, *set(re.findall(r"(/\S+) \(0x", sh("ldd", *programs))))
     defaults = Path("/usr/share/base-files")
     files = {"etc/profile": defaults / "profile", "etc/skel/.bashrc": defaults / "dot.bashrc"}

@@ -1,5 +1,6 @@
 """The web console, in headless Chromium. With SCREENSHOTS=DIR, each test leaves pictures there."""
 
+import contextlib
 import os
 import shutil
 
@@ -17,6 +18,12 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 @pytest.fixture
 def page(node):
+    with console(node.url, node.key) as page:
+        yield page
+
+
+@contextlib.contextmanager
+def console(url, key):
     """The console, signed in. It must throw nothing, and load nothing from elsewhere."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
@@ -28,15 +35,15 @@ def page(node):
         page.on(
             "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else errors.append(dialog)
         )
-        page.goto(node.url)
+        page.goto(url)
         page.get_by_label("API key").fill("wrong")
         page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("not a key of this node")
-        page.get_by_label("API key").fill(node.key + " ")
+        expect(page.get_by_role("alert")).to_contain_text("not a key of this")
+        page.get_by_label("API key").fill(key + " ")
         page.keyboard.press("Enter")
         expect(page.get_by_role("status")).to_be_visible()
         yield page
-        assert not errors and all(url.startswith((node.url, "blob:")) for url in requests)
+        assert not errors and all(asked.startswith((url, "blob:")) for asked in requests)
 
 
 def picture(page, name):

@@ -33,7 +33,8 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
     };
     let mut outgoing = Descriptors::default();
     let userfaultfd = userfaultfd.map(|fd| outgoing.add(fd));
-    control.send(&Reply::Prepared { ram_address: vm.ram.address() as u64, userfaultfd }, outgoing)?;
+    let (ram_address, cpu) = (vm.ram.address() as u64, vm.platform.host_cpu());
+    control.send(&Reply::Prepared { ram_address, userfaultfd, cpu }, outgoing)?;
 
     let mut outcome = control.run(&mut vm, &mut capturer, &notices, &mut succession);
     while !matches!(outcome, Ok(Parting::GuestStopped))

@@ -1,7 +1,7 @@
 //! A virtual machine monitor whose memory and disks are stacks of layers.
 //!
 //! One process runs one guest, on three kinds of thread: the control thread answers the server
-//! ([`serve`]), one thread for each vCPU runs guest code, and one serves the virtio queues. Each
+//! on its socket, one thread for each vCPU runs guest code, and one serves the virtio queues. Each
 //! is confined by its own seccomp list before the guest exists. Only the control thread starts and
 //! stops the others, so a frozen guest has no other thread touching its memory.
 
@@ -13,12 +13,11 @@ mod error;
 mod memory;
 mod notice;
 mod process;
-pub mod standalone;
+mod program;
+mod standalone;
 mod state;
 mod succession;
 mod vcpu;
 mod vm;
 
-pub use control::serve;
-pub use error::Error;
-pub use process::{claim_process, exit_now};
+pub use program::main;

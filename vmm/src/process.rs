@@ -14,6 +14,12 @@ pub fn claim_process() {
     // Further arenas cost memory in every sandbox, and glibc reads /proc and /sys to manage them.
     // SAFETY: `mallopt` takes no pointers.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    // A page that cannot be fetched must end the process by SIGBUS. The standard library's handler makes a
+    // call that seccomp forbids, which would pass for an attack.
+    for signal in [libc::SIGBUS, libc::SIGSEGV] {
+        // SAFETY: the default action installs no code.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     // A guest must not run on with one of its threads gone.
     std::panic::set_hook(Box::new(|panic| {
         eprintln!("aenv-vmm: {panic}");

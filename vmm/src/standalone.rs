@@ -60,6 +60,7 @@ pub fn run(path: &Path) -> Result<(), Error> {
         kernel: open(&mut fds, &config.kernel)?,
         initramfs: config.initramfs.map(|initramfs| open(&mut fds, &initramfs)).transpose()?,
         extra_cmdline: config.cmdline,
+        cpu: None,
         backends: Backends { drives, ..Backends::default() },
     };
     let drives = u8::try_from(config.disks.len()).unwrap_or(u8::MAX);

@@ -82,6 +82,7 @@ impl Vm {
         self.ram.prefer_huge_pages();
         let images = arch::BootImages { kernel, initramfs, extra_cmdline: request.extra_cmdline };
         let entry = arch::load(self.ram.guest(), images, self.shape.vcpus, &devices.slots())?;
+        request.cpu.iter().for_each(|cpu| self.platform.offer_only(cpu));
         self.vcpus.each_stopped(|index, vcpu| self.platform.boot_vcpu(index, vcpu, entry))?;
         devices.generation.renew(&self.ram)?;
         self.start(devices)

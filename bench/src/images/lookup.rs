@@ -28,7 +28,7 @@ fn catalog_with(directory: &Path, count: u32) -> Result<Catalog> {
         storage_binary: "".into(),
     };
     let store = Store::open_with(config, Some(remote))?;
-    let catalog = Catalog::open(directory, store.clone())?;
+    let catalog = Catalog::open(directory, store.clone(), None)?;
 
     store.publish("samples", "one", Default::default(), &Snapshot::of_disks(1, 1 << 30, Vec::new()))?;
     let mut manifest = repository.manifest("samples", "one")?.unwrap_or_default();

@@ -51,7 +51,7 @@ fn push(directory: &Path, name: &str) -> Result<()> {
 fn fetched_share(directory: &Path, aenv: &str) -> Result<f64> {
     let fill = r#"mkdir -p tree/data
         cp -L --parents /usr/bin/python3 $(ldd /usr/bin/python3 | grep -o '/[^ ]*') tree
-        cp -a --parents /usr/lib/python3.* tree
+        mkdir -p tree/usr/lib; cp -a /usr/lib/python3.* tree/usr/lib
         head -c 1G /dev/urandom | split -b 256K -a 3 - tree/data/"#;
     shell(directory, fill)?;
     push(directory, "large")?;

@@ -60,6 +60,7 @@ pub enum Scenario {
     Reclaim,
     ResumeOnEmptyDisk,
     Image(crate::images::ImageRow),
+    Cluster(crate::cluster::ClusterRow),
 }
 
 impl Scenario {
@@ -81,6 +82,7 @@ impl Scenario {
             Self::Reclaim => "%",
             Self::ResumeOnEmptyDisk => "trips",
             Self::Image(row) => row.unit(),
+            Self::Cluster(row) => row.unit(),
             _ => "ms",
         }
     }
@@ -129,7 +131,9 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Density => return footprint::density(vmm, from).await,
             Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
             Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
-            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) => anyhow::bail!("it takes whole nodes"),
+            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_) => {
+                anyhow::bail!("it takes whole nodes")
+            }
         };
         Ok(time.as_secs_f64() * 1000.0)
     }

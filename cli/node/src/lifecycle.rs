@@ -29,6 +29,8 @@ pub struct UpOptions {
     pub node_memory_gib: u32,
     /// Lets nothing leave the emulated node.
     pub offline: bool,
+    /// Listens on every address of this machine, and not only on its loopback.
+    pub is_exposed: bool,
     /// Whether to run `aenv-server`, or only the host that it would run on.
     pub server: bool,
 }
@@ -65,9 +67,10 @@ fn already_running(directory: &DataDir) -> Result<Option<RunningNode>> {
 fn plan(directory: &DataDir, options: &UpOptions) -> Result<Plan> {
     let mode = choose_mode(directory, options)?;
     let port = options.port.unwrap_or(DEFAULT_PORT);
+    let address = if options.is_exposed { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
     if port != 0 {
         // Fail before the slow steps.
-        bind_pair(port)?;
+        bind_pair(address, port)?;
     }
     let own_kernel = options
         .kernel
@@ -91,7 +94,7 @@ fn plan(directory: &DataDir, options: &UpOptions) -> Result<Plan> {
         }),
     };
     guest.kernel = own_kernel.unwrap_or(guest.kernel);
-    Ok(Plan { directory: directory.clone(), port, guest, emulator, server: options.server })
+    Ok(Plan { directory: directory.clone(), address, port, guest, emulator, server: options.server })
 }
 
 /// A directory keeps its mode: the other one would not see its sandboxes.
@@ -119,9 +122,8 @@ fn choose_mode(directory: &DataDir, options: &UpOptions) -> Result<Mode> {
 }
 
 /// Listeners on `port` and the next one; for 0, on any two free ports in a row.
-pub(crate) fn bind_pair(port: u16) -> Result<(u16, [TcpListener; 2])> {
-    let bind =
-        |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|cause| Error::Port { port, cause });
+pub(crate) fn bind_pair(address: Ipv4Addr, port: u16) -> Result<(u16, [TcpListener; 2])> {
+    let bind = |port| TcpListener::bind((address, port)).map_err(|cause| Error::Port { port, cause });
     let mut attempts_left = if port == 0 { 100 } else { 0 };
     loop {
         let first = bind(port)?;
@@ -134,6 +136,11 @@ pub(crate) fn bind_pair(port: u16) -> Result<(u16, [TcpListener; 2])> {
     }
 }
 
+/// The file that a server on this machine would read, if there is one.
+pub(crate) fn settings_file() -> Option<std::path::PathBuf> {
+    fs::canonicalize(std::env::var_os("AENV_CONFIG").unwrap_or("/etc/aenv/aenv.toml".into())).ok()
+}
+
 /// Starts the supervisor, and shows its progress until it is ready or has given up.
 fn launch(plan: &Plan) -> Result<()> {
     let log = plan.directory.log();
@@ -142,6 +149,7 @@ fn launch(plan: &Plan) -> Result<()> {
     let mut supervisor = Command::new(programs::this_program()?)
         .args(["internal", "supervise"])
         .current_dir("/")
+        .envs(settings_file().map(|file| ("AENV_CONFIG", file)))
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(File::options().create(true).append(true).open(&log).context("create the node's log")?)

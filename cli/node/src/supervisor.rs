@@ -35,6 +35,7 @@ const STOP_ATTEMPTS: u32 = 3;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Plan {
     pub directory: DataDir,
+    pub address: Ipv4Addr,
     pub port: u16,
     pub guest: GuestImages,
     pub emulator: Option<emulated::Settings>,
@@ -48,7 +49,7 @@ pub async fn supervise() -> Result<()> {
     raise_descriptor_limit();
     let stop = Stop::on_sigterm()?;
     let _claim = plan.directory.claim()?;
-    let (port, listeners) = bind_pair(plan.port)?;
+    let (port, listeners) = bind_pair(plan.address, plan.port)?;
     let outcome = match &plan.emulator {
         None => {
             drop(listeners);
@@ -58,7 +59,7 @@ pub async fn supervise() -> Result<()> {
         }
         Some(settings) => {
             report("Booting the emulated node");
-            let mut emulator = Emulator::start(&plan.directory, settings, &plan.guest)?;
+            let mut emulator = Emulator::start(&plan.directory, settings, &plan.guest, (plan.address, port))?;
             let guest = settings.guest_images_inside();
             let (program, data_dir) = (emulated::SERVER.into(), emulated::DATA_DIR.into());
             let host = Host::Emulated(plan.directory.clone());
@@ -177,8 +178,10 @@ impl Node<'_> {
         let mut command: Vec<OsString> = vec![self.program.clone().into()];
         let mut option = |name: &str, value: OsString| command.extend([name.into(), value]);
         option("--data-dir", self.data_dir.clone().into());
-        option("--listen", format!("127.0.0.1:{}", self.port).into());
-        option("--listen", format!("127.0.0.1:{}", self.port + 1).into());
+        // An emulated node gets its connections through its own loopback.
+        let address = if self.plan.emulator.is_some() { Ipv4Addr::LOCALHOST } else { self.plan.address };
+        option("--listen", format!("{address}:{}", self.port).into());
+        option("--listen", format!("{address}:{}", self.port + 1).into());
         option("--kernel", self.guest.kernel.clone().into());
         option("--initramfs", self.guest.initramfs.clone().into());
         option("--base-disk", self.guest.base_disk.clone().into());

@@ -50,16 +50,16 @@ impl Credentials {
         }
     }
 
-    #[cfg(target_os = "linux")]
+    #[cfg(node)]
     fn of_local_node(data_dir: Option<&Path>) -> Result<Self> {
         let node = aenv_node::DataDir::new(data_dir)?.running()?;
         let key = node.api_key.context("the local node has no server; start it without --no-server")?;
         Self::new(&format!("http://127.0.0.1:{}", node.port), &key)
     }
 
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(not(node))]
     fn of_local_node(_: Option<&Path>) -> Result<Self> {
-        bail!("nodes run on Linux: set E2B_API_URL and E2B_API_KEY")
+        bail!("nodes run on Linux, on x86-64: set E2B_API_URL and E2B_API_KEY")
     }
 
     pub fn path() -> Result<PathBuf> {

@@ -6,13 +6,14 @@ mod bench;
 mod context;
 mod download;
 mod exec;
-#[cfg(target_os = "linux")]
+#[cfg(node)]
 mod layer;
 mod lifecycle;
 mod list;
 mod logs;
-#[cfg(target_os = "linux")]
+#[cfg(node)]
 mod node;
+mod nodes;
 mod repo;
 mod snapshot;
 mod start;
@@ -90,15 +91,18 @@ pub enum Command {
     /// Check the repository, and collect its garbage
     #[command(subcommand)]
     Repo(repo::Command),
+    /// List a cluster's nodes, and drain them
+    #[command(subcommand, name = "node", visible_alias = "nodes")]
+    Nodes(nodes::Command),
     /// Time creating, pausing, resuming, snapshotting and forking on the node
     Bench(bench::Bench),
     /// Save the URL and API key of a remote node
     Auth(auth::Auth),
-    #[cfg(target_os = "linux")]
+    #[cfg(node)]
     #[command(flatten)]
     Node(node::Command),
     /// Look into OverlayBD layers
-    #[cfg(target_os = "linux")]
+    #[cfg(node)]
     #[command(subcommand)]
     Layer(layer::Command),
     /// Print a shell's completion script
@@ -134,11 +138,12 @@ impl Command {
             Self::Upload(command) => command.run(&api()?).await?,
             Self::Download(command) => command.run(&api()?).await?,
             Self::Repo(command) => return command.run(&api()?).await,
+            Self::Nodes(command) => return command.run(&api()?).await,
             Self::Bench(command) => return command.run(&api()?).await,
             Self::Auth(command) => command.run().await?,
-            #[cfg(target_os = "linux")]
+            #[cfg(node)]
             Self::Node(command) => return command.run(data_dir).await,
-            #[cfg(target_os = "linux")]
+            #[cfg(node)]
             Self::Layer(command) => return command.run(),
             Self::Completion { shell } => {
                 let mut script = Vec::new();

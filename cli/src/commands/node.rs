@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use aenv_node::{DataDir, GuestImages, Mode, RunningNode, UpOptions, doctor};
 use anyhow::{Context, Result};
-use clap::{Args, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Subcommand, ValueEnum};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -51,6 +51,9 @@ pub struct Up {
     /// Run an emulated node that nothing can leave
     #[arg(long)]
     offline: bool,
+    /// Listen on every address of this machine, and not only on its loopback
+    #[arg(long)]
+    expose: bool,
     /// Start only the node's host, for `aenv debug`
     #[arg(long)]
     no_server: bool,
@@ -82,11 +85,15 @@ pub enum Debug {
     },
 }
 
-/// The processes that `aenv up` starts.
+/// The processes that `aenv up` starts, and what packaging needs.
 #[derive(Subcommand)]
 pub enum Internal {
     Supervise,
     Agent,
+    /// Write the manual pages into a directory
+    Man {
+        directory: PathBuf,
+    },
 }
 
 impl Command {
@@ -116,6 +123,10 @@ impl Command {
             }
             Self::Internal(Internal::Supervise) => aenv_node::supervise().await?,
             Self::Internal(Internal::Agent) => aenv_node::serve_agent().await?,
+            Self::Internal(Internal::Man { directory }) => {
+                clap_mangen::generate_to(crate::Arguments::command(), &directory)?;
+                clap_mangen::generate_to(aenv_server::command(), &directory)?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -135,6 +146,7 @@ impl Up {
             kernel: self.kernel,
             node_memory_gib: self.node_memory,
             offline: self.offline,
+            is_exposed: self.expose,
             server: !self.no_server,
         };
         let node = aenv_node::up(directory, &options)?;

@@ -1,39 +1,48 @@
 //! The one shape of every error that a client sees: `{"code": <status>, "message": ...}`.
 
 use aenv_build::ImageError;
+use aenv_cluster::wire::{HINT, Hint};
 use aenv_sandbox::{Error, describe};
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-pub(crate) type ApiResult<T> = Result<T, ApiError>;
+/// The result of a handler.
+pub type ApiResult<T> = Result<T, ApiError>;
 
 /// Why a request failed.
 #[derive(Debug, Serialize, ToSchema)]
 #[schema(as = Error)]
-pub(crate) struct ApiError {
+pub struct ApiError {
     /// The HTTP status.
     pub code: u16,
+    /// The cause, in words.
     pub message: String,
     /// Set where a client can do something about this particular failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error_code: Option<&'static str>,
+    /// What a gateway can do about it.
+    #[serde(skip)]
+    pub hint: Option<Box<Hint>>,
 }
 
 impl ApiError {
+    /// An error with this status.
     pub fn new(status: StatusCode, message: impl Into<String>) -> ApiError {
-        ApiError { code: status.as_u16(), message: message.into(), error_code: None }
+        ApiError { code: status.as_u16(), message: message.into(), error_code: None, hint: None }
     }
 
+    /// The request is wrong in itself.
     pub fn invalid(message: impl Into<String>) -> ApiError {
         ApiError::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub fn unsupported(option: &str) -> ApiError {
+    pub(crate) fn unsupported(option: &str) -> ApiError {
         ApiError::invalid(format!("this node does not support {option}"))
     }
 
+    /// Its status.
     pub fn status(&self) -> StatusCode {
         StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
@@ -42,18 +51,41 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> ApiError {
         let status = match error {
-            Error::NoSandbox { .. } | Error::NoSnapshot(_) | Error::NoVolume(_) => StatusCode::NOT_FOUND,
+            _ if error.is_moved() => StatusCode::MISDIRECTED_REQUEST,
+            Error::NoSandbox { .. } | Error::NoSnapshot(_) | Error::NoVolume(_) | Error::VolumeLost(_) => {
+                StatusCode::NOT_FOUND
+            }
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Paused(_) | Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::Paused(_) | Error::Conflict(_) | Error::Unfit { .. } => StatusCode::CONFLICT,
             Error::Image(ImageError::Invalid(_)) => StatusCode::BAD_REQUEST,
             Error::Image(ImageError::NotFound(_)) => StatusCode::NOT_FOUND,
             Error::Image(ImageError::Denied(_)) => StatusCode::FORBIDDEN,
             Error::Image(ImageError::Unavailable(_)) => StatusCode::BAD_GATEWAY,
             Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Draining | Error::Unresponsive(_) | Error::NotStored(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Draining | Error::Unresponsive(_) | Error::NotStored(_) | Error::Cluster(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        ApiError::new(status, describe(&error))
+        ApiError { hint: hint_of(&error).map(Box::new), ..ApiError::new(status, describe(&error)) }
+    }
+}
+
+pub(crate) fn hint_of(error: &Error) -> Option<Hint> {
+    match error {
+        Error::Full(_) | Error::Draining => Some(Hint::Full),
+        Error::Unfit { needs, .. } => Some(Hint::Unfit(needs.clone())),
+        _ => error.is_moved().then_some(Hint::Moved),
+    }
+}
+
+pub(crate) fn hint_header(hint: Option<&Hint>) -> AppendHeaders<Option<(&'static str, String)>> {
+    AppendHeaders(hint.and_then(|hint| Some((HINT, serde_json::to_string(hint).ok()?))))
+}
+
+impl From<aenv_cluster::Error> for ApiError {
+    fn from(error: aenv_cluster::Error) -> ApiError {
+        Error::from(error).into()
     }
 }
 
@@ -65,6 +97,6 @@ impl From<aenv_build::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status(), axum::Json(self)).into_response()
+        (self.status(), hint_header(self.hint.as_deref()), axum::Json(self)).into_response()
     }
 }

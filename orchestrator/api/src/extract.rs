@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_cluster::wire::Relay;
 use aenv_sandbox::Sandbox;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::HOST;
@@ -27,20 +28,25 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
-        let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect();
-        match tokio::time::timeout(BODY_TIMEOUT, body).await {
-            Ok(Ok(body)) => parse_json(&body.to_bytes()).map(Body),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the body is over {MAX_BODY_BYTES} bytes"),
-            )),
-            Ok(Err(error)) => Err(ApiError::invalid(format!("the body could not be read: {error}"))),
-            Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time")),
-        }
+        parse_json(&read_body(request.into_body()).await?).map(Body)
     }
 }
 
-pub(crate) fn parse_json<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
+/// The body of a request to the API, within bounds of size and time.
+pub async fn read_body(body: axum::body::Body) -> ApiResult<bytes::Bytes> {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is over {MAX_BODY_BYTES} bytes"),
+        )),
+        Ok(Err(error)) => Err(ApiError::invalid(format!("the body could not be read: {error}"))),
+        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time")),
+    }
+}
+
+/// Reads a body as every route does.
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
     let json = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii() {
         b"" | b"null" => b"{}",
         json if json.starts_with(b"{") => json,
@@ -54,7 +60,7 @@ pub(crate) fn parse_json<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
 }
 
 /// The query. A repeated parameter reads as a comma-separated list, and an empty one as absent.
-pub(crate) struct Query<T>(pub T);
+pub struct Query<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = ApiError;
@@ -101,7 +107,7 @@ impl FromRequestParts<Arc<Context>> for Found {
 }
 
 /// The host, and perhaps the port, that a request was sent to.
-pub(crate) fn authority<'a>(uri: &'a Uri, headers: &'a HeaderMap) -> Option<&'a str> {
+pub fn authority<'a>(uri: &'a Uri, headers: &'a HeaderMap) -> Option<&'a str> {
     uri.authority().map(|authority| authority.as_str()).or_else(|| headers.get(HOST)?.to_str().ok())
 }
 
@@ -132,7 +138,8 @@ impl FromRequestParts<Arc<Context>> for Domain {
         let loopback_port = ["127.0.0.1", "[::1]"].iter().find_map(|address| {
             asked.strip_prefix(address).filter(|port| port.is_empty() || port.starts_with(':'))
         });
-        Ok(Domain(match (context.config.domains.first(), loopback_port) {
+        let relayed = parts.extensions.get::<Relay>().and_then(|relay| relay.domain.as_ref());
+        Ok(Domain(match (relayed.or(context.config.domains.first()), loopback_port) {
             (Some(domain), _) => domain.clone(),
             (None, Some(port)) => format!("localhost{port}"),
             (None, None) => asked.to_owned(),

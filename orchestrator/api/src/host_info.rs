@@ -62,9 +62,12 @@ pub(crate) fn disk(dir: &Path) -> Option<DiskMetrics> {
     })
 }
 
-/// The host's busy and total ticks at the last reading.
+/// A share of fewer ticks than this would be mostly noise.
+const FEWEST_TICKS: u64 = 50;
+
+/// The host's busy and total ticks at the last reading, and what that came to.
 #[derive(Default)]
-pub(crate) struct CpuMeter(Mutex<(u64, u64)>);
+pub(crate) struct CpuMeter(Mutex<(u64, u64, u64)>);
 
 impl CpuMeter {
     /// How busy the processors were since the last call, from 0 to 100.
@@ -74,10 +77,10 @@ impl CpuMeter {
             stat.split_whitespace().skip(1).take(8).filter_map(|word| word.parse().ok()).collect();
         let total: u64 = ticks.iter().sum();
         let busy = total - ticks.iter().skip(3).take(2).sum::<u64>();
-        let (old_busy, old_total) = std::mem::replace(&mut *lock(&self.0), (busy, total));
-        (100 * busy.saturating_sub(old_busy))
-            .checked_div(total.saturating_sub(old_total))
-            .unwrap_or(0)
-            .min(100)
+        let mut last = lock(&self.0);
+        if total >= last.1 + FEWEST_TICKS {
+            *last = (busy, total, (100 * busy.saturating_sub(last.0) / (total - last.1)).min(100));
+        }
+        last.2
     }
 }

@@ -9,13 +9,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use aenv_cluster::wire::digest as hex_digest;
 use aenv_sandbox::{Error, RecordDir, Result, Secret, Time, lock, now};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, HeaderName};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
-
-use crate::idempotency::fingerprint;
 
 pub(crate) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 const KEY_LENGTHS: std::ops::RangeInclusive<usize> = 32..=256;
@@ -23,9 +22,9 @@ const MAX_LIVE_KEYS: usize = 1000;
 
 /// What is stored about a key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Key {
-    pub name: String,
-    pub created_at: Time,
+pub struct Key {
+    pub(crate) name: String,
+    pub(crate) created_at: Time,
     /// The SHA-256 of the key, in hex.
     digest: String,
     revoked: bool,
@@ -36,17 +35,10 @@ impl Key {
         Key { name: name.to_owned(), created_at: now(), digest: hex_digest(key.as_bytes()), revoked: false }
     }
 
+    /// The start of its digest.
     pub fn id(&self) -> &str {
         self.digest.get(..16).unwrap_or_default()
     }
-}
-
-fn hex_digest(key: &[u8]) -> String {
-    fingerprint(key)
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|n| char::from_digit(n.into(), 16))
-        .collect()
 }
 
 fn generate() -> String {
@@ -82,10 +74,11 @@ fn read_or_generate(path: &Path) -> io::Result<String> {
     fs::read_to_string(path)
 }
 
-/// The node's API keys.
+/// A node's or a gateway's API keys.
 #[derive(Clone)]
 pub struct Keys {
-    records: RecordDir,
+    /// Absent on a gateway, which keeps its records in etcd.
+    records: Option<RecordDir>,
     known: Arc<Mutex<Vec<Key>>>,
 }
 
@@ -95,20 +88,38 @@ impl Keys {
     pub fn open(data_dir: &Path, configured: Option<&str>) -> Result<Keys> {
         let records = RecordDir::open(data_dir.join("api-keys"))?;
         // An unreadable record may be a revocation, so it stops the node.
-        let mut known = records.keys()?.iter().map(|id| records.load(id)).collect::<Result<Vec<Key>>>()?;
+        let known = records.keys()?.iter().map(|id| records.load(id)).collect::<Result<Vec<Key>>>()?;
         let path = data_dir.join("api-key");
         let text = match configured {
             Some(text) => text.to_owned(),
             None => read_or_generate(&path).map_err(Error::file(&path))?,
         };
         let source = if configured.is_some() { "AENV_API_KEY".into() } else { path.display().to_string() };
-        for key in parse(&text).map_err(|error| Error::Invalid(format!("{source}: {error}")))? {
-            let key = Key::new("configured", key);
-            if known.iter().all(|other| other.digest != key.digest) {
-                known.push(key);
-            }
+        let keys = Keys { records: Some(records), ..Keys::configured(&source, &text)? };
+        known.into_iter().for_each(|key| keys.learn(key));
+        Ok(keys)
+    }
+
+    /// The keys in `text` alone, which came from `source`. What is issued or revoked is not saved.
+    pub fn configured(source: &str, text: &str) -> Result<Keys> {
+        let keys = Keys { records: None, known: Arc::default() };
+        for key in parse(text).map_err(|error| Error::Invalid(format!("{source}: {error}")))? {
+            keys.learn(Key::new("configured", key));
         }
-        Ok(Keys { records, known: Arc::new(Mutex::new(known)) })
+        Ok(keys)
+    }
+
+    /// Takes in a key's record. A revocation is never undone.
+    pub fn learn(&self, key: Key) {
+        let mut known = lock(&self.known);
+        match known.iter_mut().find(|other| other.digest == key.digest) {
+            Some(other) => other.revoked |= key.revoked,
+            None => known.push(key),
+        }
+    }
+
+    fn save(&self, key: &Key) -> Result<()> {
+        self.records.as_ref().map_or(Ok(()), |records| records.save_durably(key.id(), key))
     }
 
     /// Whether `offered` is revoked, if it is one of the node's keys at all.
@@ -120,13 +131,13 @@ impl Keys {
     }
 
     /// Whether the request carries a live key.
-    pub(crate) fn admit(&self, headers: &HeaderMap) -> bool {
+    pub fn admit(&self, headers: &HeaderMap) -> bool {
         let mut offered = [API_KEY, AUTHORIZATION].into_iter().filter_map(|name| headers.get(name));
         offered.any(|value| self.is_revoked(credential(value.as_bytes())) == Some(false))
     }
 
     /// Removes the node's keys from a request that is going to a guest. A guest's server keeps its own.
-    pub(crate) fn withhold(&self, headers: &mut HeaderMap) {
+    pub fn withhold(&self, headers: &mut HeaderMap) {
         for name in [API_KEY, AUTHORIZATION] {
             let holds_key = |value: &axum::http::HeaderValue| {
                 value
@@ -140,34 +151,37 @@ impl Keys {
         }
     }
 
-    pub(crate) fn live(&self) -> Vec<Key> {
+    /// Those in force.
+    pub fn live(&self) -> Vec<Key> {
         lock(&self.known).iter().filter(|key| !key.revoked).cloned().collect()
     }
 
     /// Makes a key; this is the only time that it is seen. Blocks.
-    pub(crate) fn issue(&self, name: &str) -> Result<(Key, String)> {
+    pub fn issue(&self, name: &str) -> Result<(Key, String)> {
         let mut known = lock(&self.known);
         if known.iter().filter(|key| !key.revoked).count() >= MAX_LIVE_KEYS {
             return Err(Error::Conflict(format!("the node has {MAX_LIVE_KEYS} keys: revoke one first")));
         }
         let secret = generate();
         let key = Key::new(name, &secret);
-        self.records.save_durably(key.id(), &key)?;
+        self.save(&key)?;
         known.push(key.clone());
         Ok((key, secret))
     }
 
-    /// Returns whether there was such a key. Blocks.
-    pub(crate) fn revoke(&self, id: &str) -> Result<bool> {
+    /// Gives the key's new record, if there is such a key. Blocks.
+    pub fn revoke(&self, id: &str) -> Result<Option<Key>> {
         let mut known = lock(&self.known);
         let is_last = known.iter().filter(|key| !key.revoked).count() == 1;
-        let Some(key) = known.iter_mut().find(|key| !key.revoked && key.id() == id) else { return Ok(false) };
-        if is_last {
-            return Err(Error::Conflict("this is the node's last key: issue another first".into()));
+        // A gateway whose write to etcd failed must be able to try again.
+        let is_meant = |key: &&mut Key| key.id() == id && (!key.revoked || self.records.is_none());
+        let Some(key) = known.iter_mut().find(is_meant) else { return Ok(None) };
+        if is_last && !key.revoked {
+            return Err(Error::Conflict("this is the last key: issue another first".into()));
         }
-        self.records.save_durably(id, &Key { revoked: true, ..key.clone() })?;
+        self.save(&Key { revoked: true, ..key.clone() })?;
         key.revoked = true;
-        Ok(true)
+        Ok(Some(key.clone()))
     }
 }
 
@@ -219,7 +233,7 @@ mod tests {
         let first = keys.live().remove(0);
         assert!(keys.revoke(first.id()).is_err());
         let (_, issued) = keys.issue("ci").unwrap();
-        assert!(keys.revoke(first.id()).unwrap());
+        assert!(keys.revoke(first.id()).unwrap().is_some());
 
         let keys = Keys::open(dir.path(), Some(FIRST)).unwrap();
         assert!(keys.admit(&offering(AUTHORIZATION, &format!("Bearer {issued}"))));

@@ -3,6 +3,8 @@
 //! Every listener serves both: a request that names a sandbox by its host name or its headers goes to
 //! that guest, and any other to the API. The SDKs retry 429, 502, 503 and 504, so the API never answers
 //! with one of those after a side effect.
+//!
+//! What a gateway needs in order to look like a node is public.
 
 mod error;
 mod extract;
@@ -12,6 +14,7 @@ mod keys;
 mod listen;
 mod paging;
 mod proxy;
+mod recents;
 mod routes;
 mod tls;
 mod trace;
@@ -20,17 +23,25 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_build::Builder;
+use aenv_cluster::wire::{RELAY, Relay};
 use aenv_sandbox::{Node, Seconds, Secret};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::Method;
+use axum::http::{Extensions, HeaderMap, Method};
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
-pub use keys::Keys;
-pub use listen::{bind, serve};
+pub use error::{ApiError, ApiResult};
+pub use extract::{Query, authority, parse_json, read_body};
+pub use keys::{Key, Keys};
+pub use listen::{Client, Front, GatewayDoor, bind, serve};
+pub use paging::Paging;
+pub use proxy::{Refusal, Route, pass_upgrade, route, strip_hop_by_hop};
+pub use recents::affinity;
+pub use routes::{KeyInfo, KeyRequest, OPEN_METRICS};
 pub use tls::{Tls, TlsError};
+pub use trace::traced;
 
 /// How the API behaves.
 #[derive(Clone, Debug)]
@@ -63,6 +74,14 @@ struct Context {
     replays: idempotency::Replays,
     scan_budget: proxy::ScanBudget,
     cpu_meter: host_info::CpuMeter,
+    recents: recents::Recents,
+}
+
+impl Context {
+    /// Whether a request carries a live API key, or did when it reached its gateway.
+    fn admits(&self, headers: &HeaderMap, extensions: &Extensions) -> bool {
+        extensions.get::<Relay>().map_or_else(|| self.keys.admit(headers), |relay| relay.is_admitted)
+    }
 }
 
 /// The node's HTTP service.
@@ -85,11 +104,25 @@ impl Api {
             replays: Default::default(),
             scan_budget: Default::default(),
             cpu_meter: Default::default(),
+            recents: Default::default(),
         });
         Api { router: routes::router(context.clone()), context }
     }
+}
 
-    async fn handle(mut self, mut request: Request, client: listen::Client) -> Response {
+impl Front for Api {
+    fn health(&self) -> Response {
+        routes::health_of(&self.context).into_response()
+    }
+
+    async fn handle(mut self, mut request: Request, mut client: Client) -> Response {
+        if let Some(relay) = request.headers_mut().remove(RELAY).filter(|_| client.is_gateway) {
+            let Ok(relay) = serde_json::from_slice::<Relay>(relay.as_bytes()) else {
+                return ApiError::invalid("the gateway's header cannot be read").into_response();
+            };
+            (client.address, client.is_tls) = (relay.client.unwrap_or(client.address), relay.is_tls);
+            request.extensions_mut().insert(relay);
+        }
         match proxy::route(&self.context.config.domains, request.uri(), request.headers()) {
             Ok(Some(route)) => proxy::forward(&self.context, route, request, client).await,
             Ok(None)

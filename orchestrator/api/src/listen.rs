@@ -1,24 +1,27 @@
 //! Listeners and connections: HTTP/1.1, and under TLS also HTTP/2.
 //!
 //! A connection's first byte tells whether it is TLS, so a client that forgot `https` gets an answer
-//! that says so.
+//! that says so. A gateway is told from a client by the name that it asks for.
 
 use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_cluster::{ClusterSecret, Tag};
 use axum::body::Body;
 use axum::http::{Request, StatusCode};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 
-use crate::Api;
 use crate::error::ApiError;
 use crate::tls::Tls;
 
@@ -36,9 +39,36 @@ const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 
 /// Who is at the other end of a connection.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Client {
+pub struct Client {
+    /// Its address.
     pub address: IpAddr,
+    /// Whether it speaks TLS.
     pub is_tls: bool,
+    /// Whether it has shown that it knows the cluster's secret.
+    pub is_gateway: bool,
+}
+
+/// What a listener serves.
+pub trait Front: Clone + Send + Sync + 'static {
+    /// Answers a request.
+    fn handle(self, request: Request<Body>, client: Client) -> impl Future<Output = Response> + Send;
+
+    /// The answer to `/health`, which needs no TLS.
+    fn health(&self) -> Response;
+}
+
+/// How gateways get into a node.
+#[derive(Clone)]
+pub struct GatewayDoor {
+    name: String,
+    config: Arc<ServerConfig>,
+}
+
+impl GatewayDoor {
+    /// The door of the node with this tag.
+    pub fn new(secret: &ClusterSecret, node: Tag) -> GatewayDoor {
+        GatewayDoor { name: ClusterSecret::server_name(node), config: secret.server() }
+    }
 }
 
 /// Listens with room for a burst of connections.
@@ -53,11 +83,11 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Serves `api` on `listener`, for ever.
-pub async fn serve(listener: TcpListener, api: Api, tls: Option<Tls>) {
+pub async fn serve(listener: TcpListener, api: impl Front, tls: Option<Tls>, door: Option<GatewayDoor>) {
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
-                let connection = connection(stream, peer.ip(), api.clone(), tls.clone());
+                let connection = connection(stream, peer.ip(), api.clone(), tls.clone(), door.clone());
                 tokio::spawn(async move {
                     if let Err(error) = connection.await {
                         tracing::debug!("the connection from {peer} ended: {error}");
@@ -73,17 +103,32 @@ pub async fn serve(listener: TcpListener, api: Api, tls: Option<Tls>) {
     }
 }
 
-async fn connection(stream: TcpStream, address: IpAddr, api: Api, tls: Option<Tls>) -> io::Result<()> {
-    let plain = Client { address, is_tls: false };
-    let Some(tls) = tls else { return speak_http(stream, false, plain, true, api).await };
+async fn connection(
+    stream: TcpStream,
+    address: IpAddr,
+    api: impl Front,
+    tls: Option<Tls>,
+    door: Option<GatewayDoor>,
+) -> io::Result<()> {
     let mut first = [0];
-    timeout(IDLE_TIMEOUT, stream.peek(&mut first)).await??;
-    if first != [TLS_HANDSHAKE_RECORD] {
-        return speak_http(stream, false, plain, tls.allow_plaintext, api).await;
+    if tls.is_some() || door.is_some() {
+        timeout(IDLE_TIMEOUT, stream.peek(&mut first)).await??;
     }
-    let stream = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream)).await??;
+    if first != [TLS_HANDSHAKE_RECORD] {
+        let client = Client { address, is_tls: false, is_gateway: false };
+        return speak_http(stream, false, client, tls.is_none_or(|tls| tls.allow_plaintext), api).await;
+    }
+    let handshake = async {
+        let start = LazyConfigAcceptor::new(Default::default(), stream).await?;
+        let door = door.filter(|door| start.client_hello().server_name() == Some(&door.name));
+        let is_gateway = door.is_some();
+        let config = door.map(|door| door.config).or(tls.map(|tls| tls.config()));
+        let config = config.ok_or_else(|| io::Error::other("it speaks TLS, and there is no certificate"))?;
+        io::Result::Ok((start.into_stream(config).await?, is_gateway))
+    };
+    let (stream, is_gateway) = timeout(HANDSHAKE_TIMEOUT, handshake).await??;
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    speak_http(stream, is_http2, Client { address, is_tls: true }, true, api).await
+    speak_http(stream, is_http2, Client { address, is_tls: true, is_gateway }, true, api).await
 }
 
 async fn speak_http(
@@ -91,14 +136,14 @@ async fn speak_http(
     is_http2: bool,
     client: Client,
     is_welcome: bool,
-    api: Api,
+    api: impl Front,
 ) -> io::Result<()> {
     let service = hyper::service::service_fn(move |request: Request<Incoming>| {
         let api = api.clone();
         async move {
             Ok::<_, Infallible>(match request.uri().path() {
                 _ if is_welcome => api.handle(request.map(Body::new), client).await,
-                "/health" => crate::routes::health_of(&api.context).into_response(),
+                "/health" => api.health(),
                 _ => ApiError::new(StatusCode::BAD_REQUEST, "this node needs TLS: use https://")
                     .into_response(),
             })

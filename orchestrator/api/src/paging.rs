@@ -12,16 +12,21 @@ use crate::error::{ApiError, ApiResult};
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
 
+/// The query of a paged list.
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
-pub(crate) struct Paging {
+pub struct Paging {
     /// Items in a page: 100 by default, and at most 1000.
     limit: Option<usize>,
     /// The `X-Next-Token` header of the previous page.
     next_token: Option<String>,
     /// `desc`, the default, for newest first; or `asc`.
     order: Option<String>,
+}
+
+fn token((time, id): (Time, &str)) -> String {
+    format!("{}_{id}", time.timestamp_micros())
 }
 
 impl Paging {
@@ -35,6 +40,18 @@ impl Paging {
         let (page, next) = self.page(items, key)?;
         let shown: Vec<Shown> = page.iter().map(show).collect();
         Ok((AppendHeaders(next.map(|token| ("x-next-token", token))), Json(shown)).into_response())
+    }
+
+    /// The same, for items that are themselves pages of several lists, of which some may go on.
+    pub fn merge<T: Serialize>(
+        &self,
+        items: Vec<T>,
+        goes_on: bool,
+        key: impl Fn(&T) -> (Time, &str),
+    ) -> ApiResult<Response> {
+        let (page, next) = self.page(items, &key)?;
+        let next = next.or(page.last().filter(|_| goes_on).map(|last| token(key(last))));
+        Ok((AppendHeaders(next.map(|token| ("x-next-token", token))), Json(page)).into_response())
     }
 
     fn page<T>(
@@ -66,7 +83,7 @@ impl Paging {
         }
         items.sort_unstable_by(|a, b| compare(key(a), key(b)));
         let last = items.last().filter(|_| has_more).map(&key);
-        let next = last.map(|(time, id)| format!("{}_{id}", time.timestamp_micros()));
+        let next = last.map(token);
         Ok((items, next))
     }
 }

@@ -10,6 +10,7 @@ mod refusal;
 mod signature;
 mod target;
 
+use aenv_cluster::wire::Relay;
 use aenv_guest_protocol::ENVD_PORT;
 use aenv_sandbox::{Link, LinkError};
 use axum::body::Body;
@@ -22,10 +23,10 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use self::refusal::Refusal;
-pub(crate) use self::signature::ScanBudget;
-use self::target::Route;
-pub(crate) use self::target::route;
+pub use self::headers::strip_hop_by_hop;
+pub use self::refusal::Refusal;
+pub(crate) use self::signature::{ScanBudget, find_signer};
+pub use self::target::{Route, route};
 use crate::Context;
 use crate::listen::Client;
 
@@ -35,7 +36,9 @@ const DAEMON_PORT: u16 = ENVD_PORT as u16;
 /// Passes a request to its sandbox, or says why not.
 pub(crate) async fn forward(context: &Context, route: Route, request: Request, client: Client) -> Response {
     let (port, is_rpc) = (route.port, route.is_rpc());
+    let is_on_offer = request.extensions().get::<Relay>().is_some_and(|relay| relay.is_on_offer);
     let sandbox = match &route.sandbox_id {
+        Some(id) if is_on_offer => context.node.find_sandbox(id).await.map_err(Refusal::from),
         Some(id) => context.node.sandbox(id).map_err(Refusal::from),
         None => signature::find_signer(context, &route.uri, request.method().clone()).await,
     };
@@ -54,7 +57,7 @@ async fn pass(
 ) -> Result<Response, Refusal> {
     let record = sandbox.record();
     let (mut head, body) = request.into_parts();
-    let may_wake = access::check(&context.keys, &record.ingress, &route, &mut head)?;
+    let may_wake = access::check(context, &record.ingress, &route, &mut head)?;
     let link = sandbox.link(may_wake).await?;
 
     let downstream = head.extensions.remove::<OnUpgrade>();
@@ -65,11 +68,7 @@ async fn pass(
         Err(error) => return Err(explain(error, link).await),
     };
 
-    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    if is_upgrade {
-        let downstream = downstream.ok_or_else(|| Refusal::Broken("it switched protocols unasked".into()))?;
-        tokio::spawn(splice(downstream, hyper::upgrade::on(&mut response), link.clone()));
-    }
+    let is_upgrade = pass_upgrade(downstream, &mut response, link.clone())?;
     let (mut head, body) = response.into_parts();
     headers::prepare_response(&mut head, is_upgrade);
     if route.sandbox_id.is_none() {
@@ -104,10 +103,23 @@ async fn explain(error: LinkError, link: Link) -> Refusal {
     }
 }
 
-/// Joins the two sides of an upgraded connection, until both have closed or one breaks.
-async fn splice(client: OnUpgrade, guest: OnUpgrade, _in_use: Link) {
-    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
-        // Either side's failure closes the other, which is all that it can be told.
-        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+/// If `response` switches protocols, says so, and joins the two sides until both have closed or one breaks.
+pub fn pass_upgrade<B>(
+    client: Option<OnUpgrade>,
+    response: &mut Response<B>,
+    in_use: impl Send + 'static,
+) -> Result<bool, Refusal> {
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(false);
     }
+    let client = client.ok_or_else(|| Refusal::Broken("it switched protocols unasked".into()))?;
+    let guest = hyper::upgrade::on(response);
+    tokio::spawn(async move {
+        let _in_use = in_use;
+        if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+            // Either side's failure closes the other, which is all that it can be told.
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+        }
+    });
+    Ok(true)
 }

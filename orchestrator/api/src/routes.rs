@@ -4,6 +4,7 @@
 //! the tables of the manual, the same.
 
 mod builds;
+mod cluster;
 mod create;
 mod extension;
 mod images;
@@ -34,6 +35,8 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
+pub use self::keys::{KeyInfo, KeyRequest};
+pub use self::metrics::OPEN_METRICS;
 pub(crate) use self::wire::SandboxInfo;
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
@@ -118,6 +121,8 @@ fn table() -> Vec<Route> {
         route(M::POST, "/repository/gc", repository::collect),
         route(M::GET, "/nodes", nodes::list_nodes),
         route(M::GET, "/nodes/{nodeID}", nodes::node),
+        route(M::POST, "/nodes/{nodeID}/drain", nodes::drain),
+        route(M::DELETE, "/nodes/{nodeID}/drain", nodes::undrain),
         route(M::GET, "/api-keys", keys::list_keys),
         route(M::POST, "/api-keys", keys::issue_key),
         route(M::DELETE, "/api-keys/{apiKeyID}", keys::revoke_key),
@@ -193,6 +198,8 @@ fn table() -> Vec<Route> {
         repository::collect,
         nodes::list_nodes,
         nodes::node,
+        nodes::drain,
+        nodes::undrain,
         keys::list_keys,
         keys::issue_key,
         keys::revoke_key,
@@ -221,7 +228,7 @@ fn document() -> utoipa::openapi::OpenApi {
 
 pub(crate) fn router(context: Arc<Context>) -> Router {
     let guard = middleware::from_fn_with_state(context.clone(), require_key);
-    let mut router = Router::new();
+    let mut router = cluster::router();
     for (_, path, handler) in table() {
         router =
             router.route(path, if is_unguarded(path) { handler } else { handler.route_layer(guard.clone()) });
@@ -234,12 +241,12 @@ pub(crate) fn router(context: Arc<Context>) -> Router {
     router
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(middleware::from_fn(crate::trace::log))
+        .layer(middleware::from_fn(|request, next: Next| crate::traced(request, |request| next.run(request))))
         .with_state(context)
 }
 
 async fn require_key(State(context): Shared, request: Request, next: Next) -> Response {
-    if context.keys.admit(request.headers()) {
+    if context.admits(request.headers(), request.extensions()) {
         return next.run(request).await;
     }
     ApiError::new(StatusCode::UNAUTHORIZED, "the header X-API-Key is missing, or is not a key of this node")

@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex};
 
 use aenv_sandbox::lock;
-use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{self, ServerConfig};
@@ -27,7 +26,7 @@ pub enum TlsError {
 pub struct Tls {
     certificate: String,
     key: String,
-    current: Arc<Mutex<TlsAcceptor>>,
+    current: Arc<Mutex<Arc<ServerConfig>>>,
     pub(crate) allow_plaintext: bool,
 }
 
@@ -35,18 +34,18 @@ impl Tls {
     /// Loads a certificate chain and its key, each given as a path or as PEM text. Unless
     /// `allow_plaintext` is set, only `/health` is then served without TLS.
     pub fn load(certificate: String, key: String, allow_plaintext: bool) -> Result<Tls, TlsError> {
-        let current = Arc::new(Mutex::new(acceptor(&certificate, &key)?));
+        let current = Arc::new(Mutex::new(server_config(&certificate, &key)?));
         Ok(Tls { certificate, key, current, allow_plaintext })
     }
 
     /// Reads the files again. On an error the old certificate stays in use.
     pub fn reload(&self) -> Result<(), TlsError> {
-        let renewed = acceptor(&self.certificate, &self.key)?;
+        let renewed = server_config(&self.certificate, &self.key)?;
         *lock(&self.current) = renewed;
         Ok(())
     }
 
-    pub(crate) fn acceptor(&self) -> TlsAcceptor {
+    pub(crate) fn config(&self) -> Arc<ServerConfig> {
         lock(&self.current).clone()
     }
 }
@@ -59,7 +58,7 @@ fn read_pem(what: &'static str, source: &str) -> Result<String, TlsError> {
     Ok(text.trim_start_matches('\u{feff}').lines().flat_map(|line| [line.trim(), "\n"]).collect())
 }
 
-fn acceptor(certificate: &str, key: &str) -> Result<TlsAcceptor, TlsError> {
+fn server_config(certificate: &str, key: &str) -> Result<Arc<ServerConfig>, TlsError> {
     let chain: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(read_pem("certificate", certificate)?.as_bytes()).collect();
     let chain = chain.ok().filter(|chain| !chain.is_empty()).ok_or(TlsError::Pem("certificate"))?;
@@ -75,5 +74,5 @@ fn acceptor(certificate: &str, key: &str) -> Result<TlsAcceptor, TlsError> {
         .with_no_client_auth()
         .with_single_cert(chain, key)?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config).into())
+    Ok(Arc::new(config))
 }

@@ -1,8 +1,7 @@
 //! Request IDs: each request to the API has one, which its answer and the log lines about it carry.
 
 use axum::extract::Request;
-use axum::http::{HeaderValue, Method};
-use axum::middleware::Next;
+use axum::http::{HeaderName, HeaderValue, Method};
 use axum::response::Response;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -20,12 +19,20 @@ fn offered(request: &Request) -> Option<&str> {
     request.headers().get(REQUEST_ID)?.to_str().ok().filter(is_plain)
 }
 
-pub(crate) async fn log(request: Request, next: Next) -> Response {
+/// Has `handle` answer a request, under its ID, and logs that.
+pub async fn traced<F: Future<Output = Response>>(
+    mut request: Request,
+    handle: impl FnOnce(Request) -> F,
+) -> Response {
     let id = offered(&request).map_or_else(aenv_sandbox::new_id, str::to_owned);
+    // A gateway passes it on.
+    request
+        .headers_mut()
+        .extend(HeaderValue::try_from(&id).ok().map(|id| (HeaderName::from_static(REQUEST_ID), id)));
     // The query is left out: it may hold a signature.
     let (method, path, began) = (request.method().clone(), request.uri().path().to_owned(), Instant::now());
     let span = tracing::error_span!("request", request = id);
-    let mut response = next.run(request).instrument(span).await;
+    let mut response = handle(request).instrument(span).await;
 
     let in_path = path
         .split('/')

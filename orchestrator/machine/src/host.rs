@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use aenv_jailer::Launcher;
 use aenv_store::{MemoryMap, Snapshot, Stack, Store, WorkingSet};
-use aenv_vmm_protocol::{Backends, Boot, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
+use aenv_vmm_protocol::{
+    Backends, Boot, Cpu, Descriptors, IoLimits, MIN_MEMORY_BYTES, Mapping, PAGE, Request, Shape,
+};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
@@ -48,6 +50,8 @@ pub struct BootSpec {
     pub initramfs: Option<PathBuf>,
     /// Kernel arguments besides those that the machine needs.
     pub extra_cmdline: String,
+    /// What it is offered, if that is to be less than [`Host::cpu`].
+    pub cpu: Option<Cpu>,
     /// How many vCPUs it has.
     pub vcpus: u8,
     /// How much RAM it has, in whole MiB.
@@ -133,6 +137,14 @@ impl Host {
         self.pool.count()
     }
 
+    /// What this host offers guests. It takes a VMM to find out.
+    pub async fn cpu(&self) -> Result<Cpu, Error> {
+        let vmm = Vmm::prepare(self.pool.launcher.clone(), None, shape(1, MIN_MEMORY_BYTES, &[])).await?;
+        vmm.process.kill();
+        vmm.process.gone().await;
+        Ok(vmm.cpu.clone())
+    }
+
     /// Boots a kernel. Returns once it runs; see [`Machine::wait_for_guest`].
     pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
         let kernel = open("the guest kernel", &spec.kernel)?;
@@ -141,7 +153,7 @@ impl Host {
         bound_files(&vmm, &spec.disks, attachments.limits);
         let (disks, backends, mut descriptors) = self.open_backends(spec.disks, attachments).await?;
         let (kernel, initramfs) = (descriptors.add(kernel), initramfs.map(|file| descriptors.add(file)));
-        let boot = Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, backends };
+        let boot = Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, cpu: spec.cpu, backends };
         vmm.call(&Request::Boot(boot), descriptors).await?;
         Ok(self.machine(vmm, Stack::new(), None, disks))
     }

@@ -25,7 +25,7 @@ mod vmm;
 mod working_set;
 
 pub use adoption::Survivor;
-pub use aenv_vmm_protocol::{GUEST_MAC, IoLimits, MAX_DRIVES, MAX_VCPUS, Shape};
+pub use aenv_vmm_protocol::{Baseline, Cpu, GUEST_MAC, IoLimits, MAX_DRIVES, MAX_VCPUS, Shape};
 pub use berth::has_guests;
 pub use capture::AfterCapture;
 pub use console::Console;

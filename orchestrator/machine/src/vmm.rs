@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aenv_jailer::{Launcher, Limits};
 use aenv_vmm_protocol::{
-    Descriptors, Incoming, Keepsakes, Outgoing, PageRun, Prepare, Reply, Request, Shape, Standing,
+    Cpu, Descriptors, Incoming, Keepsakes, Outgoing, PageRun, Prepare, Reply, Request, Shape, Standing,
     StopReason, side_channel,
 };
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -42,6 +42,8 @@ pub struct Vmm {
     pub dialer: Dialer,
     /// Where the guest's RAM lies in the VMM, as it said before it had a guest.
     pub ram_address: u64,
+    /// What the host offers, likewise.
+    pub cpu: Cpu,
     /// Absent where the host has none, and once the guest has started.
     pub userfaultfd: Option<Userfaultfd>,
     /// Where its books go, if it can outlive the server and has none yet.
@@ -78,9 +80,9 @@ impl Vmm {
         shape.validate()?;
         let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&launcher, berths, shape)).await?;
         match vmm.call(&request, descriptors).await? {
-            (Reply::Prepared { ram_address, userfaultfd }, mut descriptors) => {
+            (Reply::Prepared { ram_address, userfaultfd, cpu }, mut descriptors) => {
                 let fd: Option<OwnedFd> = userfaultfd.and_then(|fd| descriptors.take(fd).ok());
-                vmm.ram_address = ram_address;
+                (vmm.ram_address, vmm.cpu) = (ram_address, cpu);
                 vmm.userfaultfd = fd.and_then(|fd| Userfaultfd::new(fd, ram_address).ok());
                 Ok(vmm)
             }
@@ -176,6 +178,7 @@ impl Vmm {
             console,
             dialer: Dialer::new(dials).context(ACTION)?,
             ram_address: 0,
+            cpu: Cpu::default(),
             userfaultfd: None,
             log: None,
             socket,

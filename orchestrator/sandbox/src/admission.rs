@@ -27,6 +27,15 @@ struct Ledger {
     unsettled: u64,
     reading: Option<(Instant, HostMemory)>,
     is_closed: bool,
+    /// Like `is_closed`, but it can be undone.
+    is_cordoned: bool,
+}
+
+impl Ledger {
+    fn memory(&mut self) -> HostMemory {
+        self.reading.take_if(|(taken, _)| taken.elapsed() > READING_LIFETIME);
+        self.reading.get_or_insert_with(|| (Instant::now(), HostMemory::read())).1
+    }
 }
 
 pub(crate) struct Admission {
@@ -51,10 +60,23 @@ impl Admission {
 
     pub fn take_seat(&self) -> Result<Seat> {
         let mut ledger = lock(&self.ledger);
-        ledger.reading.take_if(|(taken, _)| taken.elapsed() > READING_LIFETIME);
-        let (_, memory) = *ledger.reading.get_or_insert_with(|| (Instant::now(), HostMemory::read()));
+        let memory = ledger.memory();
         self.check(&ledger, memory)?;
         Ok(self.seat(&mut ledger))
+    }
+
+    /// How many more guests would be admitted now.
+    pub fn room(&self) -> u64 {
+        let mut ledger = lock(&self.ledger);
+        let memory = ledger.memory();
+        self.check(&ledger, memory).map_or(0, |()| {
+            let seats = self.max_running.map_or(u64::MAX, |max| (max - ledger.seated) as u64);
+            seats.min((memory.available_bytes - self.reserve(memory)) / PROMISED_BYTES - ledger.unsettled)
+        })
+    }
+
+    fn reserve(&self, memory: HostMemory) -> u64 {
+        self.reserve_bytes.unwrap_or(memory.total_bytes / 10)
     }
 
     /// A seat for the guest without which the node cannot start.
@@ -69,9 +91,8 @@ impl Admission {
     }
 
     fn check(&self, ledger: &Ledger, memory: HostMemory) -> Result<()> {
-        let reserve = self.reserve_bytes.unwrap_or(memory.total_bytes / 10);
-        let needed = reserve + (ledger.unsettled + 1) * PROMISED_BYTES;
-        if ledger.is_closed {
+        let needed = self.reserve(memory) + (ledger.unsettled + 1) * PROMISED_BYTES;
+        if ledger.is_closed || ledger.is_cordoned {
             Err(Error::Draining)
         } else if self.max_running.is_some_and(|max| ledger.seated >= max) {
             Err(Error::Full(format!("{} are running", ledger.seated)))
@@ -89,6 +110,14 @@ impl Admission {
     /// Guests that run or are starting.
     pub fn seated(&self) -> usize {
         lock(&self.ledger).seated
+    }
+
+    pub fn cordon(&self, is_cordoned: bool) {
+        lock(&self.ledger).is_cordoned = is_cordoned;
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        lock(&self.ledger).is_cordoned
     }
 
     /// Admits nobody from now on.

@@ -37,6 +37,7 @@ pub(crate) async fn take_up(services: &Arc<Services>, paused: Vec<Record>) -> Re
         adopt(services, survivor).await?;
     }
     for record in paused.into_values() {
+        services.paused.let_be(&record.id);
         let holds = services.volumes.hold_again(&record);
         driver::spawn(services, record, None, holds)?;
     }

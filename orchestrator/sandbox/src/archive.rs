@@ -3,16 +3,18 @@
 //! The record is what counts: it is written after its snapshot and removed before it, and a snapshot
 //! that a crash left without a record is swept at the next start. No change waits for the repository.
 
+mod custody;
 mod mirror;
 #[cfg(test)]
 mod tests;
 mod uploads;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
+use aenv_cluster::Member;
 use aenv_store::{Snapshot, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,9 @@ use self::uploads::Uploads;
 use crate::error::Result;
 use crate::record_dir::RecordDir;
 use crate::{blocking, lock};
+
+pub(crate) const PAUSED: &str = "paused";
+pub(crate) const VOLUMES: &str = "volumes";
 
 /// Whether a record goes to the repository.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +56,8 @@ struct Head {
     /// Counts its snapshots. Each has its own key, so that replacing the record replaces both at once.
     generation: u64,
     filing: Filing,
+    /// That of its title in a cluster; 0 until it has been offered.
+    epoch: u64,
 }
 
 #[derive(Clone)]
@@ -67,6 +74,9 @@ struct Inner {
     turns: Mutex<HashMap<String, Weak<Mutex<()>>>>,
     last_revision: AtomicU64,
     uploads: Uploads,
+    member: Option<Arc<Member>>,
+    /// The sandboxes that must not be offered, since they may be running.
+    withheld: Mutex<HashSet<String>>,
 }
 
 impl Archive {
@@ -76,6 +86,7 @@ impl Archive {
         data_dir: &Path,
         kind: &'static str,
         store: Store,
+        member: Option<Arc<Member>>,
     ) -> Result<(Self, Vec<T>)> {
         let records = RecordDir::open(data_dir.join(kind))?;
         let receipts = RecordDir::open(data_dir.join("stored").join(kind))?;
@@ -88,6 +99,8 @@ impl Archive {
             turns: Mutex::default(),
             last_revision: AtomicU64::new(0),
             uploads: Uploads::new(this.clone()),
+            member,
+            withheld: Mutex::default(),
         }));
         let inner = &*archive.0;
         inner.restore();
@@ -102,6 +115,7 @@ impl Archive {
             }
         }
         inner.sweep()?;
+        inner.withhold_all();
         inner.resume_uploads()?;
         Ok((archive, records))
     }
@@ -142,10 +156,10 @@ impl Archive {
     ) -> Result<()> {
         self.run(id, move |inner, id| {
             inner.settle_removal(id)?;
-            let generation = inner.head(id).map_or(0, |old| old.generation + 1);
+            let (generation, epoch) = inner.head(id).map_or((0, 0), |old| (old.generation + 1, old.epoch));
             inner.write(
                 id,
-                Head { revision: inner.next_revision(), generation, filing },
+                Head { revision: inner.next_revision(), generation, filing, epoch },
                 &record,
                 &snapshot,
             )?;
@@ -175,15 +189,17 @@ impl Archive {
 
     pub async fn remove(&self, id: &str) -> Result<()> {
         self.run(id, |inner, id| {
-            inner.records.remove(id)?;
-            let head = lock(&inner.heads).remove(id).unwrap_or_default();
-            inner.unpin(id, &head);
-            if head.filing != Filing::LocalOnly {
+            if inner.discard(id)?.filing != Filing::LocalOnly {
                 inner.removed(id);
             }
             Ok(())
         })
         .await
+    }
+
+    /// Removes a stored record that another node has withdrawn already.
+    pub async fn forget(&self, id: &str) -> Result<()> {
+        self.run(id, |inner, id| inner.discard(id).and_then(|_| inner.receipts.remove(id))).await
     }
 
     /// The record with this ID: the node's own, or else the repository's, which becomes the node's own.
@@ -243,6 +259,14 @@ impl Inner {
             self.unpin(id, &replaced);
         }
         Ok(())
+    }
+
+    fn discard(&self, id: &str) -> Result<Head> {
+        self.records.remove(id)?;
+        let head = lock(&self.heads).remove(id).unwrap_or_default();
+        lock(&self.withheld).remove(id);
+        self.unpin(id, &head);
+        Ok(head)
     }
 
     fn saved(&self, id: &str) -> Result<Snapshot> {

@@ -2,12 +2,15 @@
 //!
 //! An entry never changes. A name means the newest entry that was given it, so taking a name over is
 //! one atomic write. Look-ups are served from memory; layers are opened at an entry's first use.
-//! The repository is asked only for what is not here.
+//! The repository is asked only for what is not here, or what another node has changed.
+
+mod sharing;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use aenv_cluster::Member;
 use aenv_store::{MemoryMap, Snapshot, Store};
 use serde::{Deserialize, Serialize};
 
@@ -153,17 +156,19 @@ pub struct Catalog {
     archive: Archive,
     store: Store,
     index: Mutex<Index>,
+    /// In a cluster: the names that have been compared with the repository since they last changed.
+    checked: Mutex<HashMap<String, Arc<tokio::sync::OnceCell<()>>>>,
 }
 
 impl Catalog {
     /// Reads the records in a data directory. Blocks.
-    pub fn open(data_dir: &Path, store: Store) -> Result<Catalog> {
-        let (archive, records) = Archive::open(data_dir, "snapshots", store.clone())?;
+    pub fn open(data_dir: &Path, store: Store, member: Option<Arc<Member>>) -> Result<Catalog> {
+        let (archive, records) = Archive::open(data_dir, "snapshots", store.clone(), member)?;
         let mut index = Index::default();
         for record in records {
             index.insert(Arc::new(Entry { record }));
         }
-        Ok(Catalog { archive, store, index: Mutex::new(index) })
+        Ok(Catalog { archive, store, index: Mutex::new(index), checked: Mutex::default() })
     }
 
     /// The entry with this exact ID.
@@ -185,17 +190,15 @@ impl Catalog {
 
     /// The same, but what this node does not have is looked for in the repository.
     pub async fn find(&self, reference: &str) -> Result<Arc<Entry>> {
-        if let (Err(_), Ok(name)) = (self.resolve(reference), Name::parse(reference)) {
-            self.take_up(&name.stem).await?;
+        if let Ok(name) = Name::parse(reference) {
+            self.consult(&name.stem, self.resolve(reference).is_ok()).await?;
         }
         self.resolve(reference)
     }
 
     /// Like [`Self::matching`], but if nothing here matches, the repository is asked.
     pub async fn find_matching(&self, pattern: &Name) -> Result<Vec<Arc<Entry>>> {
-        if self.matching(pattern).is_empty() {
-            self.take_up(&pattern.stem).await?;
-        }
+        self.consult(&pattern.stem, !self.matching(pattern).is_empty()).await?;
         Ok(self.matching(pattern))
     }
 

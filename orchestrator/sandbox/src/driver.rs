@@ -5,15 +5,18 @@
 //! published only when the last thing that can fail has succeeded.
 
 mod actions;
+mod moving;
 mod volumes;
 
 use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_cluster::wire::HandOver;
 use aenv_store::Snapshot;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::admission::Seat;
 use crate::catalog::Entry;
 use crate::egress::Egress;
 use crate::error::{Error, Result, describe};
@@ -54,6 +57,12 @@ pub(crate) enum Operation {
     ReadConsole,
     /// Put what the guest has written to its volumes into them.
     SaveVolumes,
+    /// Keep a copy of the volume with this ID, which has become another node's.
+    LoseVolume(String),
+    /// Become another node's.
+    HandOver(HandOver),
+    /// Compare a paused sandbox with its title.
+    CheckTitle,
 }
 
 impl Operation {
@@ -68,7 +77,10 @@ impl Operation {
             Operation::SetEgress(_)
             | Operation::PatchParams(_)
             | Operation::ReadConsole
-            | Operation::SaveVolumes => Event::Amend,
+            | Operation::SaveVolumes
+            | Operation::LoseVolume(_)
+            | Operation::HandOver(_)
+            | Operation::CheckTitle => Event::Amend,
         }
     }
 }
@@ -92,6 +104,8 @@ struct Driver {
     /// The volumes that it has mounted, running or paused.
     holds: Vec<Hold>,
     volumes_saved_at: Instant,
+    /// The seat for its next start, while a move is being undone.
+    kept_seat: Option<Seat>,
 }
 
 /// Makes a sandbox known to the node, and gives it its task. Without an instance it is paused.
@@ -114,6 +128,7 @@ pub(crate) fn spawn(
         idle_watch: None,
         holds,
         volumes_saved_at: Instant::now(),
+        kept_seat: None,
     };
     if driver.instance.as_ref().is_some_and(|instance| instance.is_adopted) {
         driver.log(Level::Info, "adopted by a new server");
@@ -197,7 +212,8 @@ impl Driver {
 
     /// Handles what no client asked for.
     async fn react(&mut self, event: Event) {
-        if self.perform(Operation::Plain(event), Timings::start()).await.is_err() {
+        if let Err(error) = self.perform(Operation::Plain(event), Timings::start()).await {
+            self.leave_if_moved(&error).await;
             Arc::make_mut(&mut self.record).lifecycle.snooze(now());
         }
     }
@@ -210,9 +226,15 @@ impl Driver {
             if needs_guest && self.record.lifecycle.idle_deadline.is_some() {
                 self.perform(Operation::Plain(Event::Wake), Timings::start()).await?;
             }
-            self.perform(operation, timings).await
+            match &operation {
+                Operation::HandOver(to) => self.hand_over(to).await,
+                _ => self.perform(operation, timings).await,
+            }
         };
         let result = result.await;
+        if let Err(error) = &result {
+            self.leave_if_moved(error).await;
+        }
         // Nobody would ever learn the ID of a nameless snapshot whose caller has left.
         if let Err(Ok(Outcome { entry: Some(entry), .. })) = reply.send(result)
             && entry.record.name.is_none()
@@ -236,7 +258,9 @@ impl Driver {
             Outcome { record: self.record.clone(), resumed: false, timings, source: None, entry: None };
         if let Err(error) = self.act(&step, operation, &mut outcome).await {
             self.publish(self.record.clone());
-            if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_)) {
+            if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_))
+                && !error.is_moved()
+            {
                 self.log(Level::Warn, &format!("could not {}: {}", step.action, describe(&error)));
             }
             return Err(error);
@@ -281,7 +305,7 @@ impl Drop for Driver {
     /// A driver that panicked has taken its machine with it, so nobody may go on waiting for it.
     fn drop(&mut self) {
         let cause = self.shared.cause.get_or_init(|| Cause::Crashed("the server failed".into()));
-        self.services.registry.bury(&self.record.id, cause.clone());
+        self.services.registry.bury(&self.record.id, &self.shared, cause.clone());
         self.shared.status.send_modify(|status| {
             Arc::make_mut(&mut status.record).lifecycle.state = State::Gone;
             status.access = Access::Closed;

@@ -43,8 +43,25 @@ pub enum Error {
     #[error("the node has reached its maximum number of concurrent sandboxes: {0}")]
     Full(String),
     /// The node starts nothing any more.
-    #[error("the node is shutting down")]
+    #[error("the node is draining or shutting down")]
     Draining,
+    /// This host cannot run a guest that was booted on `needs`.
+    #[error("this node cannot run it: {why}")]
+    Unfit {
+        /// The processor that the guest knows.
+        needs: aenv_machine::Cpu,
+        /// What this host lacks.
+        why: String,
+    },
+    /// Another node of the cluster owns the volume.
+    #[error("volume '{0}' is on another node")]
+    VolumeElsewhere(String),
+    /// The volume's node is gone.
+    #[error("volume '{0}' is lost: its node is gone, and had not stored it")]
+    VolumeLost(String),
+    /// The cluster could not be consulted.
+    #[error(transparent)]
+    Cluster(#[from] aenv_cluster::Error),
     /// The guest daemon stayed silent.
     #[error("the guest did not answer within {0} s")]
     Unresponsive(u64),
@@ -88,6 +105,15 @@ impl From<aenv_repo::Error> for Error {
 }
 
 impl Error {
+    /// Whether it says that another node of the cluster owns the sandbox or the volume.
+    pub fn is_moved(&self) -> bool {
+        matches!(self, Error::NoSandbox { cause: Some(Cause::Moved), .. } | Error::VolumeElsewhere(_))
+    }
+
+    pub(crate) fn gone(id: &str, cause: Cause) -> Error {
+        Error::NoSandbox { id: id.to_owned(), cause: Some(cause) }
+    }
+
     /// Names the file of an I/O error.
     pub fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {
         move |source| Error::File { path: path.into(), source }

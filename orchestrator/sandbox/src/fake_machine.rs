@@ -31,6 +31,7 @@ pub enum Fault {
 #[derive(Default)]
 pub struct World {
     pub fault: Option<Fault>,
+    pub cpu: aenv_machine::Cpu,
     pub boots: usize,
     pub captures: usize,
     /// For the next node to adopt.
@@ -109,6 +110,10 @@ impl Host {
             Survivor { owner, machine, is_frozen, keepsake: None }
         };
         std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect()
+    }
+
+    pub async fn cpu(&self) -> Result<aenv_machine::Cpu, Error> {
+        Ok(lock(&self.0).cpu.clone())
     }
 
     pub fn warm_count(&self) -> usize {

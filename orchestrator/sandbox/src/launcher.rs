@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::Request;
-use aenv_machine::IoLimits;
+use aenv_machine::{Cpu, IoLimits};
 use aenv_network::{Network, Uplink};
 use aenv_store::Snapshot;
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ use crate::lifecycle::Kept;
 use crate::link::{Ending, Link};
 use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machine, Survivor};
 use crate::node::Config;
-use crate::record::Record;
+use crate::record::{GuestSetup, Record};
 use crate::timings::Timings;
 use crate::warm_sizes::WarmSizes;
 
@@ -41,6 +41,16 @@ pub(crate) enum Source {
     Memory(ForkPoint),
 }
 
+impl Source {
+    /// All of it, once its memory has been copied.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        match self {
+            Source::Disks(snapshot) => Ok(snapshot.clone()),
+            Source::Memory(point) => Ok(point.snapshot().await?),
+        }
+    }
+}
+
 impl From<Snapshot> for Source {
     fn from(snapshot: Snapshot) -> Source {
         if snapshot.machine_state.is_empty() {
@@ -53,6 +63,9 @@ impl From<Snapshot> for Source {
 
 pub(crate) struct Launcher {
     pub host: Host,
+    /// What the host has, and what a guest that boots is offered.
+    pub host_cpu: Cpu,
+    pub boot_cpu: Cpu,
     kernel: PathBuf,
     initramfs: Option<PathBuf>,
     pub hooks: Option<Hooks>,
@@ -92,11 +105,13 @@ pub(crate) struct Legacy<R> {
 }
 
 impl Launcher {
-    pub fn new(host: Host, config: &Config) -> Launcher {
+    pub fn new(host: Host, host_cpu: Cpu, config: &Config) -> Launcher {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let warm_sizes = WarmSizes::new(host.clone(), config.default_size, config.warm_pool);
         Launcher {
             host,
+            boot_cpu: config.cpu_baseline.map_or(host_cpu.clone(), |baseline| host_cpu.limited_to(baseline)),
+            host_cpu,
             kernel: config.kernel.clone(),
             initramfs: config.initramfs.clone(),
             hooks: config.hooks.clone(),
@@ -107,6 +122,14 @@ impl Launcher {
             warm_sizes,
             turns: Semaphore::new((4 * cores).max(16)),
         }
+    }
+
+    /// Notes the processor of a guest that is about to boot, or checks that of one that is to go on.
+    pub fn fit(&self, guest: &mut GuestSetup, boots: bool) -> Result<()> {
+        if boots {
+            guest.cpu = Some(self.boot_cpu.clone());
+        }
+        guest.check_host(&self.host_cpu)
     }
 
     /// Refuses every start from now on.
@@ -213,6 +236,7 @@ impl Launcher {
             initramfs: self.initramfs.clone(),
             // Each character on the console is an exit to the VMM.
             extra_cmdline: format!("quiet {extra_cmdline}"),
+            cpu: Some(self.boot_cpu.clone()),
             vcpus: snapshot.vcpus,
             memory_bytes: snapshot.memory_bytes,
             disks: snapshot.disks.clone(),

@@ -13,6 +13,7 @@ mod admission;
 mod adoption;
 mod archive;
 mod catalog;
+mod cluster;
 mod command;
 mod control;
 mod drive;
@@ -58,6 +59,7 @@ use fake_machine as machine;
 
 pub use archive::Durability;
 pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
+pub use cluster::Membership;
 pub use command::Output;
 pub use drive::{Drive, VolumeRef};
 pub use egress::Egress;

@@ -60,6 +60,12 @@ pub enum Cause {
     /// Its guest or VMM ended.
     #[error("it died: {0}")]
     Crashed(String),
+    /// It lives on, on another node.
+    #[error("it is on another node")]
+    Moved,
+    /// Its node is no member of the cluster any more.
+    #[error("its node is gone, and had not stored it: unless it had ended, it is lost")]
+    Lost,
 }
 
 /// Where a sandbox is in its life.
@@ -96,7 +102,7 @@ pub struct Lifecycle {
     /// How long it may be idle before it is paused until traffic comes; for ever if absent.
     #[serde(default)]
     pub idle_timeout: Option<Seconds>,
-    /// Its deadline, while it is paused only for being idle. Its lifetime runs on through such a pause.
+    /// Its deadline, while it is paused only for being idle or moved. Its lifetime runs on through such a pause.
     #[serde(default)]
     pub idle_deadline: Option<Time>,
     /// The lifetime that it was created with.
@@ -128,8 +134,10 @@ pub(crate) enum Event {
     Kill,
     Crash(String),
     Alarm,
-    /// It has been idle for its `idle_timeout`.
+    /// It has been idle for its `idle_timeout`, or is about to be moved.
     Idle,
+    /// Another node owns it now.
+    Leave,
     Shutdown,
 }
 
@@ -217,6 +225,17 @@ impl Lifecycle {
         Lifecycle::new(now, ttl, self.on_timeout, self.auto_resume, self.retention, self.idle_timeout)
     }
 
+    /// The same for one that has yet to find a node with room.
+    pub(crate) fn parked(&self, now: Time, ttl: Seconds) -> Self {
+        let state = State::Paused { since: now, kept: Kept::Everything };
+        Lifecycle { state, idle_deadline: Some(after(now, ttl)), ..self.restarted(now, ttl) }
+    }
+
+    /// Whether it is paused only on its way to another node.
+    pub fn is_in_transit(&self) -> bool {
+        self.idle_deadline.is_some() && self.idle_timeout.is_none()
+    }
+
     /// When its lifetime ends, if that is running.
     pub fn deadline(&self) -> Option<Time> {
         if let State::Running { deadline } = self.state { Some(deadline) } else { self.idle_deadline }
@@ -234,7 +253,8 @@ impl Lifecycle {
 
     /// Whether traffic would resume the sandbox now. It never causes a reboot.
     pub(crate) fn wakes_on_traffic(&self) -> bool {
-        self.auto_resume && matches!(self.state, State::Paused { kept: Kept::Everything, .. })
+        (self.auto_resume || self.idle_deadline.is_some())
+            && matches!(self.state, State::Paused { kept: Kept::Everything, .. })
     }
 
     /// When [`Event::Alarm`] next has something to do.
@@ -258,6 +278,7 @@ impl Lifecycle {
         let action = match (self.state, &event) {
             (Gone, _) => return Err(Refusal::Gone),
             (_, Event::Kill) => Action::Destroy(Cause::Killed),
+            (_, Event::Leave) => Action::Destroy(Cause::Moved),
             (_, Event::Rewind { .. }) => Action::Replace,
             (_, Event::SetRetention(_) | Event::Amend) => Action::Note,
             (_, Event::Alarm) if !self.is_due(now) => Action::Note,

@@ -3,25 +3,27 @@
 //! A new sandbox becomes known in one synchronous move after its guest is ready. Until then it belongs
 //! to its caller's future, and goes when that is dropped, or with the server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use aenv_machine::IoLimits;
+use aenv_cluster::Member;
+use aenv_machine::{Baseline, IoLimits};
 use aenv_store::{Stack, Store};
 use tokio::task::JoinSet;
 
-use crate::archive::Archive;
-use crate::catalog::{Catalog, Kind, SnapshotRecord};
+use crate::archive::{Archive, PAUSED};
+use crate::catalog::{Catalog, Entry, SnapshotRecord};
+use crate::cluster::{Claims, Doubts};
 use crate::drive::Drive;
 use crate::driver::{self, Operation};
 use crate::egress::Egress;
 use crate::error::{Error, Result, describe};
 use crate::hooks::{ExtensionParams, Hooks};
 use crate::journal::Journal;
-use crate::launcher::{Instance, Launcher};
+use crate::launcher::{Instance, Launcher, Source};
 use crate::lifecycle::{Event, Kept, Lifecycle, OnTimeout, Seconds, State};
 use crate::lineage::{Descent, Lineage};
 use crate::machine::Host;
@@ -29,7 +31,7 @@ use crate::name::Name;
 use crate::record::{Ingress, Record, Size, SizeRequest, disks_only, now};
 use crate::registry::Registry;
 use crate::sandbox::Sandbox;
-use crate::secret::new_id;
+use crate::secret::{ID_LEN, new_id};
 use crate::statistics::Latencies;
 use crate::templates::{self, Resizer};
 use crate::timings::Timings;
@@ -65,6 +67,10 @@ pub struct Config {
     pub network: Option<Arc<aenv_network::Network>>,
     /// The operator's extension.
     pub hooks: Option<Hooks>,
+    /// The most that guests are offered of the host's processor.
+    pub cpu_baseline: Option<Baseline>,
+    /// The node's place in a cluster, if it is in one. See [`Node::join`].
+    pub member: Option<Arc<Member>>,
 }
 
 /// What a client asks of a new sandbox.
@@ -123,11 +129,19 @@ pub(crate) struct Services {
     pub resizer: Resizer,
     pub max_size: Size,
     pub latencies: Latencies,
+    pub claims: Claims,
+    pub doubts: Doubts,
     created: AtomicU64,
     failed: AtomicU64,
 }
 
 impl Services {
+    /// An ID for a sandbox or a snapshot. In a cluster it tells gateways which node made it.
+    pub fn new_id(&self) -> String {
+        let tag = self.paused.member().map(|member| member.tag.to_string()).unwrap_or_default();
+        format!("{}{tag}", &new_id()[..ID_LEN - tag.len()])
+    }
+
     pub fn hooks(&self) -> Result<&Hooks> {
         let missing =
             || Error::Invalid("customExtensionParams need an extension, and this node has none".into());
@@ -143,17 +157,17 @@ impl Node {
     /// Takes up what an earlier server left, sweeps the store, and sees that `base` exists. Dropping this
     /// may kill that server's guests.
     pub async fn open(config: Config, store: Store, host: Host) -> Result<Node> {
-        let (data_dir, layers) = (config.data_dir.clone(), store.clone());
+        let (data_dir, layers, member) = (config.data_dir.clone(), store.clone(), config.member.clone());
         let (catalog, volumes, (paused, records)) = blocking(move || {
             Ok::<_, Error>((
-                Catalog::open(&data_dir, layers.clone())?,
-                VolumeIndex::open(&data_dir, layers.clone())?,
-                Archive::open(&data_dir, "paused", layers)?,
+                Catalog::open(&data_dir, layers.clone(), member.clone())?,
+                VolumeIndex::open(&data_dir, layers.clone(), member.clone())?,
+                Archive::open(&data_dir, PAUSED, layers, member)?,
             ))
         })
         .await?;
         let services = Arc::new(Services {
-            launcher: Launcher::new(host, &config),
+            launcher: Launcher::new(host.clone(), host.cpu().await?, &config),
             catalog,
             paused,
             volumes,
@@ -161,6 +175,8 @@ impl Node {
             resizer: Resizer::default(),
             max_size: config.max_size,
             latencies: Latencies::default(),
+            claims: Claims::default(),
+            doubts: Doubts::new(config.member.is_some()),
             created: AtomicU64::new(0),
             failed: AtomicU64::new(0),
         });
@@ -215,13 +231,14 @@ impl Node {
         let template = services.catalog.find(&new.template).await?;
         let source = &template.record;
         let size = new.size.resolve(source.size, services.max_size)?;
-        let (id, mut guest) = (new_id(), source.guest.with_env(new.env));
+        let (id, mut guest) = (services.new_id(), source.guest.with_env(new.env));
+        services.launcher.fit(&mut guest, source.kept == Kept::Disks || size != source.size)?;
         let mut holds = services.volumes.inherit(&id, &mut guest.drives, &[]);
         let mut added = new.drives;
         for (path, volume) in &new.volumes {
-            let hold = services.volumes.get(volume)?.hold_for(&id)?;
-            added.push((hold.drive_at(path)?, hold.disk().await?));
-            holds.push(hold);
+            let (drive, disk, hold) = self.volumes().mount(volume, path, &id).await?;
+            added.push((drive, disk));
+            holds.extend(hold);
         }
         let disks = guest.add_drives(added)?;
         let seat = services.launcher.admission.take_seat()?;
@@ -232,6 +249,9 @@ impl Node {
                 }
                 _ => template.clone(),
             };
+            if source.kept == Kept::Everything {
+                guest.cpu = entry.record.guest.cpu.clone();
+            }
             let snapshot = services.catalog.snapshot_to_start(&entry).await?;
             let mut snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
             snapshot.disks.extend(disks);
@@ -281,32 +301,76 @@ impl Node {
     }
 
     /// Captures `parent` once and starts `count` children on that, all at once. Each succeeds or fails alone.
+    /// Up to `spill` of those that find no room are left in transit, for other nodes.
     pub async fn fork(
         &self,
         parent: &Sandbox,
         count: usize,
+        spill: usize,
         ttl: Seconds,
     ) -> Result<(Vec<Result<Sandbox>>, Timings)> {
+        let mut seats = VecDeque::from_iter((0..count).map(|_| self.0.launcher.admission.take_seat()));
         // A full node refuses before the parent is disturbed.
-        let mut seats = vec![Ok(self.0.launcher.admission.take_seat()?)];
-        seats.extend((1..count).map(|_| self.0.launcher.admission.take_seat()));
+        if let Some(Err(error)) = seats.pop_front_if(|seat| seat.is_err() && spill == 0) {
+            return Err(error);
+        }
         let mut outcome = parent.run(Operation::Capture { children: count }).await?;
         let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
         aenv_failpoint::reach("fork.captured");
-        let mut starts = JoinSet::new();
+        let boots = matches!(source, Source::Disks(_));
+        let (mut starts, mut parked) = (JoinSet::new(), Vec::new());
         for seat in seats {
-            let (services, source, mut record) = (self.0.clone(), source.clone(), outcome.record.forked());
+            let (services, source) = (self.0.clone(), source.clone());
+            let mut record = outcome.record.forked(services.new_id());
             let holds = services.volumes.inherit(&record.id, &mut record.guest.drives, &[]);
+            let seat = services.launcher.fit(&mut record.guest, boots).and(seat);
+            if seat.is_err() && !boots && parked.len() < spill {
+                parked.push((record, holds));
+                continue;
+            }
             starts.spawn(async move {
                 let instance =
                     services.launcher.start(source, Some(&record), seat?, &mut Timings::start()).await?;
                 Ok((record, instance, holds))
             });
         }
-        let children = starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)).collect();
+        let mut children = Vec::new();
+        for (record, holds) in parked {
+            children.push(to_the_end(self.clone().park(record, holds, source.clone(), ttl)).await);
+        }
+        children.splice(..0, starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)));
         outcome.timings.lap("children");
         self.0.latencies.observe("fork", &outcome.timings);
         Ok((children, outcome.timings))
+    }
+
+    async fn park(
+        self,
+        mut record: Record,
+        holds: Vec<Hold>,
+        source: Source,
+        ttl: Seconds,
+    ) -> Result<Sandbox> {
+        let snapshot = source.snapshot().await?;
+        record.started_at = now();
+        record.lifecycle = record.lifecycle.parked(record.started_at, ttl);
+        record.lineage.captured(&snapshot);
+        self.0.paused.add(&record.id, record.clone(), snapshot).await?;
+        driver::spawn(&self.0, record, None, holds)
+    }
+
+    /// Takes a snapshot of a sandbox. In a cluster, one with a name is stored first, so that all nodes know it.
+    pub async fn snapshot(
+        &self,
+        sandbox: &Sandbox,
+        name: Option<Name>,
+        kept: Kept,
+    ) -> Result<(Arc<Entry>, Timings)> {
+        let (entry, timings) = sandbox.snapshot(name, kept).await?;
+        if entry.record.name.is_some() {
+            self.0.catalog.spread(std::slice::from_ref(&entry)).await;
+        }
+        Ok((entry, timings))
     }
 
     /// Deletes the snapshot with this ID, or all that were given this name. Their descendants stay whole.
@@ -316,11 +380,7 @@ impl Node {
         if entries.is_empty() {
             return Err(Error::NoSnapshot(reference.to_owned()));
         }
-        if entries.iter().any(|entry| matches!(entry.record.kind, Kind::Base { .. })) {
-            return Err(Error::Conflict("the node's own template cannot be deleted".into()));
-        }
-        let services = self.0.clone();
-        to_the_end(async move { templates::remove_all(&services, entries).await }).await
+        self.remove_entries(entries).await
     }
 
     /// A sandbox's place in the tree.
@@ -352,9 +412,19 @@ impl Node {
         }
     }
 
-    /// Whether [`Self::shut_down`] has begun.
+    /// Whether the node is cordoned, or [`Self::shut_down`] has begun.
     pub fn is_draining(&self) -> bool {
-        self.0.registry.is_closed()
+        self.0.registry.is_closed() || self.0.launcher.admission.is_cordoned()
+    }
+
+    /// Has the node refuse new guests, or take them again.
+    pub fn cordon(&self, is_cordoned: bool) {
+        self.0.launcher.admission.cordon(is_cordoned);
+    }
+
+    /// How many more guests it would admit, and the processor that it has for them.
+    pub fn capacity(&self) -> (u64, &aenv_machine::Cpu) {
+        (self.0.launcher.admission.room(), &self.0.launcher.host_cpu)
     }
 
     /// Starts nothing more, and pauses every sandbox. Returns the IDs of those that could not be paused.

@@ -6,11 +6,23 @@ use aenv_store::Store;
 
 use crate::archive::{Archive, Durability};
 use crate::error::{Error, Result};
+use crate::lifecycle::Cause;
+use crate::node::Services;
 use crate::record::Record;
 use crate::{Node, Sandbox, driver, lock};
 
 /// Two requests for one sandbox must not both give it a driver.
 static TAKING_UP: Mutex<()> = Mutex::new(());
+
+impl Services {
+    pub async fn wait_paused_stored(&self, record: &Record) -> Result<()> {
+        let written = record.guest.drives.iter().filter(|drive| !drive.read_only);
+        for volume in written.filter_map(|drive| self.volumes.get(&drive.volume.as_ref()?.id).ok()) {
+            self.volumes.archive.wait_stored(&volume.record.id).await?;
+        }
+        self.paused.wait_stored(&record.id).await
+    }
+}
 
 impl Node {
     /// The node's layers, and through them its repository.
@@ -21,10 +33,13 @@ impl Node {
     /// The sandbox with this ID, even if it is only in the repository: it is then this node's.
     pub async fn find_sandbox(&self, id: &str) -> Result<Sandbox> {
         match self.sandbox(id) {
-            Err(Error::NoSandbox { cause: None, .. }) => {}
+            Err(Error::NoSandbox { cause: None | Some(Cause::Moved), .. }) if aenv_repo::is_name(id) => {}
             known => return known,
         }
         let (node, id) = (self.clone(), id.to_owned());
+        if let Some(member) = self.0.paused.member().cloned() {
+            return crate::to_the_end(async move { node.claim(&member, &id).await }).await;
+        }
         crate::to_the_end(async move {
             let record = node.0.paused.find::<Record>(&id).await?;
             let _turn = lock(&TAKING_UP);
@@ -44,9 +59,9 @@ impl Node {
         self.0.paused.durability(id)
     }
 
-    /// Waits until a paused sandbox is in the repository.
-    pub async fn wait_paused_stored(&self, id: &str) -> Result<()> {
-        self.0.paused.wait_stored(id).await
+    /// Waits until a paused sandbox is in the repository, with the volumes that it writes.
+    pub async fn wait_paused_stored(&self, record: &Record) -> Result<()> {
+        self.0.wait_paused_stored(record).await
     }
 
     pub(crate) fn archives(&self) -> [&Archive; 3] {

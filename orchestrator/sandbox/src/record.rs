@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use aenv_machine::Cpu;
 use aenv_store::Snapshot;
 use chrono::SubsecRound;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
 use crate::lifecycle::Lifecycle;
 use crate::lineage::Lineage;
-use crate::secret::{Secret, new_id};
+use crate::secret::Secret;
 
 /// A moment on the wall clock.
 pub type Time = chrono::DateTime<chrono::Utc>;
@@ -96,9 +97,18 @@ pub struct GuestSetup {
     pub default_workdir: Option<String>,
     /// One for each disk after the root.
     pub drives: Vec<Drive>,
+    /// The processor that the guest was booted on, which its saved memory needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<Cpu>,
 }
 
 impl GuestSetup {
+    /// Refuses a host on which the guest could not go on.
+    pub(crate) fn check_host(&self, host: &Cpu) -> Result<()> {
+        let unfit = |needs: &Cpu| Some(Error::Unfit { why: needs.obstacle_on(host)?, needs: needs.clone() });
+        self.cpu.as_ref().and_then(unfit).map_or(Ok(()), Err)
+    }
+
     /// The same, with these variables on top.
     pub(crate) fn with_env(&self, env: BTreeMap<String, String>) -> GuestSetup {
         let mut setup = self.clone();
@@ -150,9 +160,9 @@ pub struct Record {
 
 impl Record {
     /// A child's record: the same but for its ID, tokens and parent.
-    pub(crate) fn forked(&self) -> Record {
+    pub(crate) fn forked(&self, id: String) -> Record {
         let mut child = self.clone();
-        child.id = new_id();
+        child.id = id;
         for token in [&mut child.ingress.access_token, &mut child.ingress.traffic_token] {
             *token = token.as_ref().map(|_| Secret::generate());
         }

@@ -54,6 +54,17 @@ impl RecordDir {
         self.sync(key)
     }
 
+    /// Both at once.
+    pub(crate) fn save_durably_with(
+        &self,
+        key: &str,
+        head: &impl Serialize,
+        record: &impl Serialize,
+    ) -> Result<()> {
+        self.write(key, Some(head), record, true)?;
+        self.sync(key)
+    }
+
     /// Waits until a record, or its removal, would survive a power cut.
     pub(crate) fn sync(&self, key: &str) -> Result<()> {
         if let Ok(file) = fs::File::open(self.path(key)) {

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::journal::Journal;
 use crate::lifecycle::Cause;
 use crate::lock;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, Shared};
 
 const GRAVE_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_GRAVES: usize = 2000;
@@ -31,6 +31,7 @@ impl Registry {
         if tables.closed {
             return Err(Error::Draining);
         }
+        tables.dead.remove(&sandbox.record().id);
         tables.alive.insert(sandbox.record().id.clone(), sandbox.clone());
         Ok(())
     }
@@ -64,11 +65,14 @@ impl Registry {
         lock(&self.0).dead.get(id).map(|(_, journal)| journal.clone())
     }
 
-    /// Moves a sandbox to the dead, unless it is there already.
-    pub fn bury(&self, id: &str, cause: Cause) {
+    /// Moves a sandbox to the dead, unless it is there already, or has come back from another node since.
+    pub fn bury(&self, id: &str, shared: &Arc<Shared>, cause: Cause) {
         let tables = &mut *lock(&self.0);
-        let Some(sandbox) = tables.alive.remove(id) else { return };
-        tables.dead.insert(id.to_owned(), (cause, sandbox.shared.journal.clone()));
+        if !tables.alive.get(id).is_some_and(|sandbox| Arc::ptr_eq(&sandbox.shared, shared)) {
+            return;
+        }
+        tables.alive.remove(id);
+        tables.dead.insert(id.to_owned(), (cause, shared.journal.clone()));
         tables.deaths.push_back((Instant::now(), id.to_owned()));
         while let Some((died, id)) = tables.deaths.front()
             && (tables.deaths.len() > MAX_GRAVES || died.elapsed() > GRAVE_LIFETIME)

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use aenv_cluster::wire::HandOver;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::catalog::Entry;
@@ -170,7 +171,7 @@ impl Sandbox {
     }
 
     /// Adds the sandbox's present state to the catalog.
-    pub async fn snapshot(&self, name: Option<Name>, kept: Kept) -> Result<(Arc<Entry>, Timings)> {
+    pub(crate) async fn snapshot(&self, name: Option<Name>, kept: Kept) -> Result<(Arc<Entry>, Timings)> {
         let outcome = self.run(Operation::Snapshot { name, kept }).await?;
         Ok((outcome.entry.ok_or_else(|| self.shared.not_found())?, outcome.timings))
     }
@@ -178,6 +179,19 @@ impl Sandbox {
     /// Runs `entry` under this sandbox's ID, tokens and policies. Without `ttl` a deadline stays.
     pub async fn rewind(&self, entry: Arc<Entry>, ttl: Option<Seconds>) -> Result<Outcome> {
         self.run(Operation::Rewind { entry, ttl }).await
+    }
+
+    /// Makes the sandbox another node's. One that runs goes on there.
+    pub async fn hand_over(&self, to: HandOver) -> Result<()> {
+        self.run(Operation::HandOver(to)).await.map(drop)
+    }
+
+    /// Resumes the sandbox if it was paused only to be moved. One that pauses when idle waits for traffic.
+    pub async fn arrive(&self) -> Result<()> {
+        if self.record().lifecycle.is_in_transit() {
+            self.run(Operation::Plain(Event::Wake)).await?;
+        }
+        Ok(())
     }
 
     /// Destroys the sandbox, and returns once nothing is left of it.

@@ -20,7 +20,6 @@ use crate::machine::AfterCapture;
 use crate::name::Name;
 use crate::node::{Config, Services};
 use crate::record::{Size, disks_only, now};
-use crate::secret::new_id;
 use crate::timings::Timings;
 use crate::{blocking, lock};
 
@@ -37,6 +36,9 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
     if config.network.is_none() {
         inputs += "; no network";
     }
+    if let Some(baseline) = config.cpu_baseline {
+        inputs += &format!("; {baseline:?}");
+    }
     for path in
         [Some(&config.kernel), config.initramfs.as_ref(), Some(&config.base_disk)].into_iter().flatten()
     {
@@ -46,17 +48,18 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
     let (kind, name, catalog) = (Kind::Base { inputs }, Name::parse(BASE)?, &services.catalog);
     let mut stale = catalog.matching(&name);
     if let Some(newest) = stale.last().filter(|newest| newest.record.kind == kind) {
-        match catalog.snapshot(newest).await {
+        let is_fit = newest.record.guest.check_host(&services.launcher.host_cpu);
+        match is_fit.and(catalog.snapshot(newest).await) {
             Ok(_) => return remove_all(services, stale.drain(..stale.len() - 1).collect()).await,
-            Err(error) => tracing::warn!("the template {BASE} is damaged: {}", describe(&error)),
+            Err(error) => tracing::warn!("the template {BASE} cannot be used: {}", describe(&error)),
         }
     }
 
     tracing::info!("booting the template {BASE} ({})", config.default_size);
     let (path, size) = (config.base_disk.clone(), config.default_size);
     let disk = blocking(move || store.import_layer(&path)).await?;
-    let record = SnapshotRecord {
-        id: new_id(),
+    let mut record = SnapshotRecord {
+        id: services.new_id(),
         kind,
         name: Some(name),
         created_at: now(),
@@ -69,7 +72,7 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
     };
     let disks = Snapshot::of_disks(size.vcpus, size.memory_bytes(), vec![vec![disk]]);
     let seat = services.launcher.admission.insist();
-    let snapshot = boot_and_capture(services, &record, disks, seat, &|_| ()).await?;
+    let snapshot = boot_and_capture(services, &mut record, disks, seat, &|_| ()).await?;
     catalog.add(record, snapshot).await?;
     remove_all(services, stale).await
 }
@@ -100,11 +103,12 @@ async fn capture(mut instance: Instance) -> Result<Snapshot> {
 /// gets a working set.
 pub(crate) async fn boot_and_capture(
     services: &Services,
-    record: &SnapshotRecord,
+    record: &mut SnapshotRecord,
     disks: Snapshot,
     seat: Seat,
     output: Output<'_>,
 ) -> Result<Snapshot> {
+    services.launcher.fit(&mut record.guest, true)?;
     let instance = services.launcher.start(disks.into(), None, seat.clone(), &mut Timings::start()).await?;
     match &record.kind {
         Kind::Template { startup, .. } => startup.run(&instance.link, &record.guest, output).await?,
@@ -128,6 +132,7 @@ pub(crate) async fn with_disks_synced(
         return Ok(snapshot);
     }
     // The files that its guest had not yet written back are only in its memory.
+    entry.record.guest.check_host(&services.launcher.host_cpu)?;
     capture(services.launcher.start(snapshot.into(), None, seat()?, &mut Timings::start()).await?).await
 }
 
@@ -201,15 +206,16 @@ pub(crate) async fn resized(
 async fn make_resized(services: &Services, origin: &Entry, size: Size, seat: Seat) -> Result<Arc<Entry>> {
     let (catalog, source) = (&services.catalog, &origin.record);
     let disks = disks_only(with_disks_synced(services, origin, || Ok(seat.clone())).await?, size);
-    let snapshot = boot_and_capture(services, source, disks, seat, &|_| ()).await?;
+    let mut booted = source.clone();
+    let snapshot = boot_and_capture(services, &mut booted, disks, seat, &|_| ()).await?;
     let record = SnapshotRecord {
-        id: new_id(),
+        id: services.new_id(),
         kind: Kind::Resized { origin: source.id.clone() },
         name: None,
         created_at: now(),
         size,
         lineage: source.lineage.child_of(&source.id),
-        ..source.clone()
+        ..booted
     };
     let entry = catalog.add(record, snapshot).await?;
     let mut surplus = catalog.resized(&source.id);

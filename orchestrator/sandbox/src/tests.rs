@@ -1,13 +1,14 @@
 //! A node with a real store and fake machines: failures, abandoned calls, races and restarts.
 
 mod adoption;
+mod cluster;
 mod volumes;
 
 use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_store::{MemoryBacking, Store, StoreConfig};
+use aenv_store::{MemoryBacking, RemoteConfig, Store, StoreConfig};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -63,6 +64,14 @@ fn is_paused(sandbox: &Sandbox) -> bool {
 
 impl Rig {
     async fn new() -> Rig {
+        Rig::with(None, None, Host::default()).await
+    }
+
+    async fn with(
+        remote: Option<RemoteConfig>,
+        member: Option<Arc<aenv_cluster::Member>>,
+        host: Host,
+    ) -> Rig {
         let dir = tempfile::tempdir().unwrap();
         let (raw, base_disk) = (dir.path().join("raw"), dir.path().join("disk"));
         fs::write(&raw, [1; 4096]).unwrap();
@@ -82,13 +91,15 @@ impl Rig {
             warm_pool: 0,
             network: None,
             hooks: None,
+            cpu_baseline: None,
+            member,
         };
         let store = StoreConfig {
             dir: dir.path().join("store"),
             memory_backing: MemoryBacking::Files,
             storage_binary: "".into(),
         };
-        let (store, host) = (Store::open(store).unwrap(), Host::default());
+        let store = Store::open_with(store, remote).unwrap();
         let node = Node::open(config.clone(), store.clone(), host.clone()).await.unwrap();
         Rig { node, host, store, config, _dir: dir }
     }
@@ -152,13 +163,13 @@ async fn a_failed_operation_leaves_a_running_sandbox_as_it_was() {
     assert!(rig.without_dir("snapshots", sandbox.snapshot(None, Kept::Everything)).await.is_err());
     rig.inject(Fault::Capture);
     assert!(sandbox.pause(Kept::Everything, false).await.is_err());
-    assert!(rig.node.fork(&sandbox, 2, 60).await.is_err());
+    assert!(rig.node.fork(&sandbox, 2, 0, 60).await.is_err());
     rig.inject(Fault::Refusal);
     assert!(sandbox.pause(Kept::Disks, false).await.is_err());
     assert!(sandbox.rewind(base.clone(), None).await.is_err());
     rig.inject(Fault::Start);
     assert!(sandbox.rewind(base, Some(1)).await.is_err());
-    assert!(rig.node.fork(&sandbox, 2, 60).await.unwrap().0.iter().all(Result::is_err));
+    assert!(rig.node.fork(&sandbox, 2, 0, 60).await.unwrap().0.iter().all(Result::is_err));
 
     assert_eq!((rig.value(&sandbox), sandbox.record().lifecycle), (7, before));
     assert!(sandbox.link(false).await.is_ok());
@@ -225,7 +236,7 @@ async fn abandoned_calls_strand_nothing() {
     rig.inject(Fault::Silence);
     tokio::select! {
         _ = rig.create(new_sandbox()) => unreachable!(),
-        _ = rig.node.fork(&parent, 3, 60) => unreachable!(),
+        _ = rig.node.fork(&parent, 3, 0, 60) => unreachable!(),
         () = eventually(|| rig.host.guests().len() == 5) => {}
     }
     eventually(|| rig.host.guests().len() == 1).await;
@@ -262,7 +273,7 @@ async fn a_fork_captures_once_and_fills_the_room_that_there_is() {
     let rig = Rig::new().await;
     let parent = rig.holding(5).await;
     let captures = lock(&rig.host.0).captures;
-    let (results, _) = rig.node.fork(&parent, 10, 60).await.unwrap();
+    let (results, _) = rig.node.fork(&parent, 10, 0, 60).await.unwrap();
     assert_eq!(lock(&rig.host.0).captures, captures + 1);
     assert_eq!(results.iter().filter(|result| matches!(result, Err(Error::Full(_)))).count(), 3);
     let mut tokens = std::collections::HashSet::new();
@@ -355,7 +366,7 @@ async fn the_tree_has_no_cycle_after_a_rewind_and_closes_over_deletions() {
     let rig = Rig::new().await;
     let parent_of = |sandbox: &Sandbox| rig.node.descent_of_sandbox(&sandbox.record()).parent.unwrap();
     let (sandbox, base) = (rig.holding(1).await, rig.node.catalog().resolve("base").unwrap());
-    let child = rig.node.fork(&sandbox, 1, 60).await.unwrap().0.remove(0).unwrap();
+    let child = rig.node.fork(&sandbox, 1, 0, 60).await.unwrap().0.remove(0).unwrap();
     assert_eq!(parent_of(&child), sandbox.record().id);
     let (snapshot, _) = child.snapshot(None, Kept::Everything).await.unwrap();
     sandbox.rewind(snapshot.clone(), None).await.unwrap();
@@ -378,7 +389,7 @@ async fn operations_fired_at_once_all_end_and_lose_nothing() {
                 match (call * 7 + round) % 6 {
                     0 => sandbox.pause(Kept::Everything, false).await.map(drop),
                     1 => sandbox.connect(CONNECT).await.map(drop),
-                    2 => node.fork(&sandbox, 1, 600).await.map(drop),
+                    2 => node.fork(&sandbox, 1, 0, 600).await.map(drop),
                     3 => sandbox.rewind(snapshot, None).await.map(drop),
                     4 => sandbox.link(true).await.map(drop),
                     _ => sandbox.set_timeout(600).await.map(drop),

@@ -4,17 +4,19 @@
 //! a volume changes only when a [`Hold`] commits a new stack, and it has at most one holder who does.
 
 mod content;
+mod custody;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use aenv_cluster::Member;
 use aenv_store::{Snapshot, Stack, Store};
 use serde::{Deserialize, Serialize};
 
 use self::content::Attendant;
 pub use self::content::Serving;
-use crate::archive::{Archive, Durability};
+use crate::archive::{Archive, Durability, VOLUMES};
 use crate::drive::{Drive, VolumeRef};
 use crate::driver::Operation;
 use crate::error::{Error, Result};
@@ -50,6 +52,9 @@ pub struct VolumeRecord {
     pub created_at: Time,
     /// Opens its files to the content API.
     pub token: Secret,
+    /// In the archive: the sandbox that saved it last, and that may have it mounted while paused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub writer: Option<String>,
 }
 
 /// One volume.
@@ -57,7 +62,7 @@ pub struct Volume {
     /// What is known about it.
     pub record: VolumeRecord,
     archive: Archive,
-    /// Absent once it has been deleted.
+    /// Absent once it has been deleted, or is another node's.
     users: Mutex<Option<Vec<User>>>,
     contents: tokio::sync::Mutex<Contents>,
 }
@@ -140,12 +145,16 @@ impl Volume {
     }
 
     /// Must run to its end. Says whether `disk` is new.
-    async fn store(&self, contents: &mut Contents, disk: &Stack) -> Result<bool> {
+    async fn store(&self, contents: &mut Contents, disk: &Stack, writer: Option<&str>) -> Result<bool> {
+        if lock(&self.users).is_none() {
+            return Err(Error::NoVolume(self.record.name.clone()));
+        }
         if contents.disk.as_ref() == Some(disk) {
             return Ok(false);
         }
         let snapshot = Snapshot::of_disks(0, 0, vec![disk.clone()]);
-        self.archive.add(&self.record.id, self.record.clone(), snapshot).await?;
+        let record = VolumeRecord { writer: writer.map(Into::into), ..self.record.clone() };
+        self.archive.add(&self.record.id, record, snapshot).await?;
         contents.disk = Some(disk.clone());
         Ok(true)
     }
@@ -157,7 +166,7 @@ impl Hold {
     }
 
     pub fn writes(&self) -> bool {
-        self.volume.record.mode == VolumeMode::Exclusive
+        self.volume.record.mode == VolumeMode::Exclusive && lock(&self.volume.users).is_some()
     }
 
     pub fn drive_at(&self, path: &str) -> Result<Drive> {
@@ -173,7 +182,8 @@ impl Hold {
     /// Makes `disk` the volume's contents. Must run to its end.
     pub async fn commit(&self, disk: &Stack) -> Result<()> {
         let mut contents = self.volume.contents.lock().await;
-        if self.volume.store(&mut contents, disk).await? {
+        let writer = if let User::Sandbox(id) = &self.user { Some(id.as_str()) } else { None };
+        if self.volume.store(&mut contents, disk, writer).await? {
             contents.attendant = None;
         }
         Ok(())
@@ -200,8 +210,8 @@ pub(crate) struct VolumeIndex {
 
 impl VolumeIndex {
     /// Blocks.
-    pub fn open(data_dir: &Path, store: Store) -> Result<VolumeIndex> {
-        let (archive, records) = Archive::open(data_dir, "volumes", store)?;
+    pub fn open(data_dir: &Path, store: Store, member: Option<Arc<Member>>) -> Result<VolumeIndex> {
+        let (archive, records) = Archive::open(data_dir, VOLUMES, store, member)?;
         let index = VolumeIndex { archive, volumes: Mutex::default(), naming: Default::default() };
         for record in records {
             index.insert(Volume::new(record, index.archive.clone()));
@@ -212,6 +222,25 @@ impl VolumeIndex {
     fn insert(&self, volume: Arc<Volume>) {
         let keys = [volume.record.id.clone(), volume.record.name.clone()];
         lock(&self.volumes).extend(keys.map(|key| (key, volume.clone())));
+    }
+
+    /// The caller has made sure that nobody can begin to use it.
+    async fn remove(&self, volume: &Arc<Volume>) -> Result<()> {
+        let mut contents = volume.contents.lock().await;
+        self.archive.remove(&volume.record.id).await?;
+        *contents = Contents::default();
+        let mut volumes = lock(&self.volumes);
+        for key in [&volume.record.id, &volume.record.name] {
+            if volumes.get(key).is_some_and(|other| Arc::ptr_eq(other, volume)) {
+                volumes.remove(key);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a drive may be a read-only volume of another node's.
+    fn may_be_borrowed(&self, is_read_only: bool, volume: &VolumeRef) -> bool {
+        is_read_only && self.archive.member().is_some() && self.get(&volume.id).is_err()
     }
 
     pub fn get(&self, reference: &str) -> Result<Arc<Volume>> {
@@ -227,7 +256,9 @@ impl VolumeIndex {
         let mut holds = Vec::new();
         for drive in drives {
             drive.volume.take_if(|volume| {
-                if held.iter().any(|hold| hold.id() == volume.id) {
+                if held.iter().any(|hold| hold.id() == volume.id)
+                    || self.may_be_borrowed(drive.read_only, volume)
+                {
                     return false;
                 }
                 let shared = self.get(&volume.id).ok().filter(|_| drive.read_only);
@@ -244,7 +275,10 @@ impl VolumeIndex {
             hold.inspect_err(|error| tracing::error!(sandbox = record.id, "it keeps a copy instead: {error}"))
                 .ok()
         };
-        record.guest.drives.iter().filter_map(|drive| hold(drive.volume.as_ref()?)).collect()
+        let own = |drive: &Drive| {
+            drive.volume.clone().filter(|volume| !self.may_be_borrowed(drive.read_only, volume))
+        };
+        record.guest.drives.iter().filter_map(|drive| hold(&own(drive)?)).collect()
     }
 }
 
@@ -294,14 +328,15 @@ impl Volumes {
     pub async fn create(&self, name: &str, mode: VolumeMode, disk: Stack) -> Result<Arc<Volume>> {
         let bytes = disk.last().map_or(0, |top| top.virtual_size());
         let (name, token) = (name.to_owned(), Secret::generate());
-        let record = VolumeRecord { id: new_id(), name, mode, bytes, created_at: now(), token };
+        let record = VolumeRecord { id: new_id(), name, mode, bytes, created_at: now(), token, writer: None };
         let volumes = self.clone();
         to_the_end(async move {
             let index = &volumes.0.volumes;
             let _turn = index.naming.lock().await;
             volumes.check_name(&record.name)?;
+            volumes.register(&record).await?;
             let volume = Volume::new(record, index.archive.clone());
-            volume.store(&mut *volume.contents.lock().await, &disk).await?;
+            volume.store(&mut *volume.contents.lock().await, &disk, None).await?;
             index.insert(volume.clone());
             Ok(volume)
         })
@@ -333,27 +368,37 @@ impl Volumes {
 
     /// Deletes a volume that nobody uses. Its clones, and snapshots that have it, stay whole.
     pub async fn delete(&self, reference: &str) -> Result<()> {
-        let (services, reference) = (self.0.clone(), reference.to_owned());
+        let (volumes, reference) = (self.clone(), reference.to_owned());
         to_the_end(async move {
-            let index = &services.volumes;
-            let _turn = index.naming.lock().await;
-            let volume = index.get(&reference)?;
-            {
-                let mut users = lock(&volume.users);
-                if let Some(user) = users.iter().flatten().next() {
-                    return Err(volume.in_use(user));
-                }
-                *users = None;
-            }
-            let mut contents = volume.contents.lock().await;
-            let removed = index.archive.remove(&volume.record.id).await;
-            removed.inspect_err(|_| *lock(&volume.users) = Some(Vec::new()))?;
-            *contents = Contents::default();
-            for key in [&volume.record.id, &volume.record.name] {
-                lock(&index.volumes).remove(key);
-            }
-            Ok(())
+            let volume = match volumes.find(&reference).await {
+                Err(Error::VolumeLost(_)) => return volumes.write_off(&reference).await,
+                found => found?,
+            };
+            let _turn = volumes.0.volumes.naming.lock().await;
+            volumes.part_with(&volume, |_| true, volumes.unregister(&volume)).await
         })
         .await
+    }
+
+    /// Removes a volume from this node once `last_step` has succeeded, unless a user stands in the way.
+    async fn part_with(
+        &self,
+        volume: &Arc<Volume>,
+        is_obstacle: impl Fn(&User) -> bool,
+        last_step: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        {
+            let mut users = lock(&volume.users);
+            let present = users.as_ref().ok_or_else(|| Error::NoVolume(volume.record.name.clone()))?;
+            if let Some(user) = present.iter().find(|user| is_obstacle(user)) {
+                return Err(volume.in_use(user));
+            }
+            *users = None;
+        }
+        let parted = async {
+            last_step.await?;
+            self.0.volumes.remove(volume).await
+        };
+        parted.await.inspect_err(|_| *lock(&volume.users) = Some(Vec::new()))
     }
 }

@@ -129,10 +129,11 @@ impl Node {
 
     /// Boots a template, runs its start command, and captures it under all its names or none.
     pub async fn make_template(&self, new: NewTemplate, output: Output<'_>) -> Result<()> {
-        let record = record(new.kind, Kept::Everything, &new.disk, new.size, new.guest);
+        let mut record = record(new.kind, Kept::Everything, &new.disk, new.size, new.guest);
         let seat = self.0.launcher.admission.insist();
         let snapshot =
-            templates::boot_and_capture(&self.0, &record, on_disk(new.disk, new.size), seat, output).await?;
+            templates::boot_and_capture(&self.0, &mut record, on_disk(new.disk, new.size), seat, output)
+                .await?;
         to_the_end(add_as(self.0.clone(), record, snapshot, new.names)).await
     }
 
@@ -148,7 +149,12 @@ impl Node {
             return Err(Error::Conflict("the node's own template cannot be deleted".into()));
         }
         let services = self.0.clone();
-        to_the_end(async move { templates::remove_all(&services, entries).await }).await
+        to_the_end(async move {
+            templates::remove_all(&services, entries.clone()).await?;
+            services.catalog.spread(&entries).await;
+            Ok(())
+        })
+        .await
     }
 }
 
@@ -161,11 +167,12 @@ async fn add_as(
 ) -> Result<()> {
     let (mut added, created_at) = (Vec::new(), now());
     for name in names {
-        let record = SnapshotRecord { id: new_id(), name: Some(name), created_at, ..record.clone() };
+        let record = SnapshotRecord { id: services.new_id(), name: Some(name), created_at, ..record.clone() };
         match services.catalog.add(record, snapshot.clone()).await {
             Ok(entry) => added.push(entry),
             Err(error) => return templates::remove_all(&services, added).await.and(Err(error)),
         }
     }
+    services.catalog.spread(&added).await;
     Ok(())
 }

@@ -10,24 +10,39 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::Resettable;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
 use toml::de::{DeTable, DeValue};
 
-const DEFAULT_FILE: &str = "/etc/aenv/aenv.toml";
 const CONFIG: &str = "config";
 
 /// The flag that names the file.
-pub fn flag() -> Arg {
+pub fn flag(default_file: &str) -> Arg {
     let help =
-        format!("A TOML file of settings, whose keys are these flags' names [default: {DEFAULT_FILE}]");
+        format!("A TOML file of settings, whose keys are these flags' names [default: {default_file}]");
     let flag = Arg::new(CONFIG).long(CONFIG).env("AENV_CONFIG").value_name("FILE").global(true);
     flag.value_parser(clap::value_parser!(PathBuf)).help(help)
 }
 
+/// The command that prints the settings.
+pub fn subcommand() -> Command {
+    Command::new(CONFIG).about("Print the settings in effect, and where each comes from")
+}
+
+/// The settings that `arguments` and all other sources give; `None` if they were only to be printed.
+pub fn read<T: Parser>(default_file: &str, arguments: Vec<OsString>) -> Result<Option<T>> {
+    let sources = Sources::read(T::command(), default_file, arguments)?;
+    match sources.matches.subcommand_name() {
+        None => Ok(Some(T::from_arg_matches(&sources.matches)?)),
+        Some(CONFIG) => Ok(std::io::Write::write_all(&mut std::io::stdout(), sources.describe().as_bytes())
+            .map(|()| None)?),
+        Some(other) => bail!("`{other}` comes before all flags"),
+    }
+}
+
 /// What the file, the variables and the flags say together.
-pub struct Sources {
+struct Sources {
     command: Command,
-    pub matches: ArgMatches,
+    matches: ArgMatches,
     /// The settings that the file decided, each with its place there.
     from_file: Vec<Line>,
 }
@@ -40,9 +55,9 @@ struct Line {
 
 impl Sources {
     /// A bad flag or variable is a [`clap::Error`].
-    pub fn read(command: Command, arguments: Vec<OsString>) -> Result<Self> {
+    fn read(command: Command, default_file: &str, arguments: Vec<OsString>) -> Result<Self> {
         let given = command.clone().ignore_errors(true).try_get_matches_from(&arguments)?;
-        let default = || Some(PathBuf::from(DEFAULT_FILE)).filter(|path| path.exists());
+        let default = || Some(PathBuf::from(default_file)).filter(|path| path.exists());
         let mut from_file = match given.get_one::<PathBuf>(CONFIG).cloned().or_else(default) {
             Some(path) => parse(&command, &path)?,
             None => Vec::new(),
@@ -57,7 +72,7 @@ impl Sources {
     }
 
     /// The settings in effect, as a file that gives the same, with where each came from.
-    pub fn describe(&self) -> String {
+    fn describe(&self) -> String {
         let mut text = String::new();
         for setting in settings(&self.command) {
             let (id, key) = (setting.get_id(), setting.get_long().unwrap_or_default());
@@ -197,7 +212,7 @@ mod tests {
         let arguments = [&["aenv-server", "--config", path.to_str().unwrap()], flags, &["config"]].concat();
         // The one variable that tests can rely on stands in for a setting's own.
         let command = Settings::command().mut_arg("cluster_id", |setting| setting.env("CARGO_PKG_NAME"));
-        let sources = Sources::read(command, arguments.into_iter().map(Into::into).collect());
+        let sources = Sources::read(command, "", arguments.into_iter().map(Into::into).collect());
         let outcome = sources.map_or_else(|error| format!("{error:#}"), |sources| sources.describe());
         outcome.replace(&format!("{}/", directory.path().display()), "")
     }
@@ -245,7 +260,7 @@ mod tests {
 
     #[test]
     fn a_private_key_is_not_shown() {
-        let described = read("tls-cert = 'chain'\ntls-key = 'secret'", &[]);
-        assert!(described.contains("# tls-key is set by aenv.toml:2") && !described.contains("secret"));
+        let described = read("tls-cert = 'chain'\ntls-key = 'hidden'", &[]);
+        assert!(described.contains("# tls-key is set by aenv.toml:2") && !described.contains("hidden"));
     }
 }

@@ -38,6 +38,10 @@ impl RepositorySettings {
         self.repository.as_deref().filter(|location| !location.trim().is_empty())
     }
 
+    pub fn is_chosen(&self) -> bool {
+        self.chosen().is_some()
+    }
+
     pub fn config(&self, data_dir: &Path, node: String) -> Result<RemoteConfig> {
         let default = data_dir.join("repository");
         let repository = aenv_storage::repository(self.chosen().unwrap_or(&default.to_string_lossy()))
@@ -72,7 +76,7 @@ impl RepositorySettings {
 
     /// A node that stops may never come back. The default repository would not outlive it anyway.
     pub async fn finish_uploads(&self, node: &Node) {
-        if self.chosen().is_some()
+        if self.is_chosen()
             && let Err(error) = node.wait_all_stored().await
         {
             tracing::error!("some captures stay on this node alone until it starts again: {error}");

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aenv_machine::IoLimits;
+use aenv_machine::{Baseline, IoLimits};
 use aenv_network::{Ipv4Net, parse_range};
 use aenv_sandbox::{Hooks, Size};
 use aenv_store::MemoryBacking;
@@ -14,12 +14,13 @@ use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use clap::{Command, Parser, ValueEnum};
 
+use crate::cluster::{ClusterSettings, MemberSettings};
 use crate::config_file;
+use crate::front::{FrontSettings, parse_address, variable};
 
+pub const FILE: &str = "/etc/aenv/aenv.toml";
 const DEFAULT_DATA_DIR: &str = "/var/lib/aenv";
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8000";
-/// Where Docker and Kubernetes put a secret of this name.
-const KEY_SECRET: &str = "/run/secrets/api-key";
 
 /// AgentENV's variables that mean nothing here, and why.
 const UNUSED_VARIABLES: [(&str, &str); 5] = [
@@ -36,21 +37,14 @@ pub enum OnTimeout {
     Pause,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum LogFormat {
-    #[value(aliases = ["compact", "pretty"])]
-    Text,
-    Json,
-}
-
 /// An aenv node: Linux microVM sandboxes behind the E2B API.
 ///
 /// The API keys are those in AENV_API_KEY, or else in the data directory's file `api-key`, which the first
 /// start generates. SIGTERM pauses every sandbox and then ends the server.
 #[derive(Parser)]
-#[command(version, subcommand_negates_reqs = true, disable_help_subcommand = true)]
-#[command(subcommands = [Command::new("config").about("Print the settings in effect, and where each comes from")])]
-#[command(arg = config_file::flag())]
+#[command(version, disable_help_subcommand = true)]
+#[command(subcommands = [config_file::subcommand(), Command::new("gateway").about("Serve a cluster's nodes as one")])]
+#[command(arg = config_file::flag(FILE))]
 pub struct Settings {
     /// Where layers, snapshots and paused sandboxes are kept [default: AENV_HOME_PATH, or /var/lib/aenv]
     #[arg(long, env = "AENV_DATA_DIR", value_name = "DIR")]
@@ -59,15 +53,8 @@ pub struct Settings {
     #[arg(long, env = "AENV_LISTEN", value_name = "ADDR:PORT", value_delimiter = ',', value_parser = parse_address)]
     listen: Vec<SocketAddr>,
 
-    /// The guests' kernel, an ELF file
-    #[arg(long, env = "AENV_KERNEL", value_name = "FILE")]
-    kernel: PathBuf,
-    /// The guests' initramfs, with the guest daemon as its init
-    #[arg(long, env = "AENV_INITRAMFS", value_name = "FILE")]
-    initramfs: PathBuf,
-    /// The layer that the template `base` boots
-    #[arg(long, env = "AENV_BASE_DISK", value_name = "FILE")]
-    base_disk: PathBuf,
+    #[command(flatten)]
+    images: crate::guest_images::ImageSettings,
     /// Where restored guests' memory is mapped from: auto, ublk or files
     #[arg(long, env = "AENV_MEMORY_BACKING", value_name = "BACKING", default_value = "auto")]
     pub memory_backing: MemoryBacking,
@@ -172,18 +159,15 @@ pub struct Settings {
     #[arg(long, env = "AENV_BUILD_TIMEOUT", value_name = "TIME", default_value_t = 7200, value_parser = seconds)]
     build_timeout: u32,
 
-    /// A domain whose subdomains {port}-{id} lead to this node; clients are told the first
-    #[arg(long, env = "AENV_SANDBOX_PROXY_DOMAINS", value_name = "DOMAIN[:PORT]", value_delimiter = ',')]
-    domain: Vec<String>,
-    /// The certificate chain for TLS: a PEM file, or its text. SIGHUP reads the file again
-    #[arg(long, env = "AENV_TLS_CERT", value_name = "PEM", requires = "tls_key", hide_env_values = true)]
-    pub tls_cert: Option<String>,
-    /// Its private key: a PEM file, or its text
-    #[arg(long, env = "AENV_TLS_KEY", value_name = "PEM", requires = "tls_cert", hide_env_values = true)]
-    pub tls_key: Option<String>,
-    /// With a certificate, serve plain HTTP too
-    #[arg(long, env = "AENV_ALLOW_PLAINTEXT", value_parser = BoolishValueParser::new())]
-    pub allow_plaintext: bool,
+    #[command(flatten)]
+    pub front: FrontSettings,
+    #[command(flatten)]
+    pub cluster: ClusterSettings,
+    #[command(flatten)]
+    pub membership: MemberSettings,
+    /// Offer guests no more of the processor than x86-64-v2, -v3 or -v4, so that they can move to older hosts
+    #[arg(long, env = "AENV_CPU_BASELINE", value_name = "LEVEL")]
+    cpu_baseline: Option<Baseline>,
 
     /// An HTTP service that is told of each start and stop of a guest
     #[arg(long, env = "AENV_CUSTOM_EXTENSION_URL", value_name = "URL")]
@@ -191,19 +175,6 @@ pub struct Settings {
     /// The node's name [default: the host's]
     #[arg(long, env = "AENV_NODE_ID", value_name = "NAME")]
     node_id: Option<String>,
-    /// Its cluster's name
-    #[arg(long, env = "AENV_CLUSTER_ID", value_name = "NAME", default_value = "local")]
-    cluster_id: String,
-    /// How the log on standard error is written
-    #[arg(long, env = "AENV_LOG_FORMAT", default_value = "text", ignore_case = true)]
-    pub log_format: LogFormat,
-    /// The least level that is logged: error, warn, info or debug
-    #[arg(long, env = "AENV_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    pub log_level: tracing::Level,
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    text.trim().parse().map_err(|_| format!("{text:?} is not an address and a port, like {DEFAULT_ADDRESS}"))
 }
 
 fn parse_dns_server(text: &str) -> Result<SocketAddr, String> {
@@ -211,10 +182,6 @@ fn parse_dns_server(text: &str) -> Result<SocketAddr, String> {
     text.parse()
         .or_else(|_| text.parse().map(|address| SocketAddr::new(address, 53)))
         .map_err(|_| format!("{text:?} is not an IP address, with or without a port"))
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
 impl Settings {
@@ -231,11 +198,6 @@ impl Settings {
         Ok(vec![address.map_err(anyhow::Error::msg).context("API_ADDR")?])
     }
 
-    /// The keys that the operator gave, if any. They are never a flag, which other users could read.
-    pub fn api_keys() -> Option<String> {
-        variable("AENV_API_KEY").or_else(|| std::fs::read_to_string(KEY_SECRET).ok())
-    }
-
     pub fn warn_of_unused_variables() {
         for (name, why) in UNUSED_VARIABLES.into_iter().filter(|(name, _)| variable(name).is_some()) {
             tracing::warn!("{name} has no effect: {why}");
@@ -243,20 +205,17 @@ impl Settings {
     }
 
     pub fn node(&self) -> Result<aenv_sandbox::Config> {
-        for (what, path) in
-            [("kernel", &self.kernel), ("initramfs", &self.initramfs), ("base disk", &self.base_disk)]
-        {
-            std::fs::File::open(path)
-                .with_context(|| format!("cannot open the {what} {}", path.display()))?;
-        }
+        let default_size = Size::new(self.default_vcpus, self.default_memory).context("the default size")?;
+        let max_size = Size::new(self.max_vcpus, self.max_memory).context("the largest size")?;
+        let images = self.images.find()?;
         let limit = |value: u32| (value != 0).then_some(u64::from(value));
         Ok(aenv_sandbox::Config {
             data_dir: self.data_dir(),
-            kernel: self.kernel.clone(),
-            initramfs: Some(self.initramfs.clone()),
-            base_disk: self.base_disk.clone(),
-            default_size: Size::new(self.default_vcpus, self.default_memory).context("the default size")?,
-            max_size: Size::new(self.max_vcpus, self.max_memory).context("the largest size")?,
+            kernel: images.kernel,
+            initramfs: Some(images.initramfs),
+            base_disk: images.base_disk,
+            default_size,
+            max_size,
             max_running: self.max_sandboxes.map(|count| count as usize),
             memory_reserve: self.memory_reserve.map(|mib| u64::from(mib) << 20),
             guest_timeout: Duration::from_secs(self.guest_timeout.into()),
@@ -268,6 +227,8 @@ impl Settings {
             },
             warm_pool: self.warm_pool.into(),
             network: None,
+            cpu_baseline: self.cpu_baseline,
+            member: None,
             hooks: self
                 .extension_url
                 .as_deref()
@@ -317,15 +278,14 @@ impl Settings {
 
     pub fn api(&self) -> aenv_api::Config {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let domains = self.domain.iter().map(|domain| domain.trim().to_ascii_lowercase());
         aenv_api::Config {
             data_dir: self.data_dir(),
-            domains: domains.filter(|domain| !domain.is_empty()).collect(),
+            domains: self.front.domains(),
             pause_on_timeout: self.on_timeout.map(|action| action == OnTimeout::Pause),
             max_timeout: self.max_timeout,
             idle_timeout: self.idle_timeout,
             node_id: self.node_id.clone().unwrap_or_else(host_name),
-            cluster_id: self.cluster_id.clone(),
+            cluster_id: self.cluster.cluster_id.clone(),
         }
     }
 }
@@ -335,11 +295,12 @@ mod tests {
     use clap::CommandFactory;
 
     use super::*;
+    use crate::gateway::GatewaySettings;
 
     #[test]
     fn the_manual_lists_every_setting() {
         let manual = include_str!("../../../docs/configuration.md");
-        for setting in Settings::command().get_arguments() {
+        for setting in Settings::command().get_arguments().chain(GatewaySettings::command().get_arguments()) {
             let (flag, variable) = (setting.get_long().unwrap(), setting.get_env().unwrap().display());
             assert!(
                 manual.contains(&format!("| `--{flag}` | `{variable}` |")),

@@ -77,6 +77,12 @@ impl Cache {
         }?)
     }
 
+    /// A range of a layer as it is at its origin, fetched if need be.
+    pub fn read_raw(&self, remote: &Remote, range: std::ops::Range<u64>) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+        self.blob(remote)?.read_into(&mut bytes, range.start).map(|()| bytes)
+    }
+
     fn blob(&self, remote: &Remote) -> io::Result<Arc<Blob>> {
         let origin = (self.origins)(remote)?;
         let mut open = lock(&self.open);

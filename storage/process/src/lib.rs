@@ -1,6 +1,8 @@
 //! Chooses among the places that layers come from. The server and the storage process both ask here, so
 //! no other crate depends on their clients.
 
+mod program;
+
 use std::fs;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -10,11 +12,15 @@ use std::sync::Arc;
 
 use aenv_cache::{Origin, Origins, Remote};
 use aenv_image::{Registries, RemoteBlob};
+pub use aenv_peers::Roster;
 use aenv_repo::{Directory, Repository};
 use aenv_s3::S3;
+pub use program::main;
 
 /// Each start of the server writes it.
 const REGISTRIES: &str = "registries.json";
+/// The server keeps it up to date.
+const ROSTER: &str = "peers.json";
 const VERSION: u32 = 1;
 
 /// The repository at a directory's path, or at an `s3://` URL. No request is made.
@@ -34,7 +40,21 @@ pub fn repository(location: &str) -> io::Result<Repository> {
 
 /// Tells whoever fetches layers for the store in `store_dir` how to reach registries.
 pub fn save_registries(store_dir: &Path, registries: &Registries) -> io::Result<()> {
-    let (path, json) = (store_dir.join(REGISTRIES), serde_json::to_vec(&(VERSION, registries))?);
+    save(store_dir, REGISTRIES, serde_json::to_vec(&(VERSION, registries))?)
+}
+
+/// Tells the storage process of the store in `store_dir` who its peers are, if it is to have any.
+pub fn save_roster(store_dir: &Path, roster: Option<&Roster>) -> io::Result<()> {
+    save(store_dir, ROSTER, serde_json::to_vec(&(VERSION, roster))?)
+}
+
+/// What [`save_roster`] wrote. It fails while that is being written.
+pub fn load_roster(store_dir: &Path) -> io::Result<Option<Roster>> {
+    Ok(serde_json::from_slice::<(u32, _)>(&fs::read(store_dir.join(ROSTER))?)?.1)
+}
+
+fn save(store_dir: &Path, name: &str, json: Vec<u8>) -> io::Result<()> {
+    let path = store_dir.join(name);
     // A node must start on a full disk too.
     if fs::read(&path).is_ok_and(|old| old == json) {
         return Ok(());

@@ -16,7 +16,10 @@ const MAGIC: &[u8; 8] = b"AENVREPO";
 /// A record, with all that it takes to start from its snapshot on any node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
-    /// Of two under one key, the higher counts.
+    /// Grows whenever a cluster gives the record another owner. Of two under one key, the higher counts.
+    #[serde(default)]
+    pub epoch: u64,
+    /// Decides between two of one epoch.
     pub revision: u64,
     /// The name of the node that wrote it.
     pub node: String,

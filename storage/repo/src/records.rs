@@ -1,7 +1,7 @@
 //! Publishing, finding and withdrawing manifests.
 //!
 //! Every change is conditional on what its writer has just read, so a node that comes late never undoes
-//! another's later revision. A label is written before its manifest and removed after it, and means
+//! another's later epoch or revision. A label is written before its manifest and removed after it, and means
 //! nothing without it.
 
 use aenv_failpoint::reach;
@@ -65,9 +65,8 @@ impl Repository {
                     return Ok(());
                 }
                 // One that cannot be read may be a later release's, so it is not overwritten.
-                if Manifest::decode(&current.bytes).map_err(Error::unreadable(&record))?.revision
-                    > manifest.revision
-                {
+                let current = Manifest::decode(&current.bytes).map_err(Error::unreadable(&record))?;
+                if (current.epoch, current.revision) > (manifest.epoch, manifest.revision) {
                     break;
                 }
             }
@@ -79,13 +78,33 @@ impl Repository {
         Err(Error::Superseded(record))
     }
 
-    /// Deletes a record, even a damaged one, unless it is later than `revision`. Its layers stay until
-    /// they are collected.
-    pub fn withdraw(&self, kind: &str, id: &str, revision: u64) -> Result<()> {
+    /// Raises a record whose epoch is among `epochs` to their end. No writer of one of them can then replace it.
+    pub fn fence(&self, kind: &str, id: &str, epochs: std::ops::Range<u64>) -> Result<()> {
+        let record = key(RECORDS, &[kind, id])?;
+        for _ in 0..ATTEMPTS {
+            let Some(current) = self.get(&record)? else { return Ok(()) };
+            let manifest = Manifest::decode(&current.bytes).map_err(Error::unreadable(&record))?;
+            let raise = |manifest| {
+                self.backend.put_if(
+                    &record,
+                    &Manifest { epoch: epochs.end, ..manifest }.encode()?,
+                    Some(&current.tag),
+                )
+            };
+            if !epochs.contains(&manifest.epoch) || raise(manifest).map_err(self.failed("write", &record))? {
+                return Ok(());
+            }
+        }
+        Err(Error::Superseded(record))
+    }
+
+    /// Deletes a record, even a damaged one, unless it is later than this epoch and revision. Its layers
+    /// stay until they are collected.
+    pub fn withdraw(&self, kind: &str, id: &str, latest: (u64, u64)) -> Result<()> {
         let record = key(RECORDS, &[kind, id])?;
         let Some(current) = self.get(&record)? else { return Ok(()) };
         let manifest = Manifest::decode(&current.bytes).unwrap_or_default();
-        if manifest.revision > revision {
+        if (manifest.epoch, manifest.revision) > latest {
             return Ok(());
         }
         self.backend.delete_if(&record, &current.tag).map_err(self.failed("delete", &record))?;

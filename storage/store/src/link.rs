@@ -95,6 +95,10 @@ impl Link {
         lock(&self.saved).holder.clone()
     }
 
+    pub fn identity(&self) -> Option<String> {
+        lock(&self.seen).clone()
+    }
+
     pub fn is_bound(&self) -> bool {
         lock(&self.saved).repository.is_some()
     }

@@ -80,6 +80,7 @@ impl Rig {
             kernel,
             initramfs: None,
             extra_cmdline,
+            cpu: None,
             vcpus: 1,
             memory_bytes: memory_mib << 20,
             disks: Vec::new(),

@@ -16,6 +16,7 @@
 //!
 //! The VMM may have been taken over, so the server trusts nothing in a reply.
 
+mod cpu;
 mod frame;
 pub mod side_channel;
 
@@ -23,6 +24,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use cpu::{Baseline, Cpu, FEATURE_WORDS};
 pub use frame::{Descriptors, Fd, FrameError, Incoming, Outgoing};
 
 /// The unit in which memory is tracked and disks are addressed.
@@ -97,6 +99,8 @@ pub enum Reply {
         ram_address: u64,
         /// A userfaultfd for that address space, if the device was given. The VMM keeps no copy.
         userfaultfd: Option<Fd>,
+        /// What the host offers.
+        cpu: Cpu,
     },
     /// Answers [`Request::Capture`].
     Captured(Captured),
@@ -213,6 +217,8 @@ pub struct Boot {
     pub initramfs: Option<Fd>,
     /// Appended to the arguments that the machine itself needs.
     pub extra_cmdline: String,
+    /// What the guest is offered, if that is to be less than all that the host has.
+    pub cpu: Option<Cpu>,
     /// The guest's disks and network.
     pub backends: Backends,
 }

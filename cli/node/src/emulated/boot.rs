@@ -15,10 +15,13 @@ use super::Settings;
 use crate::cpio::Archive;
 use crate::error::{Context, Result};
 use crate::images::GuestImages;
+use crate::lifecycle::settings_file;
 use crate::programs::{self, Linkage};
 
 pub(super) const GUEST_INITRAMFS: &str = "/opt/aenv/initramfs";
 pub(super) const OWN_KERNEL: &str = "/opt/aenv/vmlinux";
+/// What is below it is copied into the node's root.
+const CARRIED: &str = "/opt/aenv/carried";
 const BINARIES: &str = "/opt/aenv/bin";
 const LIBRARIES: &str = "/opt/aenv/lib";
 const LOADER: &str = "/opt/aenv/lib/ld.so";
@@ -35,6 +38,11 @@ pub(super) fn initramfs(settings: &Settings, guest: &GuestImages) -> Result<Owne
     archive.copy(GUEST_INITRAMFS, &guest.initramfs)?;
     if settings.own_kernel {
         archive.copy(OWN_KERNEL, &guest.kernel)?;
+    }
+
+    archive.directory(CARRIED);
+    if let Some(file) = settings_file() {
+        archive.copy(Path::new(CARRIED).join(file.strip_prefix("/").unwrap_or(&file)), &file)?;
     }
 
     let named =

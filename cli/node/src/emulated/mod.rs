@@ -12,6 +12,7 @@ pub(crate) mod shell;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::PermissionsExt;
@@ -71,7 +72,18 @@ pub(crate) struct Emulator {
 }
 
 impl Emulator {
-    pub fn start(directory: &DataDir, settings: &Settings, guest: &GuestImages) -> Result<Self> {
+    /// A node that is exposed also gets what its peers send to `front` by UDP.
+    pub fn start(
+        directory: &DataDir,
+        settings: &Settings,
+        guest: &GuestImages,
+        front: (Ipv4Addr, u16),
+    ) -> Result<Self> {
+        let network = match front {
+            _ if settings.offline => "user,id=net,restrict=on".into(),
+            (Ipv4Addr::UNSPECIFIED, port) => format!("user,id=net,hostfwd=udp::{port}-:{port}"),
+            _ => "user,id=net".into(),
+        };
         create_data_disk(directory)?;
         let initramfs = boot::initramfs(settings, guest)?;
         let (port, qemu_end) = std::os::unix::net::UnixStream::pair().context("create a socket pair")?;
@@ -91,7 +103,7 @@ impl Emulator {
             .args(drive(&settings.images.root_disk, "snapshot=on"))
             .args(drive(&settings.images.images_disk, "readonly=on"))
             .args(drive(&directory.data_disk(), "discard=unmap"))
-            .args(["-netdev", if settings.offline { "user,id=net,restrict=on" } else { "user,id=net" }])
+            .args(["-netdev", &network])
             .args(["-device", "virtio-net-pci,netdev=net,romfile=", "-device", "virtio-rng-pci"])
             .args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=link"])
             .args(["-chardev", &format!("socket,id=link,fd={}", qemu_end.as_raw_fd())])

@@ -6,14 +6,15 @@ use axum::http::request::Parts;
 use super::refusal::Refusal;
 use super::signature::Signed;
 use super::{DAEMON_PORT, Route};
-use crate::keys::{API_KEY, Keys};
+use crate::Context;
+use crate::keys::API_KEY;
 
 const ACCESS_TOKEN: &str = "x-access-token";
 pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 
 /// Refuses a request, or says whether it has shown enough to wake a paused sandbox.
 pub(super) fn check(
-    keys: &Keys,
+    context: &Context,
     ingress: &Ingress,
     route: &Route,
     head: &mut Parts,
@@ -33,7 +34,10 @@ pub(super) fn check(
         (None, _) => Ok(true),
         (Some(token), _) if offers(ACCESS_TOKEN, token) => Ok(true),
         // Whoever has an API key could fetch the token anyway.
-        (Some(token), _) if !head.headers.contains_key(ACCESS_TOKEN) && keys.admit(&head.headers) => {
+        (Some(token), _)
+            if !head.headers.contains_key(ACCESS_TOKEN)
+                && context.admits(&head.headers, &head.extensions) =>
+        {
             if let Ok(token) = token.expose().parse() {
                 head.headers.insert(ACCESS_TOKEN, token);
             }

@@ -22,7 +22,7 @@ const HOP_BY_HOP: [&str; 8] = [
 ];
 
 /// Removes what concerns only one connection, but for the headers of an upgrade that is passed on.
-fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
+pub fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
     let upgrade = headers.get(UPGRADE).filter(|_| keep_upgrade).cloned();
     let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<String> =
@@ -90,6 +90,7 @@ pub(super) fn prepare_response(head: &mut response::Parts, is_upgrade: bool) {
     // A guest's HTTP/1.0 must not end the client's connection.
     head.version = Version::HTTP_11;
     head.extensions.clear();
+    head.headers.remove(aenv_cluster::wire::HINT);
 }
 
 /// A signed URL is the one way for a browser to open a guest's answer on the node's own origin, which is

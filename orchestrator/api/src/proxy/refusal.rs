@@ -1,11 +1,14 @@
 //! The proxy's own answers. The SDKs tell them apart by status and wording, so both are fixed; above all
 //! a missing sandbox is 502, since 404 would read as a missing file.
 
+use aenv_cluster::wire::Hint;
 use aenv_sandbox::{Cause, Ending, Error, describe};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
+
+use crate::error::{hint_header, hint_of};
 
 const NOT_FOUND: &str = "The sandbox was not found";
 const PAUSED: &str = "it is paused";
@@ -13,7 +16,8 @@ const REWOUND: &str = "The sandbox was rewound while the request was in flight";
 
 /// Why a request did not reach its guest, or was not answered.
 #[derive(Debug)]
-pub(super) enum Refusal {
+#[allow(missing_docs)]
+pub enum Refusal {
     /// With how it ended, if that is known.
     Gone(Option<Cause>),
     Paused,
@@ -62,7 +66,13 @@ pub(super) fn stream_error(ending: Option<Ending>) -> String {
 }
 
 impl Refusal {
+    /// The answer to a request for this sandbox and port.
     pub fn respond(self, sandbox_id: Option<String>, port: u16, is_rpc: bool) -> Response {
+        let hint = match &self {
+            Refusal::Gone(Some(Cause::Moved)) => Some(Hint::Moved),
+            Refusal::NotResumed(error) => hint_of(error),
+            _ => None,
+        };
         let mut body = json!({ "sandboxId": sandbox_id });
         let (status, message) = match self {
             Refusal::Gone(cause) => {
@@ -110,6 +120,6 @@ impl Refusal {
         };
         body["code"] = status.as_u16().into();
         body["message"] = message.into();
-        (status, Json(body)).into_response()
+        (status, hint_header(hint.as_ref()), Json(body)).into_response()
     }
 }

@@ -90,7 +90,7 @@ impl ScanBudget {
 }
 
 /// The sandbox whose token signed this URL.
-pub(super) async fn find_signer(context: &Context, uri: &Uri, method: Method) -> Result<Sandbox, Refusal> {
+pub(crate) async fn find_signer(context: &Context, uri: &Uri, method: Method) -> Result<Sandbox, Refusal> {
     let signed = Signed::read(&method, uri)
         .ok_or(Refusal::Unauthenticated("/files needs a signature, or the header E2b-Sandbox-Id"))?;
     if !context.scan_budget.spend(context.node.counts().sandboxes, Instant::now()) {

@@ -15,17 +15,18 @@ pub(super) const PORT_HEADERS: [&str; 2] = ["x-agentenv-target-port", "e2b-sandb
 
 /// Where a request goes.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Route {
+pub struct Route {
     /// Absent when only the URL's signature can tell.
-    pub(super) sandbox_id: Option<String>,
-    pub(super) port: u16,
+    pub sandbox_id: Option<String>,
+    /// The guest's port.
+    pub port: u16,
     /// The path and query that the guest sees.
     pub(super) uri: Uri,
 }
 
 impl Route {
     /// Whether the answer must be in the Connect protocol's terms.
-    pub(super) fn is_rpc(&self) -> bool {
+    pub fn is_rpc(&self) -> bool {
         self.port == DAEMON_PORT
             && ["/process.", "/filesystem."].iter().any(|service| self.uri.path().starts_with(service))
     }
@@ -70,7 +71,7 @@ fn by_headers(headers: &HeaderMap) -> ApiResult<Option<(String, u16)>> {
 }
 
 /// None for a request to the API.
-pub(crate) fn route(domains: &[String], uri: &Uri, headers: &HeaderMap) -> ApiResult<Option<Route>> {
+pub fn route(domains: &[String], uri: &Uri, headers: &HeaderMap) -> ApiResult<Option<Route>> {
     let whole = uri.path_and_query().map_or("/", |target| target.as_str());
     let under_proxy =
         whole.strip_prefix("/proxy").filter(|rest| rest.is_empty() || rest.starts_with(['/', '?']));

@@ -99,8 +99,10 @@ pub async fn upload_link(
 ) -> ApiResult<(StatusCode, Json<UploadLink>)> {
     let (_, hash) = path;
     let (present, expires) = (context.builder.uploads().has(&hash)?, now().timestamp() + UPLOAD_LINK_SECONDS);
+    // A gateway must bring the upload here.
+    let node = context.node.member().map(|member| format!("&node={}", member.tag)).unwrap_or_default();
     let url = format!(
-        "{origin}/uploads/{hash}?expires={expires}&signature={}",
+        "{origin}/uploads/{hash}?expires={expires}&signature={}{node}",
         signature(&context, &hash, expires)
     );
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))

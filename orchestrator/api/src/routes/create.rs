@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use aenv_cluster::wire::{Hint, Relay};
 use aenv_sandbox::{ExtensionParams, Kept, NewSandbox, OnTimeout, Secret, Timings};
-use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -15,7 +16,7 @@ use super::network::{NetworkConfig, has_content};
 use super::volumes::VolumeMounts;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, hint_header};
 use crate::extract::{Body, Domain, Found, Shared};
 use crate::idempotency::fingerprint;
 
@@ -177,7 +178,9 @@ async fn create_once(
             None => replay = Some((slot, asked)),
         }
     }
+    let affinity = crate::affinity(&request.template_id);
     let sandbox = context.node.create(request.check(context, generation)?, &mut timings).await?;
+    context.recents.note(affinity);
     let record = sandbox.record();
     record.alias.iter().for_each(|name| context.builder.note_spawn(name));
     let sandbox = SandboxInfo::new(context, &record, domain);
@@ -218,6 +221,7 @@ pub async fn fork(
     State(context): Shared,
     Found(parent): Found,
     Domain(domain): Domain,
+    relay: Option<Extension<Relay>>,
     Body(request): Body<ForkRequest>,
 ) -> ApiResult<Response> {
     let count = request.count.unwrap_or(1);
@@ -225,11 +229,17 @@ pub async fn fork(
         return Err(ApiError::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")));
     }
     let ttl = wire::ttl(&context, request.timeout, DEFAULT_TTL)?;
-    let (children, timings) = context.node.fork(&parent, count, ttl).await?;
+    let (children, timings) =
+        context.node.fork(&parent, count, relay.map_or(0, |relay| relay.spill), ttl).await?;
+    let records = children.iter().flatten().map(|child| child.record());
+    let parked =
+        records.filter(|record| record.lifecycle.idle_deadline.is_some()).map(|record| record.id.clone());
+    let parked = Some(parked.collect::<Vec<_>>()).filter(|ids| !ids.is_empty()).map(Hint::Parked);
     let show = |child: aenv_sandbox::Result<aenv_sandbox::Sandbox>| match child {
         Ok(child) => ForkResult::Sandbox(SandboxInfo::new(&context, &child.record(), &domain)),
         Err(error) => ForkResult::Error(error.into()),
     };
     let results: Vec<_> = children.into_iter().map(show).collect();
-    Ok((StatusCode::CREATED, server_timing(&timings), Json(results)).into_response())
+    Ok((StatusCode::CREATED, server_timing(&timings), hint_header(parked.as_ref()), Json(results))
+        .into_response())
 }

@@ -108,6 +108,7 @@ pub async fn create_cold(
     new.template = context.builder.bootable(&cold.image, mebibytes(cold.disk_size_mb)).await?;
     timings.lap("image");
     let sandbox = context.node.create(new, &mut timings).await?;
+    context.recents.note(crate::affinity(&cold.image));
     Ok(created(SandboxInfo::new(&context, &sandbox.record(), &domain), &timings))
 }
 

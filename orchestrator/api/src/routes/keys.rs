@@ -10,10 +10,11 @@ use utoipa::ToSchema;
 
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, PathId, Shared};
-use crate::keys::Key;
+use crate::keys::{Key, Keys};
 
 const MAX_NAME_BYTES: usize = 256;
 
+/// A key, as the API shows it.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct KeyInfo {
@@ -38,10 +39,22 @@ pub async fn list_keys(State(context): Shared) -> Json<Vec<KeyInfo>> {
     Json(context.keys.live().into_iter().map(Into::into).collect())
 }
 
+/// What a new key is to be called.
 #[derive(Deserialize, ToSchema)]
 pub struct KeyRequest {
     /// Whom or what it is for.
     name: String,
+}
+
+impl KeyRequest {
+    /// Makes the key. Gives its record, and the answer. Blocks.
+    pub fn grant(self, keys: &Keys) -> ApiResult<(Key, (StatusCode, Json<KeyInfo>))> {
+        if self.name.len() > MAX_NAME_BYTES {
+            return Err(ApiError::invalid(format!("name must be at most {MAX_NAME_BYTES} bytes")));
+        }
+        let (key, secret) = keys.issue(&self.name)?;
+        Ok((key.clone(), (StatusCode::CREATED, Json(KeyInfo { key: Some(secret), ..key.into() }))))
+    }
 }
 
 /// Issue an API key
@@ -51,11 +64,7 @@ pub async fn issue_key(
     State(context): Shared,
     Body(request): Body<KeyRequest>,
 ) -> ApiResult<(StatusCode, Json<KeyInfo>)> {
-    if request.name.len() > MAX_NAME_BYTES {
-        return Err(ApiError::invalid(format!("name must be at most {MAX_NAME_BYTES} bytes")));
-    }
-    let (key, secret) = blocking(move || context.keys.issue(&request.name)).await?;
-    Ok((StatusCode::CREATED, Json(KeyInfo { key: Some(secret), ..key.into() })))
+    Ok(blocking(move || request.grant(&context.keys)).await?.1)
 }
 
 /// Revoke an API key, for good
@@ -63,7 +72,7 @@ pub async fn issue_key(
     responses((status = 204, description = "It is refused from now on")))]
 pub async fn revoke_key(State(context): Shared, PathId(id): PathId) -> ApiResult<StatusCode> {
     match blocking(move || context.keys.revoke(&id)).await? {
-        true => Ok(StatusCode::NO_CONTENT),
-        false => Err(ApiError::new(StatusCode::NOT_FOUND, "no API key has this ID")),
+        Some(_) => Ok(StatusCode::NO_CONTENT),
+        None => Err(ApiError::new(StatusCode::NOT_FOUND, "no API key has this ID")),
     }
 }

@@ -44,7 +44,7 @@ pub async fn pause(
 ) -> ApiResult<Response> {
     let paused = sandbox.pause(wire::kept(request.memory), request.require_healthy_guest == Some(true)).await;
     if wait.is_for_stored() && matches!(paused, Ok(_) | Err(Error::Paused(_))) {
-        context.node.wait_paused_stored(&sandbox.record().id).await?;
+        context.node.wait_paused_stored(&sandbox.record()).await?;
     }
     let outcome = paused?;
     Ok((StatusCode::NO_CONTENT, server_timing(&outcome.timings)).into_response())

@@ -11,7 +11,8 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::extract::Shared;
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// The content type of metrics.
+pub const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 fn gauges(label: &'static str, values: &[(&'static str, u64)]) -> impl Metric {
     let family = Family::<[(&str, &str); 1], Gauge>::default();

@@ -25,7 +25,7 @@ pub struct NodeMetrics {
     paused_allocated_cpu: u64,
     paused_allocated_memory_bytes: u64,
     cpu_count: usize,
-    /// Since the previous request.
+    /// Since the previous reading.
     cpu_percent: u64,
     memory_used_bytes: u64,
     memory_total_bytes: u64,
@@ -126,4 +126,37 @@ pub async fn node(State(context): Shared, PathId(id): PathId) -> ApiResult<Json<
     let templates = entries.iter().filter(|entry| !matches!(entry.record.kind, Kind::Snapshot { .. }));
     let cached_builds = templates.map(|entry| entry.record.id.clone()).collect();
     Ok(Json(NodeDetail { node: this_node(context).await, cached_builds }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Straggler {
+    /// A sandbox's or a volume's.
+    id: String,
+    message: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct DrainReport {
+    /// How many sandboxes and volumes went to other nodes.
+    moved: usize,
+    /// What could not, and why. The node can be stopped without loss only if this is empty.
+    remaining: Vec<Straggler>,
+}
+
+fn needs_gateway() -> ApiError {
+    ApiError::new(StatusCode::CONFLICT, "only a cluster's gateway can drain a node, and this is a node")
+}
+
+/// Move all sandboxes and volumes off a node, which takes no new ones
+#[utoipa::path(post, path = "/nodes/{nodeID}/drain", params(("nodeID" = String, Path)),
+    responses((status = 200, description = "What came of it", body = DrainReport)))]
+pub async fn drain() -> ApiResult<Json<DrainReport>> {
+    Err(needs_gateway())
+}
+
+/// Let a drained node take sandboxes again
+#[utoipa::path(delete, path = "/nodes/{nodeID}/drain", params(("nodeID" = String, Path)),
+    responses((status = 204, description = "It does")))]
+pub async fn undrain() -> ApiResult<StatusCode> {
+    Err(needs_gateway())
 }

@@ -82,7 +82,7 @@ pub async fn create_snapshot(
     Body(request): Body<SnapshotRequest>,
 ) -> ApiResult<Response> {
     let name = request.name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?;
-    let (entry, timings) = sandbox.snapshot(name, wire::kept(request.memory)).await?;
+    let (entry, timings) = context.node.snapshot(&sandbox, name, wire::kept(request.memory)).await?;
     if wait.is_for_stored() {
         let id = &entry.record.id;
         let named = |error: aenv_sandbox::Error| ApiError {

@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::volumes::VolumePath;
 use crate::Context;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, hint_header};
 use crate::extract::{PathId, Shared};
 
 const MAX_ERROR_BYTES: usize = 16 << 10;
@@ -60,7 +60,7 @@ macro_rules! content_routes {
         pub async fn $name(State(context): Shared, PathId(id): PathId, request: Request) -> Response {
             forward(&context, &id, request).await.unwrap_or_else(|error| {
                 let (status, code) = (error.status(), error.code.to_string());
-                (status, Json(ContentError { code, message: error.message })).into_response()
+                (status, hint_header(error.hint.as_deref()), Json(ContentError { code, message: error.message })).into_response()
             })
         }
     )*};
@@ -88,14 +88,16 @@ content_routes! {
 async fn forward(context: &Context, id: &str, request: Request) -> ApiResult<Response> {
     let (head, body) = request.into_parts();
     let volumes = context.node.volumes();
-    let volume = volumes.get(id);
+    // A gateway checks the token too, and vouches for it. A stranger must not make a volume change hands.
+    let is_admitted = context.admits(&head.headers, &head.extensions);
+    let volume = if is_admitted { volumes.find(id).await } else { volumes.get(id) };
     let token = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let token =
         token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
     let is_its_own = volume
         .as_ref()
         .is_ok_and(|volume| token.is_some_and(|token| volume.record.token.matches(token.as_bytes())));
-    if !is_its_own && !context.keys.admit(&head.headers) {
+    if !is_its_own && !is_admitted {
         return Err(ApiError::new(
             StatusCode::UNAUTHORIZED,
             "the bearer token is missing, or is not that of a volume with this ID",

@@ -153,7 +153,7 @@ async fn disk_of(context: &Context, new: &NewVolume) -> ApiResult<Stack> {
             Err(ApiError::invalid("a volume starts from fromVolume or from image, not both"))
         }
         (Some(origin), None) => {
-            let origin = volumes.get(origin)?;
+            let origin = volumes.find(origin).await?;
             let size = origin.record.bytes >> 20;
             if new.size_mb.is_some_and(|asked| asked != size) {
                 return Err(ApiError::invalid(format!("a clone has the sizeMB of its origin, {size}")));
@@ -200,7 +200,7 @@ pub async fn volume(
     Query(wait): Query<Wait>,
     Domain(domain): Domain,
 ) -> ApiResult<Json<VolumeDetail>> {
-    let volume = context.node.volumes().get(&id)?;
+    let volume = context.node.volumes().find(&id).await?;
     if wait.is_for_stored() {
         context.node.volumes().wait_stored(&volume).await?;
     }

@@ -59,7 +59,7 @@ impl Rig {
         };
         blocking(move || {
             let store = Store::open_with(config, Some(remote)).unwrap();
-            let (archive, opened_with) = Archive::open(&dir, "things", store.clone()).unwrap();
+            let (archive, opened_with) = Archive::open(&dir, "things", store.clone(), None).unwrap();
             Rig { archive, opened_with, base: layer(&store, 0, 255) }
         })
         .await

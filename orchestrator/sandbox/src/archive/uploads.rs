@@ -39,7 +39,7 @@ struct Failure {
 
 pub(super) struct Uploads {
     archive: Weak<Inner>,
-    runtime: Handle,
+    pub runtime: Handle,
     tasks: watch::Sender<HashMap<String, Task>>,
 }
 
@@ -198,7 +198,8 @@ impl Archive {
         outcome
     }
 
-    async fn catch_up(&self, id: &str, began: Instant) -> Result<()> {
+    /// The same for the last change of one record, even its removal.
+    pub async fn catch_up(&self, id: &str, began: Instant) -> Result<()> {
         let Some(config) = self.0.store.remote_config() else { return Ok(()) };
         let mut tasks = self.0.uploads.tasks.subscribe();
         loop {

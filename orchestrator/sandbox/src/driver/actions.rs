@@ -7,6 +7,7 @@ use aenv_store::Snapshot;
 
 use super::{Driver, Operation};
 use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::cluster::Subject;
 use crate::egress::Egress;
 use crate::error::{Error, Result, describe};
 use crate::journal::Level;
@@ -15,9 +16,9 @@ use crate::lifecycle::{Action, Cause, Kept, OnTimeout, State, Step};
 use crate::link::Ending;
 use crate::machine::AfterCapture;
 use crate::name::Name;
+use crate::node::Services;
 use crate::record::{Record, disks_only, now};
 use crate::sandbox::{Connect, Outcome, Shared};
-use crate::secret::new_id;
 use crate::templates::BASE;
 use crate::timings::Timings;
 
@@ -29,6 +30,16 @@ async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>
         _ = doomed.wait_for(|doomed| *doomed) => {
             Err(Error::NoSandbox { id: shared.status.borrow().record.id.clone(), cause: Some(Cause::Killed) })
         }
+    }
+}
+
+/// Has a sandbox offered again if it is still paused when this is dropped.
+struct Reclaimed(Arc<Services>, String);
+
+impl Drop for Reclaimed {
+    fn drop(&mut self) {
+        self.0.paused.let_be(&self.1);
+        self.0.doubts.raise(Subject::Sandbox(self.1.clone()));
     }
 }
 
@@ -92,6 +103,15 @@ impl Driver {
         Ok(())
     }
 
+    /// Keeps every other node from a paused sandbox that is about to run or to end.
+    async fn reclaim(&self) -> Result<Option<Reclaimed>> {
+        if self.instance.is_some() {
+            return Ok(None);
+        }
+        let reclaimed = Reclaimed(self.services.clone(), self.record.id.clone());
+        self.services.paused.reclaim(&self.record.id).await.map(|()| Some(reclaimed))
+    }
+
     /// Publishes a change that leaves the sandbox running or paused as it was.
     async fn amend(&mut self, next: Record) -> Result<()> {
         match &mut self.instance {
@@ -126,6 +146,16 @@ impl Driver {
             Operation::ReadConsole => {
                 self.read_console();
                 return Ok(());
+            }
+            Operation::CheckTitle => return self.check_title().await,
+            Operation::LoseVolume(id) => {
+                self.holds.retain(|hold| hold.id() != id);
+                let lost = next.guest.position_of(&id).and_then(|at| next.guest.drives[at].volume.take());
+                let Some(volume) = lost else { return Ok(()) };
+                self.log(
+                    Level::Warn,
+                    &format!("another node has taken volume '{}'; it keeps a copy", volume.name),
+                );
             }
             Operation::SaveVolumes => return self.save_volumes(AfterCapture::Resume).await,
             _ if next.lifecycle == self.record.lifecycle => return Ok(()),
@@ -213,14 +243,14 @@ impl Driver {
         from: Snapshot,
         timings: &mut Timings,
     ) -> Result<()> {
-        let launcher = &self.services.launcher;
-        let seat = self
-            .instance
-            .as_ref()
-            .map_or_else(|| launcher.admission.take_seat(), |old| Ok(old.seat.clone()))?;
+        let services = self.services.clone();
+        services.launcher.fit(&mut next.guest, from.machine_state.is_empty())?;
+        let own_seat = self.instance.as_ref().map(|old| old.seat.clone()).or(self.kept_seat.take());
+        let seat = own_seat.map_or_else(|| services.launcher.admission.take_seat(), Ok)?;
         self.hold_traffic();
-        let mut instance =
-            unless_killed(&self.shared, launcher.start(from.into(), Some(&next), seat, timings)).await?;
+        let _reclaimed = self.reclaim().await?;
+        let start = services.launcher.start(from.into(), Some(&next), seat, timings);
+        let mut instance = unless_killed(&self.shared, start).await?;
         let on_timeout = next.lifecycle.on_timeout;
         next.lifecycle = step.finish(now());
         next.lifecycle.on_timeout = on_timeout;
@@ -309,7 +339,7 @@ impl Driver {
         let snapshot = self.share(step, timings).await?;
         let mut next = self.draft();
         let record = SnapshotRecord {
-            id: new_id(),
+            id: self.services.new_id(),
             kind: Kind::Snapshot { sandbox_id: next.id.clone() },
             name,
             created_at: now(),
@@ -333,12 +363,14 @@ impl Driver {
     }
 
     async fn destroy(&mut self, step: &Step, cause: Cause) -> Result<()> {
-        let left = if self.instance.is_some() {
-            self.leave_volumes(&cause).await
-        } else {
+        let left = async {
+            if self.instance.is_some() {
+                return self.leave_volumes(&cause).await;
+            }
+            let _reclaimed = if cause == Cause::Moved { None } else { self.reclaim().await? };
             self.forget_saved().await
         };
-        if let Err(error) = left {
+        if let Err(error) = left.await {
             self.shared.doomed.send_replace(false);
             return Err(error);
         }
@@ -348,7 +380,8 @@ impl Driver {
             &cause.to_string(),
         );
         self.shared.cause.get_or_init(|| cause.clone());
-        self.services.registry.bury(&self.record.id, cause.clone());
+        self.services.registry.bury(&self.record.id, &self.shared, cause.clone());
+        self.services.doubts.raise(Subject::Sandbox(self.record.id.clone()));
         let next = Record { lifecycle: step.finish(now()), ..self.draft() };
         self.holds.clear();
         self.switch(next, None, Ending::Gone(cause)).await;

@@ -79,7 +79,9 @@ fn check_step(before: Lifecycle, event: &Event, action: &Action, next: Lifecycle
         },
         (Event::Connect { .. }, Action::Resume { reboot: true }) => assert_eq!(before.idle_deadline, None),
         (_, Action::Destroy(_)) => panic!("{event:?} destroyed the sandbox"),
-        (Event::Wake, Action::Resume { reboot }) => assert!(before.auto_resume && !reboot),
+        (Event::Wake, Action::Resume { reboot }) => {
+            assert!((before.auto_resume || before.idle_deadline.is_some()) && !reboot)
+        }
         (Event::Shutdown, Action::Suspend(kept)) => assert_eq!(*kept, Kept::Everything),
         _ => {}
     }

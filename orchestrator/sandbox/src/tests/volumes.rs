@@ -3,19 +3,19 @@
 use super::*;
 
 impl Rig {
-    async fn volume(&self, name: &str, mode: VolumeMode) -> Arc<Volume> {
+    pub(super) async fn volume(&self, name: &str, mode: VolumeMode) -> Arc<Volume> {
         let disk = self.store.import_layer(&self.config.base_disk).unwrap();
         self.node.volumes().create(name, mode, vec![disk]).await.unwrap()
     }
 
-    async fn mounting(&self, template: &str, mounts: &[(&str, &str)]) -> Result<Sandbox> {
+    pub(super) async fn mounting(&self, template: &str, mounts: &[(&str, &str)]) -> Result<Sandbox> {
         let volumes = mounts.iter().map(|(path, name)| (path.to_string(), name.to_string())).collect();
         self.create(NewSandbox { template: template.into(), volumes, ..new_sandbox() }).await
     }
 }
 
 /// Each drive's path, and its volume's name or `own`.
-fn drives(sandbox: &Sandbox) -> Vec<String> {
+pub(super) fn drives(sandbox: &Sandbox) -> Vec<String> {
     let name = |drive: &Drive| drive.volume.clone().map_or("own".into(), |volume| volume.name);
     sandbox.record().guest.drives.iter().map(|drive| format!("{} {}", drive.path, name(drive))).collect()
 }
@@ -62,7 +62,7 @@ async fn descendants_copy_an_exclusive_volume_and_share_a_read_only_one() {
         (rig.volume("work", VolumeMode::Exclusive).await, rig.volume("data", VolumeMode::ReadOnly).await);
     let parent = rig.mounting("base", &[("/w", "work"), ("/d", "data")]).await.unwrap();
     let (snapshot, _) = parent.snapshot(None, Kept::Everything).await.unwrap();
-    let child = rig.node.fork(&parent, 1, 60).await.unwrap().0.remove(0).unwrap();
+    let child = rig.node.fork(&parent, 1, 0, 60).await.unwrap().0.remove(0).unwrap();
     let restored = rig.mounting(&snapshot.record.id, &[]).await.unwrap();
     assert_eq!([drives(&child), drives(&restored)], [["/d data", "/w own"]; 2]);
     assert_eq!((work.holders().len(), data.holders().len()), (1, 3));

@@ -117,7 +117,7 @@ impl Attendant {
         let mut instance = self.instance.lock().await;
         instance.ask(&Control::SyncDrives).await?;
         let disks = instance.capture(Kept::Disks, AfterCapture::Resume).await?.disks;
-        volume.store(&mut contents, &disks[1]).await.map(drop)
+        volume.store(&mut contents, &disks[1], None).await.map(drop)
     }
 }
 

@@ -19,7 +19,7 @@ pub fn what_is_named_or_held_stays(place: &Place) {
         writer.publish(id, 1, &[writer.layer(seed, 8)]).unwrap();
     }
     let (in_use, _stranded) = (reader.take_up("read").unwrap(), dead.take_up("stranded").unwrap());
-    ["read", "garbage", "stranded"].iter().for_each(|id| repository.withdraw("kind", id, 1).unwrap());
+    ["read", "garbage", "stranded"].iter().for_each(|id| repository.withdraw("kind", id, (0, 1)).unwrap());
     let count = || keys(repository.backend(), "layers/").len();
 
     let planned = writer.store.collect(true, None).unwrap();
@@ -92,7 +92,7 @@ fn writer(repository: &Repository) -> Check {
 fn reader(repository: &Repository) -> Check {
     let node = node(repository);
     let layers = node.take_up("live");
-    repository.withdraw("kind", "live", 1).unwrap();
+    repository.withdraw("kind", "live", (0, 1)).unwrap();
     Box::new(move |_| {
         assert!(layers.iter().flatten().all(|layer| contents(layer).unwrap() == noise(2, 8)));
         drop(node);
@@ -105,7 +105,7 @@ fn collector(repository: &Repository) -> Check {
 }
 
 fn deleter(repository: &Repository) -> Check {
-    repository.withdraw("kind", "live", 1).unwrap();
+    repository.withdraw("kind", "live", (0, 1)).unwrap();
     collector(repository)
 }
 
@@ -119,7 +119,7 @@ pub fn it_may_interleave_anywhere_with_a_writer_or_a_reader(place: &Place) {
             for (id, seed) in [("dead", 1), ("live", 2)] {
                 earlier.publish(id, 1, &[earlier.layer(seed, 8)]).unwrap();
             }
-            repository.withdraw("kind", "dead", 1).unwrap();
+            repository.withdraw("kind", "dead", (0, 1)).unwrap();
             earlier.store.release_holds().unwrap();
 
             let ((report, reported), plain) = (std::sync::mpsc::channel(), repository.clone());

@@ -28,9 +28,9 @@ pub fn only_new_layers_go_up_and_another_node_reads_them(place: &Place) {
     // Whoever comes late loses.
     let late = second.publish("child", 4, &[]).unwrap_err().to_string();
     assert!(late.contains("a later records/kind/child"), "{late}");
-    repository.withdraw("kind", "child", 4).unwrap();
+    repository.withdraw("kind", "child", (0, 4)).unwrap();
     for id in ["parent", "twin"] {
-        repository.withdraw("kind", id, 1).unwrap();
+        repository.withdraw("kind", id, (0, 1)).unwrap();
     }
     second.store.collect(false, None).unwrap();
     assert_eq!(repository.ids("kind", Some("name")).unwrap(), ["child"]);

@@ -32,6 +32,16 @@ impl Store {
         Ok(link.confirm_once()?.then_some(&link.config.repository))
     }
 
+    /// The repository's identity, which it is given if it has none.
+    pub fn repository_identity(&self) -> Result<String> {
+        let link = self.0.home.link()?;
+        if !link.confirm()? {
+            link.config.repository.initialize()?;
+            link.confirm()?;
+        }
+        Ok(link.identity().unwrap_or_default())
+    }
+
     /// A layer that stays at its origin, and is read on demand.
     pub fn remote_layer(&self, remote: Remote) -> Result<Layer> {
         // Named after its contents, so that all images with this layer share its device.
@@ -51,10 +61,7 @@ impl Store {
         snapshot: &Snapshot,
     ) -> Result<()> {
         let link = self.0.home.link()?;
-        if !link.confirm()? {
-            link.config.repository.initialize()?;
-            link.confirm()?;
-        }
+        self.repository_identity()?;
         link.bind()?;
         let store = |layer: &Layer| Ok((layer.id().to_string(), layer.store(link)?));
         let manifest = aenv_repo::Manifest {

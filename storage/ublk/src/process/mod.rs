@@ -24,7 +24,7 @@ use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit
 use rustix::thread::{CapabilitySet, capabilities};
 
 use self::devices::Devices;
-pub use self::remote::{Connect, configure_fetching, enable_fetching};
+pub use self::remote::{Connect, cache, configure_fetching, enable_fetching};
 use crate::protocol::{Reply, Request};
 
 /// Serves the devices recorded in `dir` until it is told to stop.

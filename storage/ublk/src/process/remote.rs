@@ -44,6 +44,7 @@ pub fn enable_fetching(dir: &Path, connect: Connect) {
     SETUP.get_or_init(|| (dir.into(), connect));
 }
 
+/// This process's cache.
 pub fn cache() -> io::Result<Arc<Cache>> {
     let mut slot = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(cache) = &*slot {

@@ -1,35 +1,11 @@
-//! The CPU that a guest sees, and whether a host can provide the one that a snapshot saw.
+//! The CPU that a guest sees.
 
+use aenv_vmm_protocol::{Cpu, FEATURE_WORDS};
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 
 use crate::error::Error;
 
 const KVM_FEATURES: u32 = 0x4000_0001;
-
-#[derive(Clone, Copy, Debug)]
-enum Register {
-    Eax,
-    Ebx,
-    Ecx,
-    Edx,
-}
-
-/// The words whose bits each promise a feature: leaf, sub-leaf, register.
-const FEATURE_WORDS: [(u32, u32, Register); 13] = [
-    (1, 0, Register::Ecx),
-    (1, 0, Register::Edx),
-    (7, 0, Register::Ebx),
-    (7, 0, Register::Ecx),
-    (7, 0, Register::Edx),
-    (7, 1, Register::Eax),
-    (7, 1, Register::Edx),
-    (0xD, 0, Register::Eax),
-    (0xD, 1, Register::Eax),
-    (KVM_FEATURES, 0, Register::Eax),
-    (0x8000_0001, 0, Register::Ecx),
-    (0x8000_0001, 0, Register::Edx),
-    (0x8000_0008, 0, Register::Ebx),
-];
 
 /// What guests are offered: all that KVM supports, but for what a capture could not carry along.
 pub fn offered(supported: &CpuId) -> Vec<kvm_cpuid_entry2> {
@@ -90,54 +66,47 @@ pub fn for_vcpu(offered: &[kvm_cpuid_entry2], id: u8, count: u8) -> Result<CpuId
     CpuId::from_entries(&entries).map_err(|_| Error::CorruptState("it has too many CPUID leaves".into()))
 }
 
-fn word(entries: &[kvm_cpuid_entry2], leaf: u32, index: u32, register: Register) -> u32 {
-    let entry = entries.iter().find(|entry| entry.function == leaf && entry.index == index);
-    entry.map_or(0, |entry| [entry.eax, entry.ebx, entry.ecx, entry.edx][register as usize])
+/// What `entries` promise.
+pub fn describe(entries: &[kvm_cpuid_entry2], is_pvm: bool) -> Cpu {
+    let word = |(leaf, index, register): (u32, u32, usize)| {
+        let entry = entries.iter().find(|entry| entry.function == leaf && entry.index == index);
+        entry.map_or(0, |entry| [entry.eax, entry.ebx, entry.ecx, entry.edx][register])
+    };
+    let vendor = [1, 3, 2].map(|register| word((0, 0, register)).to_le_bytes());
+    let vendor = String::from_utf8_lossy(vendor.as_flattened()).into_owned();
+    Cpu { is_pvm, vendor, features: FEATURE_WORDS.map(word).into() }
 }
 
-fn vendor(entries: &[kvm_cpuid_entry2]) -> String {
-    let parts =
-        [Register::Ebx, Register::Edx, Register::Ecx].map(|part| word(entries, 0, 0, part).to_le_bytes());
-    String::from_utf8_lossy(parts.as_flattened()).into_owned()
-}
-
-/// Refuses a snapshot whose guest was promised something that this host lacks.
-pub fn check(saved: &[kvm_cpuid_entry2], here: &[kvm_cpuid_entry2]) -> Result<(), Error> {
-    if vendor(saved) != vendor(here) {
-        let (there, here) = (vendor(saved), vendor(here));
-        return Err(Error::IncompatibleHost(format!(
-            "it was taken on a CPU by {there}, and this one is by {here}"
-        )));
-    }
-    for (leaf, index, register) in FEATURE_WORDS {
-        let missing = word(saved, leaf, index, register) & !word(here, leaf, index, register);
-        if missing != 0 {
-            return Err(Error::IncompatibleHost(format!(
-                "its guest uses CPU features that this one lacks (CPUID {leaf:#x}.{index}, {register:?}, bits {missing:#x})"
-            )));
+/// Takes from `entries` the features that `cpu` lacks.
+pub fn limit(entries: &mut [kvm_cpuid_entry2], cpu: &Cpu) {
+    for ((leaf, index, register), kept) in FEATURE_WORDS.into_iter().zip(&cpu.features) {
+        if let Some(entry) = entries.iter_mut().find(|entry| entry.function == leaf && entry.index == index) {
+            *[&mut entry.eax, &mut entry.ebx, &mut entry.ecx, &mut entry.edx][register] &= kept;
         }
     }
-    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use aenv_vmm_protocol::Baseline;
+
     use super::*;
 
-    fn cpu(vendor: &[u8; 4], leaf7_ebx: u32) -> Vec<kvm_cpuid_entry2> {
-        let name = u32::from_le_bytes(*vendor);
-        vec![
-            kvm_cpuid_entry2 { function: 0, ebx: name, ecx: name, edx: name, ..Default::default() },
-            kvm_cpuid_entry2 { function: 7, ebx: leaf7_ebx, ..Default::default() },
-        ]
-    }
-
     #[test]
-    fn a_snapshot_needs_its_vendor_and_all_its_features() {
-        check(&cpu(b"aaaa", 0b01), &cpu(b"aaaa", 0b11)).unwrap();
-        let lacking = check(&cpu(b"aaaa", 0b11), &cpu(b"aaaa", 0b01)).unwrap_err().to_string();
-        assert!(lacking.contains("CPUID 0x7.0, Ebx, bits 0x2"), "{lacking}");
-        let foreign = check(&cpu(b"aaaa", 0), &cpu(b"bbbb", 0)).unwrap_err().to_string();
-        assert!(foreign.contains("by aaaa"), "{foreign}");
+    fn a_limited_guest_is_promised_just_what_its_baseline_has() {
+        let full = |(function, index, _)| kvm_cpuid_entry2 {
+            function,
+            index,
+            eax: !0,
+            ebx: !0,
+            ecx: !0,
+            edx: !0,
+            ..Default::default()
+        };
+        let mut entries = FEATURE_WORDS.map(full);
+        let host = describe(&entries, false);
+        limit(&mut entries, &host.limited_to(Baseline::V3));
+        assert_eq!(describe(&entries, false), host.limited_to(Baseline::V3));
+        assert!(host.obstacle_on(&describe(&entries, false)).is_some());
     }
 }

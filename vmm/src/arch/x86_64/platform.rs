@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
+use aenv_vmm_protocol::Cpu;
 use kvm_bindings::{
     KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
     KVM_MAX_CPUID_ENTRIES, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data, kvm_cpuid_entry2,
@@ -38,15 +38,6 @@ impl HostKind {
     }
 }
 
-impl fmt::Display for HostKind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Kvm => "hardware KVM",
-            Self::Pvm => "PVM",
-        })
-    }
-}
-
 /// The CPU that a guest was booted on. It stays the same through every restore.
 #[derive(Clone, Serialize, Deserialize)]
 struct CpuModel {
@@ -56,12 +47,12 @@ struct CpuModel {
 }
 
 impl CpuModel {
+    fn describe(&self) -> Cpu {
+        cpuid::describe(&self.cpuid, self.host == HostKind::Pvm)
+    }
+
     fn check_against(&self, here: &Self) -> Result<(), Error> {
-        if self.host != here.host {
-            let cause = format!("it was taken on a {} host, and this is a {} host", self.host, here.host);
-            return Err(Error::IncompatibleHost(cause));
-        }
-        cpuid::check(&self.cpuid, &here.cpuid)
+        self.describe().obstacle_on(&here.describe()).map_or(Ok(()), |why| Err(Error::IncompatibleHost(why)))
     }
 }
 
@@ -144,10 +135,28 @@ impl Platform {
         &self.vm
     }
 
+    pub fn host_cpu(&self) -> Cpu {
+        self.host_cpu.describe()
+    }
+
+    /// Comes before [`Self::boot_vcpu`].
+    pub fn offer_only(&mut self, cpu: &Cpu) {
+        cpuid::limit(&mut self.guest_cpu.cpuid, cpu);
+    }
+
+    fn set_cpuid(&self, index: u8, vcpu: &VcpuFd) -> Result<(), Error> {
+        if self.guest_cpu.cpuid == self.host_cpu.cpuid {
+            return Ok(());
+        }
+        vcpu.set_cpuid2(&cpuid::for_vcpu(&self.guest_cpu.cpuid, index, self.vcpus)?)
+            .context("set a vCPU's CPUID")
+    }
+
     /// Does what firmware would.
     pub fn boot_vcpu(&self, index: u8, vcpu: &VcpuFd, entry: u64) -> Result<(), Error> {
         const FAST_STRINGS: u64 = 1;
         const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
+        self.set_cpuid(index, vcpu)?;
         let misc = self.fresh_msrs.iter().find(|msr| msr.0 == msr::MISC_ENABLE).map_or(0, |msr| msr.1);
         msr::write(
             vcpu,
@@ -179,10 +188,7 @@ impl Platform {
     }
 
     pub fn restore_vcpu(&self, index: u8, vcpu: &VcpuFd, all: &[VcpuState]) -> Result<(), Error> {
-        if self.guest_cpu.cpuid != self.host_cpu.cpuid {
-            let cpuid = cpuid::for_vcpu(&self.guest_cpu.cpuid, index, self.vcpus)?;
-            vcpu.set_cpuid2(&cpuid).context("set a vCPU's CPUID")?;
-        }
+        self.set_cpuid(index, vcpu)?;
         let tsc = all.iter().map(VcpuState::tsc).max().unwrap_or(0);
         if let Some(spare) = self.premapper.as_ref().filter(|_| index == 0).map(Premapper::vcpu) {
             // KVM gives the guest a stable clock only while the counters of all vCPUs agree.
@@ -224,6 +230,9 @@ mod tests {
         let on = |host| CpuModel { host, cpuid: Vec::new(), tsc_khz: 1 };
         on(HostKind::Pvm).check_against(&on(HostKind::Pvm)).unwrap();
         let error = on(HostKind::Pvm).check_against(&on(HostKind::Kvm)).unwrap_err().to_string();
-        assert!(error.contains("taken on a PVM host, and this is a hardware KVM host"), "{error}");
+        assert!(
+            error.contains("taken on a PVM host") && error.contains("this is a hardware KVM host"),
+            "{error}"
+        );
     }
 }

@@ -167,7 +167,7 @@ impl<R> Disk<R> {
     fn replace_files(&mut self, first: usize, files: &[Option<&File>]) {
         if let Err(error) = self.ring.set_files(first, files) {
             eprintln!("aenv-vmm: cannot attach a disk's layers: {error}");
-            crate::exit_now(1);
+            crate::process::exit_now(1);
         }
     }
 

@@ -1,104 +1,79 @@
-//! `aenv-server`: one node. It puts the store, the machines, the sandboxes and the API together, and
-//! turns signals into their effects.
+//! One node. It puts the store, the machines, the sandboxes and the API together, and turns signals into
+//! their effects.
 //!
 //! It has no orderly way of leaving its sandboxes to a successor, because it needs none: whenever it is
 //! killed, they run on and the next server adopts them.
-
-mod config_file;
-mod repository;
-mod settings;
 
 use std::any::Any;
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{Api, Keys, Tls};
+use aenv_api::{Api, GatewayDoor, Keys};
 use aenv_build::Builder;
 use aenv_machine::{Host, HostConfig};
 use aenv_network::Network;
 use aenv_sandbox::Node;
 use aenv_store::{RemoteConfig, Store, StoreConfig};
 use anyhow::{Context, Result, bail, ensure};
-use clap::{CommandFactory, FromArgMatches};
-use rustix::process::{Resource, Rlimit};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config_file::Sources;
-use crate::settings::{LogFormat, Settings};
+use crate::front::{self, Listeners};
+use crate::settings::Settings;
+use crate::{cluster, sibling};
 
 /// In the data directory: the files by which VMMs are found again.
 const VMMS: &str = "vmms";
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let settings = match read_settings() {
-        Ok(Some(settings)) => settings,
-        Ok(None) => return ExitCode::SUCCESS,
-        Err(error) => {
-            if let Some(usage) = error.downcast_ref::<clap::Error>() {
-                usage.exit();
-            }
-            eprintln!("aenv-server: {error:#}");
-            return ExitCode::FAILURE;
-        }
-    };
-    let log = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(settings.log_level)
-        .with_target(false);
-    match settings.log_format {
-        LogFormat::Text => log.init(),
-        LogFormat::Json => log.json().init(),
-    }
+pub async fn run(settings: Settings) -> Result<()> {
+    settings.front.start_log();
     let (vmms, mut foundations) = (settings.data_dir().join(VMMS), Vec::new());
-    let Err(error) = run(settings, &mut foundations).await else { return ExitCode::SUCCESS };
-    eprintln!("aenv-server: {}", aenv_sandbox::describe(&*error));
-    if aenv_machine::has_guests(&vmms) {
+    let outcome = serve(settings, &mut foundations).await;
+    if let Err(error) = &outcome
+        && aenv_machine::has_guests(&vmms)
+    {
         // Clearing up would take the guests along.
+        crate::complain(error);
         std::process::exit(1);
     }
-    ExitCode::FAILURE
-}
-
-/// `None` if they were only to be printed.
-fn read_settings() -> Result<Option<Settings>> {
-    let sources = Sources::read(Settings::command(), std::env::args_os().collect())?;
-    if sources.matches.subcommand().is_some() {
-        std::io::stdout().write_all(sources.describe().as_bytes())?;
-        return Ok(None);
-    }
-    Ok(Some(Settings::from_arg_matches(&sources.matches)?))
+    outcome
 }
 
 /// What guests depend on goes into `foundations`, and so outlasts a failure.
-async fn run(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Result<()> {
+async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Result<()> {
     // All that can be wrong with the settings shows before anything slow begins.
     Settings::warn_of_unused_variables();
-    let mut config = settings.node()?;
-    let certificate = settings.tls_cert.clone().zip(settings.tls_key.clone());
-    let tls = certificate.map(|(chain, key)| Tls::load(chain, key, settings.allow_plaintext)).transpose()?;
+    let (mut config, tls, addresses) = (settings.node()?, settings.front.tls()?, settings.addresses()?);
+    let (store_dir, cluster) = (config.data_dir.join("store"), settings.cluster.open()?);
+    ensure!(
+        cluster.is_none() || settings.repository.is_chosen(),
+        "--etcd needs a --repository that all nodes share"
+    );
     let remote = settings.repository.config(&config.data_dir, settings.api().node_id)?;
     let claim = claim(&config.data_dir)?;
-    aenv_storage::save_registries(&config.data_dir.join("store"), &settings.registries())
+    aenv_storage::save_registries(&store_dir, &settings.registries())
         .context("cannot write the settings for registries")?;
-    let keys = Keys::open(&config.data_dir, Settings::api_keys().as_deref())?;
-    let bind = |address| aenv_api::bind(address).with_context(|| format!("cannot listen on {address}"));
-    let listeners = settings.addresses()?.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
-    raise_descriptor_limit()?;
+    let keys = Keys::open(&config.data_dir, front::api_keys().as_deref())?;
+    let listeners = Listeners::bind(&addresses, tls)?;
 
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop = std::pin::pin!(async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+    let door = match cluster {
+        Some((etcd, secret)) => {
+            let home = settings.membership.home(settings.api().node_id, addresses[0])?;
+            let member = settings
+                .membership
+                .member(etcd, home, &config.data_dir, &settings.cluster.cluster_id)
+                .await?;
+            config.member = Some(member.clone());
+            let door = GatewayDoor::new(&secret, member.tag);
+            cluster::meet_peers(member, secret, addresses[0].port(), store_dir).map(|()| Some(door))
         }
-    });
-    tokio::spawn(renew_certificate(signal(SignalKind::hangup())?, tls.clone()));
+        None => aenv_storage::save_roster(&store_dir, None).map(|()| None),
+    };
+    let door = door.context("cannot write the list of peers")?;
+
+    let mut stop = std::pin::pin!(front::stop_signal()?);
     let store = open_store(&settings, remote)?;
     foundations.push(Box::new(store.clone()));
     let host = open_host(&settings, &store)?;
@@ -115,10 +90,8 @@ async fn run(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Result<
     let builder =
         Builder::new(node.clone(), store.clone(), settings.builds()).context("cannot keep uploads")?;
     let api = Api::new(node.clone(), builder, keys, settings.api());
-    for listener in listeners {
-        tracing::info!("listening on {}", listener.local_addr()?);
-        tokio::spawn(aenv_api::serve(listener, api.clone(), tls.clone()));
-    }
+    listeners.serve(api, door)?;
+    let membership = node.join();
     if let Some(seconds) = settings.metrics_interval {
         tokio::spawn(sample_metrics(node.clone(), Duration::from_secs(seconds.into())));
     }
@@ -131,6 +104,11 @@ async fn run(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Result<
     store.sync().context("cannot write the layers to their disk")?;
     rustix::fs::syncfs(&claim).context("cannot write the data directory to its disk")?;
     settings.repository.finish_uploads(&node).await;
+    if let Some(membership) = membership
+        && let Err(error) = membership.leave().await
+    {
+        tracing::warn!("the node stays a member until its lease runs out: {error}");
+    }
     ensure!(
         running.is_empty(),
         "these sandboxes could not be paused, and run on until the host stops: {}",
@@ -152,17 +130,6 @@ fn claim(data_dir: &Path) -> Result<File> {
     // A full disk must not keep away the server with which room can be made.
     let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
     Ok(lock)
-}
-
-/// Each sandbox, layer and stream takes descriptors.
-fn raise_descriptor_limit() -> Result<()> {
-    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
-        .context("cannot raise the limit on open files")
-}
-
-fn sibling(program: &str) -> Result<PathBuf> {
-    Ok(std::env::current_exe().context("cannot find the server's own binary")?.with_file_name(program))
 }
 
 fn open_store(settings: &Settings, remote: RemoteConfig) -> Result<Store> {
@@ -191,16 +158,6 @@ fn open_network(settings: &Settings) -> Result<Option<Arc<Network>>> {
     let node = ((home.dev().rotate_left(40) ^ home.ino()).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
     let network = settings.network(node).map(Network::start).transpose();
     Ok(network.context("cannot set up sandboxes' network (--no-network does without)")?.map(Arc::new))
-}
-
-async fn renew_certificate(mut hangups: tokio::signal::unix::Signal, tls: Option<Tls>) {
-    while hangups.recv().await.is_some() {
-        match tls.as_ref().map(Tls::reload) {
-            Some(Ok(())) => tracing::info!("read the TLS certificate again"),
-            Some(Err(error)) => tracing::error!("keeping the old TLS certificate: {error}"),
-            None => {}
-        }
-    }
 }
 
 async fn sample_metrics(node: Node, interval: Duration) {

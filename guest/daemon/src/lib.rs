@@ -44,7 +44,8 @@ struct Daemon {
     drives: Drives,
 }
 
-fn main() -> Result<()> {
+/// The program. It returns only if it fails.
+pub fn main() -> Result<()> {
     let machine = if std::env::args().nth(1).as_deref() == Some("--hosted") {
         None
     } else if rustix::process::getpid().is_init() {

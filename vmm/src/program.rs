@@ -7,12 +7,13 @@ use std::process::ExitCode;
 const USAGE: &str = "usage: aenv-vmm                 serve the control socket on standard input
        aenv-vmm --config FILE   boot the guest that FILE describes, with its console on this terminal";
 
-fn main() -> ExitCode {
-    aenv_vmm::claim_process();
+/// The program.
+pub fn main() -> ExitCode {
+    crate::process::claim_process();
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let outcome = match arguments.as_slice() {
-        [] => aenv_vmm::serve(std::io::stdin().as_fd()),
-        [flag, path] if flag == "--config" => aenv_vmm::standalone::run(path.as_ref()),
+        [] => crate::control::serve(std::io::stdin().as_fd()),
+        [flag, path] if flag == "--config" => crate::standalone::run(path.as_ref()),
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);
@@ -22,5 +23,5 @@ fn main() -> ExitCode {
         eprintln!("aenv-vmm: {error}");
     }
     // The runtime's own way out makes calls that the seccomp lists have no other use for.
-    aenv_vmm::exit_now(i32::from(outcome.is_err()))
+    crate::process::exit_now(i32::from(outcome.is_err()))
 }

@@ -1,0 +1,229 @@
+//! One node's dealings with etcd: being a member, and changing titles.
+//!
+//! Every change of a title is conditional on the revision at which it was read.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde_json::json;
+
+use crate::etcd::Step;
+use crate::{Error, Etcd, Home, Key, Kind, Pair, Result, Tag, Title};
+
+/// A title as it was read.
+#[derive(Clone, Debug)]
+pub struct Deed {
+    /// What it is for.
+    pub kind: Kind,
+    /// Which.
+    pub id: String,
+    /// Absent if there is none.
+    pub title: Option<Title>,
+    revision: i64,
+}
+
+/// A title, and what is to become of it.
+pub type Transfer = (Deed, Option<Title>);
+
+impl Deed {
+    /// The deed of something new.
+    pub fn blank(kind: Kind, id: &str) -> Deed {
+        Deed { kind, id: id.to_owned(), title: None, revision: 0 }
+    }
+
+    /// An epoch after all that it has had. The clock keeps that true when etcd has lost its data.
+    pub fn next_epoch(&self) -> u64 {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        self.title.as_ref().map_or(0, |title| title.epoch.saturating_add(1)).max(now)
+    }
+
+    /// The change that makes `node` the owner.
+    pub fn conveyed_to(self, node: Tag) -> Transfer {
+        let title = self.title.clone().map(|title| Title { node, epoch: self.next_epoch(), ..title });
+        (self, title)
+    }
+
+    /// Whether it is `node`'s, whose own copy is of `epoch`. A copy of epoch 0 has never been offered.
+    pub fn belongs_to(&self, node: Tag, epoch: u64) -> bool {
+        self.title.as_ref().is_some_and(|title| title.node == node && (epoch == 0 || title.epoch == epoch))
+    }
+}
+
+/// A node in its cluster.
+pub struct Member {
+    /// The cluster's etcd.
+    pub etcd: Etcd,
+    /// Which node this is.
+    pub tag: Tag,
+    /// Where it is.
+    pub home: Home,
+    /// How long after its last word it is taken to be gone.
+    pub lease: Duration,
+}
+
+impl std::fmt::Debug for Member {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({})", self.home.name, self.tag)
+    }
+}
+
+impl Member {
+    /// Takes a tag for a new node, and says whether it was free.
+    pub async fn reserve(etcd: &Etcd, tag: Tag) -> Result<bool> {
+        let key = Key::Reserved(tag);
+        Ok(etcd.transact(&[(key.clone(), 0)], &[Step::Put(key, json!(true), 0)]).await?.is_some())
+    }
+
+    /// Whether etcd has ever had all this node's titles.
+    pub async fn is_enrolled(&self) -> Result<bool> {
+        Ok(self.etcd.get([Key::Home(self.tag)]).await?[0].is_some())
+    }
+
+    /// Tells an etcd that does not know this node of something that it owns. The later epoch wins.
+    pub async fn assert(&self, kind: Kind, id: &str, title: Title) -> Result<()> {
+        let (deed, _) = self.read_unchecked(kind, id).await?;
+        let is_outdone = deed.title.as_ref().is_some_and(|other| other.epoch >= title.epoch);
+        if is_outdone || self.change(vec![(deed, Some(title.clone()))], None).await? {
+            return Ok(());
+        }
+        Err(Error::Invalid(match title.volume {
+            Some(volume) => format!("the cluster has another volume called '{}'", volume.name),
+            None => format!("another node claims {id}"),
+        }))
+    }
+
+    /// Refuses a repository other than the first node's: what is handed over must be found.
+    pub async fn agree_on(&self, repository: &str) -> Result<()> {
+        let first = [Step::Put(Key::Repository, json!(repository), 0)];
+        self.etcd.transact(&[(Key::Repository, 0)], &first).await?;
+        match self.etcd.get([Key::Repository]).await? {
+            [Some(theirs)] if theirs.parse::<String>()? == repository => Ok(()),
+            _ => Err(Error::Invalid("the cluster's nodes have another repository than this one".into())),
+        }
+    }
+
+    /// Makes the node a member, and gives its lease.
+    pub async fn enter(&self) -> Result<i64> {
+        let (lease, home) = (self.etcd.grant(self.lease).await?, json!(self.home));
+        let steps = [
+            Step::Put(Key::Reserved(self.tag), json!(true), 0),
+            Step::Put(Key::Home(self.tag), home.clone(), 0),
+            Step::Put(Key::Member(self.tag), home, lease),
+        ];
+        self.etcd.transact(&[], &steps).await.map(|_| lease)
+    }
+
+    /// Keeps a lease alive. Returns only when etcd says that it has run out.
+    pub async fn stay(&self, lease: i64) {
+        loop {
+            tokio::time::sleep(self.lease / 4).await;
+            if let Ok(false) = self.etcd.renew(lease).await {
+                return;
+            }
+        }
+    }
+
+    /// Lets the others take over without waiting for the lease.
+    pub async fn leave(&self) -> Result<()> {
+        self.etcd.transact(&[], &[Step::Delete(Key::Member(self.tag))]).await.map(drop)
+    }
+
+    /// Whether a node is a member now; `None` if there never was such a node.
+    pub async fn is_present(&self, node: Tag) -> Result<Option<bool>> {
+        let [home, member] = self.etcd.get([Key::Home(node), Key::Member(node)]).await?;
+        Ok(home.map(|_| member.is_some()))
+    }
+
+    /// The nodes in the folder [`Key::HOMES`] or [`Key::MEMBERS`], in order.
+    pub async fn nodes(&self, folder: &str) -> Result<Vec<(Tag, Home)>> {
+        let node = |pair: &Pair| Some((Tag::ending(&pair.key)?, pair.parse().ok()?));
+        Ok(self.etcd.list(folder).await?.0.iter().filter_map(node).collect())
+    }
+
+    /// Notes that what a node had stored has been taken up, unless it is back.
+    pub async fn note_inherited(&self, node: Tag, home: Home) -> Result<()> {
+        let note = Step::Put(Key::Home(node), json!(Home { is_inherited: true, ..home }), 0);
+        self.etcd.transact(&[(Key::Member(node), 0)], &[note]).await.map(drop)
+    }
+
+    async fn read_unchecked(&self, kind: Kind, id: &str) -> Result<(Deed, bool)> {
+        let [pair, home] = self.etcd.get([Key::Title(kind, id.into()), Key::Home(self.tag)]).await?;
+        let (title, revision) = match pair {
+            Some(pair) => (Some(pair.parse()?), pair.revision),
+            None => (None, 0),
+        };
+        Ok((Deed { kind, id: id.to_owned(), title, revision }, home.is_some()))
+    }
+
+    /// A title as it is now.
+    pub async fn read(&self, kind: Kind, id: &str) -> Result<Deed> {
+        let (deed, is_enrolled) = self.read_unchecked(kind, id).await?;
+        if is_enrolled { Ok(deed) } else { Err(Error::NotEnrolled) }
+    }
+
+    /// The title of the volume with this ID or name.
+    pub async fn read_volume(&self, reference: &str) -> Result<Deed> {
+        match self.etcd.get([Key::VolumeName(reference.into())]).await? {
+            [Some(id)] => self.read(Kind::Volume, &id.parse::<String>()?).await,
+            [None] => self.read(Kind::Volume, reference).await,
+        }
+    }
+
+    /// Makes all the changes or none. It makes none if a title has changed since it was read, a new volume's
+    /// name is taken, or the node `absent` is a member.
+    pub async fn change(&self, transfers: Vec<Transfer>, absent: Option<Tag>) -> Result<bool> {
+        let mut unchanged = Vec::from_iter(absent.map(|node| (Key::Member(node), 0)));
+        let mut steps = Vec::new();
+        for (Deed { kind, id, title: old, revision }, new) in transfers {
+            let (key, held) = (Key::Title(kind, id.clone()), |node| Key::Held(node, kind, id.clone()));
+            let name =
+                |title: &Option<Title>| Some(Key::VolumeName(title.as_ref()?.volume.as_ref()?.name.clone()));
+            unchanged.push((key.clone(), revision));
+            match (name(&old), name(&new)) {
+                (None, Some(name)) => {
+                    unchanged.push((name.clone(), 0));
+                    steps.push(Step::Put(name, json!(id), 0));
+                }
+                (Some(name), None) => steps.push(Step::Delete(name)),
+                _ => {}
+            }
+            let former =
+                old.map(|old| old.node).filter(|node| new.as_ref().is_none_or(|new| new.node != *node));
+            steps.extend(former.map(|node| Step::Delete(held(node))));
+            match new {
+                Some(new) => steps.extend([held(new.node), key].map(|key| Step::Put(key, json!(new), 0))),
+                None => steps.push(Step::Delete(key)),
+            }
+        }
+        Ok(self.etcd.transact(&unchanged, &steps).await?.is_some())
+    }
+
+    /// Puts a paused sandbox of this node's on offer, and gives the epoch for its manifest.
+    pub async fn offer(&self, id: &str) -> Result<u64> {
+        loop {
+            let deed = self.read(Kind::Sandbox, id).await?;
+            if deed.title.as_ref().is_some_and(|title| title.node != self.tag) {
+                return Err(Error::Invalid(format!("another node owns {id}")));
+            }
+            let epoch = deed.next_epoch();
+            let title = Title { node: self.tag, epoch, since: Some(epoch), volume: None };
+            if self.change(vec![(deed, Some(title))], None).await? {
+                return Ok(epoch);
+            }
+        }
+    }
+
+    /// Takes a sandbox off offer, and says whether this node's copy, of `epoch`, is still the one that counts.
+    pub async fn reclaim(&self, id: &str, epoch: u64) -> Result<bool> {
+        loop {
+            let deed = self.read(Kind::Sandbox, id).await?;
+            let Some(title) = deed.title.clone().filter(|_| deed.belongs_to(self.tag, epoch)) else {
+                return Ok(false);
+            };
+            if title.since.is_none()
+                || self.change(vec![(deed, Some(Title { since: None, ..title }))], None).await?
+            {
+                return Ok(true);
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Placing a new sandbox, and bringing what it needs to its node.
+
+use std::sync::Arc;
+
+use aenv_api::{ApiResult, affinity};
+use aenv_cluster::Kind;
+use aenv_cluster::wire::{Hint, hash};
+use serde_json::Value;
+
+use crate::Cluster;
+use crate::call::{Answer, Call};
+use crate::directory::Volume;
+use crate::placement::{MOST_ATTEMPTS, Need, full};
+use crate::remote::{Remote, Silence};
+use crate::sandboxes::hand_over;
+
+/// The volumes that a create names, in E2B's list or in AgentENV's map.
+fn mounts(request: &Value) -> Vec<&str> {
+    match &request["volumeMounts"] {
+        Value::Array(mounts) => mounts.iter().filter_map(|mount| mount["name"].as_str()).collect(),
+        Value::Object(mounts) => mounts.values().filter_map(Value::as_str).collect(),
+        _ => Vec::new(),
+    }
+}
+
+impl Cluster {
+    pub(crate) async fn create(&self, call: &Call) -> ApiResult<Answer> {
+        let (source, mounts) = (call.text(&["templateID", "image"]), mounts(&call.json));
+        let mut volumes: Vec<_> = mounts.iter().filter_map(|name| self.directory.volume(name)).collect();
+        let home = self.home_of(source);
+        let key = call.headers.get("idempotency-key").filter(|key| !key.is_empty());
+        let mut need = Need {
+            source: Some(affinity(source)),
+            home: home.as_ref().map(|home| home.tag),
+            key: key.map(|key| hash(&String::from_utf8_lossy(key.as_bytes()))),
+            tries_long_shots: true,
+            ..Need::default()
+        };
+        // Moving a volume takes an upload, so its owner is asked first.
+        let exclusive = volumes.iter().find(|volume| !volume.about.is_read_only);
+        let mut first = exclusive.and_then(|volume| self.directory.node_if_up(volume.node));
+        for _ in 0..MOST_ATTEMPTS {
+            let mut node = first.take().map_or_else(|| self.place(&mut need), Ok)?;
+            if !node.report().cached.contains(&affinity(source)) && !self.share(source, &node).await {
+                // It cannot be stored now, so only its own node can run it.
+                node = home.clone().filter(|home| !need.tried.contains(&home.tag)).ok_or_else(full)?;
+            }
+            let hint = match self.bring(&mut volumes, &node).await {
+                Ok(()) => match node.send(call).await {
+                    Ok(Answer { hint: Some(hint), .. }) => hint,
+                    Err(Silence { is_unsent: true, .. }) => Hint::Full,
+                    answer => return Ok(answer?),
+                },
+                Err(error) if error.hint.as_deref() == Some(&Hint::Moved) => Hint::Moved,
+                Err(error) => return Err(error),
+            };
+            if !need.learn(node.tag, Some(&hint)) {
+                volumes.clear();
+                for name in &mounts {
+                    volumes.extend(self.directory.ask_volume(name).await?);
+                }
+            }
+        }
+        Err(full())
+    }
+
+    /// Makes `node` the owner of the exclusive volumes, and has the others stored for it to borrow. It takes
+    /// those of a node that is gone by itself.
+    async fn bring(&self, volumes: &mut [Arc<Volume>], node: &Remote) -> ApiResult<()> {
+        for volume in volumes.iter_mut().filter(|volume| volume.node != node.tag) {
+            let Some(owner) = self.directory.node_if_up(volume.node) else { continue };
+            if volume.about.is_read_only {
+                owner.tell(&Call::get(format!("/volumes/{}?wait=stored", volume.id))).await?;
+            } else {
+                owner.tell(&hand_over(Kind::Volume, &volume.id, node)).await?;
+                Arc::make_mut(volume).node = node.tag;
+            }
+        }
+        Ok(())
+    }
+}

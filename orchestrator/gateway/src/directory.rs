@@ -1,0 +1,236 @@
+//! The gateway's copy of etcd: the nodes, and who owns what. It stays as it is while etcd is away.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use aenv_api::{ApiResult, Keys};
+use aenv_cluster::{Change, ClusterSecret, Etcd, Follower, Key, Kind, Pair, Tag, Title, VolumeTitle};
+use aenv_sandbox::lock;
+use futures_util::future::join_all;
+use tokio::sync::watch;
+
+use crate::remote::Remote;
+
+/// How many sandboxes that have ended are still led to the node that knows why.
+const REMEMBERED_ENDS: usize = 10_000;
+
+/// Who owns a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner {
+    pub node: Tag,
+    /// Whether another node could take over.
+    pub is_on_offer: bool,
+}
+
+#[derive(Clone)]
+pub struct Volume {
+    pub id: String,
+    pub node: Tag,
+    pub about: VolumeTitle,
+}
+
+#[derive(Default)]
+struct Titles {
+    sandboxes: HashMap<Box<str>, Owner>,
+    /// Oldest first.
+    ended: VecDeque<Box<str>>,
+    last_owners: HashMap<Box<str>, Tag>,
+    /// By ID, and by name.
+    volumes: HashMap<String, Arc<Volume>>,
+}
+
+pub struct Directory {
+    pub etcd: Etcd,
+    secret: ClusterSecret,
+    keys: Keys,
+    /// None is ever removed: an etcd that has lost its data must not cut running sandboxes off.
+    nodes: Mutex<Arc<BTreeMap<Tag, Arc<Remote>>>>,
+    titles: Mutex<Titles>,
+    news: watch::Sender<()>,
+}
+
+impl Owner {
+    fn of(title: &Title) -> Owner {
+        Owner { node: title.node, is_on_offer: title.since.is_some() }
+    }
+
+    fn home_of(id: &str) -> Option<Owner> {
+        Some(Owner { node: Tag::ending(id)?, is_on_offer: false })
+    }
+}
+
+impl Volume {
+    fn of(id: String, title: Title) -> Option<Arc<Volume>> {
+        Some(Arc::new(Volume { id, node: title.node, about: *title.volume? }))
+    }
+}
+
+impl Titles {
+    fn put(&mut self, kind: Kind, id: String, title: Title) {
+        if kind == Kind::Sandbox {
+            self.sandboxes.insert(id.into(), Owner::of(&title));
+        } else if let Some(volume) = Volume::of(id, title) {
+            self.volumes
+                .extend([volume.id.clone(), volume.about.name.clone()].map(|key| (key, volume.clone())));
+        }
+    }
+
+    fn delete(&mut self, kind: Kind, id: &str) {
+        if kind == Kind::Volume {
+            self.volumes.remove(id).and_then(|volume| self.volumes.remove(&volume.about.name));
+        } else if let Some((id, owner)) = self.sandboxes.remove_entry(id) {
+            self.last_owners.insert(id.clone(), owner.node);
+            self.ended.push_back(id);
+            let surplus = self.ended.len().saturating_sub(REMEMBERED_ENDS);
+            self.ended.drain(..surplus).for_each(|id| {
+                self.last_owners.remove(&id);
+            });
+        }
+    }
+}
+
+impl Directory {
+    /// Waits until etcd has been read, and each member has been asked how it is.
+    pub async fn open(etcd: Etcd, secret: ClusterSecret, keys: Keys) -> Arc<Directory> {
+        let mut follower = etcd.follow(Key::ROUTES);
+        let (nodes, titles, news) = Default::default();
+        let directory = Arc::new(Directory { etcd, secret, keys, nodes, titles, news });
+        directory.apply(follower.next().await);
+        tokio::spawn(keep_up(Arc::downgrade(&directory), follower));
+        join_all(directory.nodes_up().iter().map(|node| node.poll())).await;
+        directory
+    }
+
+    fn apply(&self, change: Change) {
+        match change {
+            Change::Put(pair) => self.put(&mut lock(&self.titles), &pair),
+            Change::Delete(key) => match Key::parse(&key) {
+                Some(Key::Member(tag)) => self.note_lease(tag, false),
+                Some(Key::Title(kind, id)) => lock(&self.titles).delete(kind, &id),
+                _ => {}
+            },
+            Change::All(pairs) => {
+                let mut fresh = Titles::default();
+                pairs.iter().for_each(|pair| self.put(&mut fresh, pair));
+                let members = pairs.iter().filter(|pair| pair.key.starts_with(Key::MEMBERS));
+                let members: Vec<_> = members.filter_map(|pair| Tag::ending(&pair.key)).collect();
+                self.nodes().keys().for_each(|tag| self.note_lease(*tag, members.contains(tag)));
+                *lock(&self.titles) = fresh;
+            }
+        }
+        self.news.send_replace(());
+    }
+
+    fn put(&self, titles: &mut Titles, pair: &Pair) {
+        let mut put = || {
+            match Key::parse(&pair.key) {
+                Some(Key::Home(tag)) => self.note_home(tag, pair.parse()?),
+                Some(Key::Member(tag)) => {
+                    self.note_home(tag, pair.parse()?);
+                    self.note_lease(tag, true);
+                }
+                Some(Key::Title(kind, id)) => titles.put(kind, id, pair.parse()?),
+                Some(Key::ApiKey(_)) => self.keys.learn(pair.parse()?),
+                _ => {}
+            }
+            aenv_cluster::Result::<()>::Ok(())
+        };
+        put().unwrap_or_else(|error| tracing::error!("{error}"));
+    }
+
+    fn note_home(&self, tag: Tag, home: aenv_cluster::Home) {
+        let mut nodes = lock(&self.nodes);
+        if let Some(known) = nodes.get(&tag) {
+            return known.move_to(home);
+        }
+        let remote = Arc::new(Remote::new(tag, home, &self.secret));
+        tokio::spawn(Remote::keep_polling(Arc::downgrade(&remote)));
+        Arc::make_mut(&mut nodes).insert(tag, remote);
+    }
+
+    fn note_lease(&self, tag: Tag, has_lease: bool) {
+        if let Some(node) = self.node(tag) {
+            node.presence.send_if_modified(|presence| {
+                std::mem::replace(&mut presence.has_lease, has_lease) != has_lease
+            });
+        }
+    }
+
+    /// Every node that there has ever been.
+    pub fn nodes(&self) -> Arc<BTreeMap<Tag, Arc<Remote>>> {
+        lock(&self.nodes).clone()
+    }
+
+    pub fn node(&self, tag: Tag) -> Option<Arc<Remote>> {
+        lock(&self.nodes).get(&tag).cloned()
+    }
+
+    pub fn node_if_up(&self, tag: Tag) -> Option<Arc<Remote>> {
+        self.node(tag).filter(|node| node.is_up())
+    }
+
+    pub fn nodes_up(&self) -> Vec<Arc<Remote>> {
+        self.nodes().values().filter(|node| node.is_up()).cloned().collect()
+    }
+
+    /// As far as the gateway has heard.
+    pub fn owner(&self, id: &str) -> Option<Owner> {
+        let titles = lock(&self.titles);
+        let last = || Some(Owner { node: *titles.last_owners.get(id)?, is_on_offer: false });
+        titles.sandboxes.get(id).copied().or_else(last).or_else(|| Owner::home_of(id))
+    }
+
+    /// As etcd has it now.
+    pub async fn ask_owner(&self, id: &str) -> ApiResult<Option<Owner>> {
+        match self.etcd.get([Key::Title(Kind::Sandbox, id.into())]).await? {
+            [Some(title)] => Ok(Some(Owner::of(&title.parse()?))),
+            [None] => Ok(Owner::home_of(id)),
+        }
+    }
+
+    /// The volume with this ID or name, as far as the gateway has heard.
+    pub fn volume(&self, reference: &str) -> Option<Arc<Volume>> {
+        lock(&self.titles).volumes.get(reference.trim()).cloned()
+    }
+
+    pub fn volumes(&self) -> Vec<Arc<Volume>> {
+        let titles = lock(&self.titles);
+        titles
+            .volumes
+            .iter()
+            .filter(|(key, volume)| **key == volume.id)
+            .map(|(_, volume)| volume.clone())
+            .collect()
+    }
+
+    /// As etcd has it now.
+    pub async fn ask_volume(&self, reference: &str) -> ApiResult<Option<Arc<Volume>>> {
+        let id = match self.etcd.get([Key::VolumeName(reference.trim().into())]).await? {
+            [Some(id)] => id.parse()?,
+            [None] => reference.trim().to_owned(),
+        };
+        let [title] = self.etcd.get([Key::Title(Kind::Volume, id.clone())]).await?;
+        Ok(title.map(|title| title.parse()).transpose()?.and_then(|title| Volume::of(id, title)))
+    }
+
+    /// Waits for news that makes `look` find something.
+    pub async fn wait_for<T>(&self, patience: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
+        let mut news = self.news.subscribe();
+        let wait = async {
+            loop {
+                if let Some(found) = look() {
+                    return found;
+                }
+                let _ = news.changed().await;
+            }
+        };
+        tokio::time::timeout(patience, wait).await.ok()
+    }
+}
+
+async fn keep_up(directory: Weak<Directory>, mut follower: Follower) {
+    while let (change, Some(directory)) = (follower.next().await, directory.upgrade()) {
+        directory.apply(change);
+    }
+}

@@ -1,0 +1,57 @@
+//! What sandboxes boot from: the files that the settings name, and the default ones for the rest.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use serde::Deserialize;
+
+#[derive(Args)]
+pub struct ImageSettings {
+    /// The guests' kernel, an ELF file [default: that of `aenv debug images`]
+    #[arg(long, env = "AENV_KERNEL", value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// The guests' initramfs, with the guest daemon as its init [default: likewise]
+    #[arg(long, env = "AENV_INITRAMFS", value_name = "FILE")]
+    initramfs: Option<PathBuf>,
+    /// The layer that the template `base` boots [default: likewise]
+    #[arg(long, env = "AENV_BASE_DISK", value_name = "FILE")]
+    base_disk: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Images {
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    pub base_disk: PathBuf,
+}
+
+impl ImageSettings {
+    /// Making the defaults takes minutes the first time, so what is named is checked first.
+    pub fn find(&self) -> Result<Images> {
+        let named =
+            [("kernel", &self.kernel), ("initramfs", &self.initramfs), ("base disk", &self.base_disk)];
+        for (what, path) in named.iter().filter_map(|(what, path)| Some((what, path.as_ref()?))) {
+            std::fs::File::open(path)
+                .with_context(|| format!("cannot open the {what} {}", path.display()))?;
+        }
+        let defaults = match named.iter().all(|(_, path)| path.is_some()) {
+            true => Images::default(),
+            false => defaults().context("cannot make the guests' kernel, initramfs and base disk")?,
+        };
+        Ok(Images {
+            kernel: self.kernel.clone().unwrap_or(defaults.kernel),
+            initramfs: self.initramfs.clone().unwrap_or(defaults.initramfs),
+            base_disk: self.base_disk.clone().unwrap_or(defaults.base_disk),
+        })
+    }
+}
+
+fn defaults() -> Result<Images> {
+    let aenv = crate::sibling("aenv")?;
+    let made = Command::new(&aenv).args(["debug", "images"]).stderr(Stdio::inherit()).output();
+    let made = made.with_context(|| format!("cannot run {}", aenv.display()))?;
+    ensure!(made.status.success(), "`aenv debug images` ended with {}", made.status);
+    Ok(serde_json::from_slice(&made.stdout)?)
+}

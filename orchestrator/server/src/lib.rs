@@ -1,0 +1,52 @@
+//! `aenv-server`: a node, or a cluster's gateway.
+
+mod cluster;
+mod config_file;
+mod front;
+mod gateway;
+mod guest_images;
+mod node;
+mod repository;
+mod settings;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+
+/// The command lines of a node and of a gateway, for their manual pages.
+pub fn command() -> clap::Command {
+    let gateway = gateway::GatewaySettings::command().name("gateway");
+    settings::Settings::command().mut_subcommand("gateway", |_| gateway)
+}
+
+/// The program.
+#[tokio::main]
+pub async fn main() -> ExitCode {
+    let Err(error) = run(std::env::args_os().collect()).await else { return ExitCode::SUCCESS };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        usage.exit();
+    }
+    complain(&error);
+    ExitCode::FAILURE
+}
+
+async fn run(mut arguments: Vec<OsString>) -> Result<()> {
+    if arguments.get(1).is_some_and(|word| word == "gateway") {
+        arguments.splice(..2, ["aenv-server gateway".into()]);
+        let Some(settings) = config_file::read(gateway::FILE, arguments)? else { return Ok(()) };
+        return gateway::run(settings).await;
+    }
+    let Some(settings) = config_file::read(settings::FILE, arguments)? else { return Ok(()) };
+    node::run(settings).await
+}
+
+fn sibling(program: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe().context("cannot find the server's own binary")?.with_file_name(program))
+}
+
+fn complain(error: &anyhow::Error) {
+    eprintln!("aenv-server: {}", aenv_sandbox::describe(&**error));
+}

@@ -1,0 +1,149 @@
+//! The processor that a host offers, or that a guest was booted on, as far as it decides where that can run.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The CPUID words whose bits each promise a feature: the leaf, the sub-leaf, and which of EAX to EDX.
+/// A new one goes at the end.
+pub const FEATURE_WORDS: [(u32, u32, usize); 13] = [
+    (1, 0, 2),
+    (1, 0, 3),
+    (7, 0, 1),
+    (7, 0, 2),
+    (7, 0, 3),
+    (7, 1, 0),
+    (7, 1, 3),
+    (0xD, 0, 0),
+    (0xD, 1, 0),
+    (0x4000_0001, 0, 0),
+    (0x8000_0001, 0, 2),
+    (0x8000_0001, 0, 3),
+    (0x8000_0008, 0, 1),
+];
+
+/// A processor.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cpu {
+    /// Whether its host is PVM, and not hardware KVM.
+    pub is_pvm: bool,
+    /// Its maker, as CPUID gives it.
+    pub vendor: String,
+    /// One for each of [`FEATURE_WORDS`].
+    pub features: Vec<u32>,
+}
+
+/// A level of the x86-64 psABI, with what Linux needs besides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Baseline {
+    /// SSE4.2.
+    V2,
+    /// AVX2, and with it AES.
+    V3,
+    /// AVX-512.
+    V4,
+}
+
+impl Baseline {
+    /// The bits that each level adds: its leaf, sub-leaf and register, and the bits' numbers.
+    const BITS: [(Baseline, (u32, u32, usize), &[u32]); 15] = [
+        (Self::V2, (1, 0, 2), &[0, 9, 13, 19, 20, 21, 23, 24, 31]),
+        (
+            Self::V2,
+            (1, 0, 3),
+            &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15, 16, 17, 19, 23, 24, 25, 26, 28],
+        ),
+        (Self::V2, (0xD, 0, 0), &[0, 1]),
+        (Self::V2, (0x4000_0001, 0, 0), &[0, 1, 3, 5, 6, 7, 24]),
+        (Self::V2, (0x8000_0001, 0, 2), &[0]),
+        (
+            Self::V2,
+            (0x8000_0001, 0, 3),
+            &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15, 16, 17, 20, 23, 24, 27, 29],
+        ),
+        (Self::V3, (1, 0, 2), &[1, 12, 22, 25, 26, 28, 29, 30]),
+        (Self::V3, (7, 0, 1), &[0, 3, 5, 7, 8]),
+        (Self::V3, (0xD, 0, 0), &[2]),
+        (Self::V3, (0xD, 1, 0), &[0]),
+        (Self::V3, (0x8000_0001, 0, 2), &[5]),
+        (Self::V3, (0x8000_0001, 0, 3), &[26]),
+        (Self::V4, (1, 0, 2), &[17]),
+        (Self::V4, (7, 0, 1), &[10, 16, 17, 18, 19, 20, 23, 28, 30, 31]),
+        (Self::V4, (0xD, 0, 0), &[5, 6, 7]),
+    ];
+
+    fn mask(self, word: (u32, u32, usize)) -> u32 {
+        let rows = Self::BITS.iter().filter(|(level, at, _)| *level <= self && *at == word);
+        rows.flat_map(|(.., bits)| *bits).fold(0, |mask, bit| mask | 1 << bit)
+    }
+}
+
+impl std::str::FromStr for Baseline {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+            "x86-64-v2" => Ok(Self::V2),
+            "x86-64-v3" => Ok(Self::V3),
+            "x86-64-v4" => Ok(Self::V4),
+            _ => Err("it is x86-64-v2, x86-64-v3 or x86-64-v4"),
+        }
+    }
+}
+
+impl Cpu {
+    /// The same, without the features that `baseline` lacks.
+    pub fn limited_to(&self, baseline: Baseline) -> Cpu {
+        let limited = self.features.iter().zip(FEATURE_WORDS).map(|(bits, word)| bits & baseline.mask(word));
+        Cpu { features: limited.collect(), ..self.clone() }
+    }
+
+    /// Why a guest that was booted on this cannot go on on `host`, if it cannot.
+    pub fn obstacle_on(&self, host: &Cpu) -> Option<String> {
+        if (self.is_pvm, &self.vendor) != (host.is_pvm, &host.vendor) {
+            return Some(format!("it was taken on {self}, and this is {host}"));
+        }
+        let offered = host.features.iter().chain(std::iter::repeat(&0));
+        let missing = self.features.iter().zip(offered).map(|(used, offered)| used & !offered);
+        let (bits, (leaf, index, register)) = missing.zip(FEATURE_WORDS).find(|(bits, _)| *bits != 0)?;
+        let register = ["EAX", "EBX", "ECX", "EDX"][register];
+        Some(format!(
+            "its guest uses CPU features that this one lacks (CPUID {leaf:#x}.{index}, {register}, bits {bits:#x})"
+        ))
+    }
+}
+
+impl fmt::Display for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a {} host with a CPU by {}", if self.is_pvm { "PVM" } else { "hardware KVM" }, self.vendor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cpu(bits: u32) -> Cpu {
+        Cpu { is_pvm: false, vendor: "AuthenticAMD".into(), features: vec![bits; FEATURE_WORDS.len()] }
+    }
+
+    #[test]
+    fn another_kind_of_host_or_maker_is_an_obstacle() {
+        assert_eq!(cpu(1).obstacle_on(&cpu(3)), None);
+        let why = Cpu { is_pvm: true, ..cpu(1) }.obstacle_on(&cpu(1)).unwrap();
+        assert!(why.contains("taken on a PVM host") && why.contains("this is a hardware KVM host"), "{why}");
+        let intel = Cpu { vendor: "GenuineIntel".into(), ..cpu(1) };
+        assert!(cpu(1).obstacle_on(&intel).unwrap().contains("by GenuineIntel"));
+    }
+
+    #[test]
+    fn a_baseline_lets_a_guest_of_a_newer_host_move_to_an_older() {
+        let newer = cpu(u32::MAX);
+        let older = newer.limited_to(Baseline::V3);
+        assert!(newer.obstacle_on(&older).unwrap().contains("CPUID 0x1.0, ECX"));
+        assert!(newer.limited_to(Baseline::V4).obstacle_on(&older).is_some());
+        assert_eq!(newer.limited_to(Baseline::V3).obstacle_on(&older), None);
+        assert_eq!(newer.limited_to(Baseline::V2).obstacle_on(&older), None);
+        assert!(Baseline::BITS.iter().all(|(_, word, _)| FEATURE_WORDS.contains(word)));
+    }
+}
