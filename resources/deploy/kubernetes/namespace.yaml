@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: aenv
+  labels:
+    # Nodes need KVM, cgroups and network namespaces.
+    pod-security.kubernetes.io/enforce: privileged
