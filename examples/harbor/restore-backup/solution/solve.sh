@@ -1,0 +1,4 @@
+#!/bin/bash
+mkdir /app/site
+tar -xzf "$BACKUP" -C /app/site
+chmod 600 /app/site/token

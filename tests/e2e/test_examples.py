@@ -1,0 +1,48 @@
+"""The examples for training, run as their own first lines say."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from e2e import AENV, ROOT
+from oci import Layout, Registry, like_ubuntu
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+HARBOR = AENV.parents[1] / "harbor/bin"
+PROGRAMS = "chmod chown cp dirname env find grep gzip install mkdir mv rm sed seq stat tar test touch xargs"
+
+
+def test_group_rollouts_earn_the_same_by_forks_as_by_fresh_set_ups(node):
+    printed = subprocess.run(
+        [sys.executable, ROOT / "examples/group_rollouts.py"], capture_output=True, text=True
+    )
+    print(printed.stdout, printed.stderr)
+    assert printed.returncode == 0 and "The same rewards" in printed.stdout
+    assert node.get("/v2/sandboxes") == []
+
+
+@pytest.mark.profile("images")
+def test_harbors_oracle_earns_each_tasks_reward_and_doing_nothing_earns_none(node, tmp_path):
+    def rewards(agent):
+        command = [ROOT / "examples/harbor/run", "--agent", agent, "--jobs-dir", tmp_path / agent]
+        # Its limits are for real hardware.
+        command += ["--timeout-multiplier", "3"]
+        settings = os.environ | {"PATH": f"{HARBOR}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+        subprocess.run(command, env=settings, stdin=subprocess.DEVNULL, check=True)
+        trials = [json.loads(path.read_text()) for path in tmp_path.glob(f"{agent}/*/*/result.json")]
+        assert [trial["exception_info"] for trial in trials] == [None] * 3
+        return {trial["task_name"]: trial["verifier_result"]["rewards"]["reward"] for trial in trials}
+
+    registry, tasks = Registry(tmp_path), ["count-failures", "mend-script", "restore-backup"]
+    try:
+        tree, path = like_ubuntu(tmp_path / "tree", PROGRAMS), "PATH=/usr/bin:/bin"
+        registry.push(
+            Layout(tmp_path / "layout").add("v1", tree, "--config.env", path), "debian:bookworm-slim"
+        )
+        assert rewards("oracle") == dict.fromkeys(tasks, 1)
+        assert rewards("nop") == dict.fromkeys(tasks, 0)
+    finally:
+        registry.stop()
+    assert node.get("/v2/sandboxes") == []
