@@ -7,12 +7,11 @@ import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import httpx
 import pytest
-from e2b import Sandbox
-from e2b.exceptions import SandboxNotRunningException
+from e2b import Sandbox, Volume
+from e2b.exceptions import SandboxNotRunningException, TimeoutException
 from e2e import DATA, PATIENCE, ROOT, Node, ask, error_of, eventually, fork, run, serve
 
 FAILPOINTS = "/dev/shm"
@@ -120,16 +119,7 @@ def marked(node, sandbox):
 def cut_power(node):
     """Kills the node's emulator, and starts the node again."""
     settings = node.settings
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            is_ours = f"file={node.directory}/data.ext4".encode() in (process / "cmdline").read_bytes()
-        except OSError:
-            continue
-        if is_ours:
-            os.kill(int(process.name), signal.SIGKILL)
-            break
-    else:
-        raise AssertionError("no emulator runs")
+    os.kill(node.emulator(), signal.SIGKILL)
     node.stop()
     node.use(settings)
 
@@ -167,6 +157,11 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     assert node.get("/snapshots/child", wait="stored")["storage"] == "stored"
     assert node.api.delete(f"/templates/{parent['snapshotID']}").status_code == 204
 
+    volume = Volume.create("work")
+    volume.write_file("/note", "stored")
+    node.get("/volumes/work", wait="stored")
+    volume.write_file("/note", "local", force=True)
+
     node.shell("sync")
     for sandbox in [repaused, sudden]:
         mark(node, connect(sandbox.sandbox_id), 2)
@@ -182,6 +177,9 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
         else:
             assert any(word in answer.text for word in ["lost", "not found", DATA])
         node.api.delete(f"/sandboxes/{sandbox.sandbox_id}")
+    assert Volume.connect(volume.volume_id).read_file("/note") == "local"
+    assert Volume.destroy(volume.volume_id)
+    eventually(lambda: not node.shell(f"find {DATA}/stored/volumes -name '[a-z0-9]*.json'"))
     node.aenv("repo", "gc")
     assert json.loads(node.aenv("repo", "check", "--json").stdout)["records"] == 2
     node.stop()
@@ -203,6 +201,9 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
         <= 48 << 10
     )
 
+    node.restart_server()
+    run(resumed, check_noise)
+
     # What it adds is stored on top of layers that it never had whole.
     mark(node, resumed, 3)
     assert try_pause_stored(node, resumed)
@@ -211,6 +212,12 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     doomed = Sandbox.create("child", timeout=3600, request_timeout=PATIENCE)
     assert marked(node, doomed) == 1
 
+    # This one's memory is all its own, and only its disk is remote.
+    disk = node.post(f"/sandboxes/{resumed.sandbox_id}/snapshots", 201, memory=False)["snapshotID"]
+    booted = Sandbox.create(disk, timeout=3600, request_timeout=PATIENCE)
+    read_noise = "dd if=noise of=/dev/null bs=4k skip=2000 count=1 iflag=direct 2>&1 || :"
+    assert "1+0 records in" in run(booted, read_noise)
+
     os.kill(s3.server, signal.SIGSTOP)
     node.shell(f"rm {DATA}/cache/*; echo 1 >/proc/sys/vm/drop_caches")
     bystander = Sandbox.create(timeout=3600, request_timeout=PATIENCE)
@@ -218,11 +225,14 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     assert "not stored" in error_of(
         node.api.post(f"/sandboxes/{bystander.sandbox_id}/pause?wait=stored"), 503
     )
-    # It may have touched a missing page by itself already.
-    with contextlib.suppress(SandboxNotRunningException):
+    reading = booted.commands.run(read_noise, background=True, timeout=PATIENCE)
+    # It stalls at a missing page, and may have touched one by itself already.
+    with contextlib.suppress(SandboxNotRunningException, TimeoutException):
         doomed.commands.run("cat /proc/kcore >/dev/null; ls -R /usr /sys", user="root", background=True)
     gone = eventually(lambda: node.api.get(f"/sandboxes/{doomed.sandbox_id}"), lambda answer: answer.is_error)
     assert "could not be read from its layer" in error_of(gone, 404)
+    assert "Input/output error" in reading.wait().stdout
     os.kill(s3.server, signal.SIGCONT)
+    assert "1+0 records in" in run(booted, read_noise)
     eventually(lambda: node.get(f"/sandboxes/{bystander.sandbox_id}")["storage"] == "stored")
     node.clear()
