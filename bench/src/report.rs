@@ -26,7 +26,7 @@ pub fn print_heading() {
 
 pub fn print_row(row: &Row, [ours, other]: &[Vec<f64>; 2], options: &Options) {
     let (median, other_median) = (percentile(ours, 50), percentile(other, 50));
-    let ratio = median.zip(other_median).map(|(ours, other)| ours / other);
+    let ratio = median.zip(other_median).map(|(ours, other)| ours / other).filter(|ratio| !ratio.is_nan());
     let (target, is_met) = match row.target {
         Target::RatioAtMost(bound) => (Some(bound), ratio.map(|ratio| ratio <= bound)),
         Target::AtMost(bound) => (Some(bound), median.map(|value| value <= bound)),

@@ -4,9 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The CPUID words whose bits each promise a feature: the leaf, the sub-leaf, and which of EAX to EDX.
-/// A new one goes at the end.
-pub const FEATURE_WORDS: [(u32, u32, usize); 13] = [
+/// A CPUID leaf, its sub-leaf, and which of EAX to EDX.
+type Word = (u32, u32, usize);
+
+/// The words whose bits each promise a feature. A new one goes at the end.
+pub const FEATURE_WORDS: [Word; 13] = [
     (1, 0, 2),
     (1, 0, 3),
     (7, 0, 1),
@@ -45,8 +47,8 @@ pub enum Baseline {
 }
 
 impl Baseline {
-    /// The bits that each level adds: its leaf, sub-leaf and register, and the bits' numbers.
-    const BITS: [(Baseline, (u32, u32, usize), &[u32]); 15] = [
+    /// The numbers of the bits that each level adds to a word.
+    const BITS: [(Baseline, Word, &[u32]); 15] = [
         (Self::V2, (1, 0, 2), &[0, 9, 13, 19, 20, 21, 23, 24, 31]),
         (
             Self::V2,
@@ -72,7 +74,7 @@ impl Baseline {
         (Self::V4, (0xD, 0, 0), &[5, 6, 7]),
     ];
 
-    fn mask(self, word: (u32, u32, usize)) -> u32 {
+    fn mask(self, word: Word) -> u32 {
         let rows = Self::BITS.iter().filter(|(level, at, _)| *level <= self && *at == word);
         rows.flat_map(|(.., bits)| *bits).fold(0, |mask, bit| mask | 1 << bit)
     }
