@@ -62,9 +62,11 @@ impl From<Error> for ApiError {
             Error::Image(ImageError::Denied(_)) => StatusCode::FORBIDDEN,
             Error::Image(ImageError::Unavailable(_)) => StatusCode::BAD_GATEWAY,
             Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Draining | Error::Unresponsive(_) | Error::NotStored(_) | Error::Cluster(_) => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            Error::Draining
+            | Error::CutShort
+            | Error::Unresponsive(_)
+            | Error::NotStored(_)
+            | Error::Cluster(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         ApiError { hint: hint_of(&error).map(Box::new), ..ApiError::new(status, describe(&error)) }

@@ -106,6 +106,8 @@ struct Driver {
     volumes_saved_at: Instant,
     /// The seat for its next start, while a move is being undone.
     kept_seat: Option<Seat>,
+    /// The callers whose operations gave way to a kill. They hear that the sandbox is gone once it is.
+    cut_short: Vec<oneshot::Sender<Result<Outcome>>>,
 }
 
 /// Makes a sandbox known to the node, and gives it its task. Without an instance it is paused.
@@ -129,6 +131,7 @@ pub(crate) fn spawn(
         holds,
         volumes_saved_at: Instant::now(),
         kept_seat: None,
+        cut_short: Vec::new(),
     };
     if driver.instance.as_ref().is_some_and(|instance| instance.is_adopted) {
         driver.log(Level::Info, "adopted by a new server");
@@ -235,6 +238,11 @@ impl Driver {
         if let Err(error) = &result {
             self.leave_if_moved(error).await;
         }
+        if !*self.shared.doomed.borrow() {
+            self.cut_short.drain(..).for_each(|reply| drop(reply.send(Err(Error::CutShort))));
+        } else if matches!(result, Err(Error::CutShort)) {
+            return self.cut_short.push(reply);
+        }
         // Nobody would ever learn the ID of a nameless snapshot whose caller has left.
         if let Err(Ok(Outcome { entry: Some(entry), .. })) = reply.send(result)
             && entry.record.name.is_none()
@@ -258,7 +266,7 @@ impl Driver {
             Outcome { record: self.record.clone(), resumed: false, timings, source: None, entry: None };
         if let Err(error) = self.act(&step, operation, &mut outcome).await {
             self.publish(self.record.clone());
-            if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_))
+            if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_) | Error::CutShort)
                 && !error.is_moved()
             {
                 self.log(Level::Warn, &format!("could not {}: {}", step.action, describe(&error)));

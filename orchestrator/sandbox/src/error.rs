@@ -45,6 +45,9 @@ pub enum Error {
     /// The node starts nothing any more.
     #[error("the node is draining or shutting down")]
     Draining,
+    /// The operation gave way to a kill, which then failed.
+    #[error("it was cut short by a kill that then failed; try again")]
+    CutShort,
     /// This host cannot run a guest that was booted on `needs`.
     #[error("this node cannot run it: {why}")]
     Unfit {

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod cluster;
+mod races;
 mod volumes;
 
 use std::fs;
@@ -269,6 +270,23 @@ async fn a_kill_does_not_wait_for_a_silent_guest() {
 }
 
 #[tokio::test]
+async fn a_call_that_gave_way_to_a_kill_is_not_told_gone_if_that_fails() {
+    let rig = Rig::new().await;
+    let sandbox = rig.holding(1).await;
+    sandbox.pause(Kept::Everything, false).await.unwrap();
+    rig.inject(Fault::Silence);
+    let kill = async {
+        eventually(|| rig.host.guests().len() == 1).await;
+        // A directory cannot be removed as a file.
+        let record = rig.config.data_dir.join(format!("paused/{}.json", sandbox.record().id));
+        fs::remove_file(&record).and_then(|()| fs::create_dir(&record)).unwrap();
+        sandbox.kill().await
+    };
+    let (resumed, killed) = tokio::join!(sandbox.connect(CONNECT), kill);
+    assert!(matches!(resumed, Err(Error::CutShort)) && killed.is_err() && is_paused(&sandbox));
+}
+
+#[tokio::test]
 async fn a_fork_captures_once_and_fills_the_room_that_there_is() {
     let rig = Rig::new().await;
     let parent = rig.holding(5).await;
@@ -374,38 +392,4 @@ async fn the_tree_has_no_cycle_after_a_rewind_and_closes_over_deletions() {
     assert_eq!(rig.node.descent_of_snapshot(&snapshot.record).parent.unwrap(), base.record.id);
     rig.node.delete_snapshot(&snapshot.record.id).await.unwrap();
     assert_eq!(parent_of(&sandbox), base.record.id);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
-async fn operations_fired_at_once_all_end_and_lose_nothing() {
-    let rig = Rig::new().await;
-    for round in 0..20 {
-        let sandbox = rig.holding(9).await;
-        let (snapshot, _) = sandbox.snapshot(None, Kept::Everything).await.unwrap();
-        let mut calls = JoinSet::new();
-        for call in 0..30 {
-            let (node, sandbox, snapshot) = (rig.node.clone(), sandbox.clone(), snapshot.clone());
-            calls.spawn(async move {
-                match (call * 7 + round) % 6 {
-                    0 => sandbox.pause(Kept::Everything, false).await.map(drop),
-                    1 => sandbox.connect(CONNECT).await.map(drop),
-                    2 => node.fork(&sandbox, 1, 0, 600).await.map(drop),
-                    3 => sandbox.rewind(snapshot, None).await.map(drop),
-                    4 => sandbox.link(true).await.map(drop),
-                    _ => sandbox.set_timeout(600).await.map(drop),
-                }
-            });
-        }
-        for result in calls.join_all().await {
-            assert!(matches!(result, Ok(()) | Err(Error::Paused(_))), "{result:?}");
-        }
-        for sandbox in rig.node.sandboxes() {
-            sandbox.connect(CONNECT).await.unwrap();
-            assert_eq!(rig.value(&sandbox), 9);
-            let (first, second) = tokio::join!(sandbox.kill(), sandbox.kill());
-            assert!(first.is_ok() != second.is_ok());
-        }
-        rig.node.delete_snapshot(&snapshot.record.id).await.unwrap();
-    }
-    rig.assert_only_base_is_left().await;
 }

@@ -27,9 +27,7 @@ async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>
     let mut doomed = shared.doomed.subscribe();
     tokio::select! {
         result = work => result,
-        _ = doomed.wait_for(|doomed| *doomed) => {
-            Err(Error::NoSandbox { id: shared.status.borrow().record.id.clone(), cause: Some(Cause::Killed) })
-        }
+        _ = doomed.wait_for(|doomed| *doomed) => Err(Error::CutShort),
     }
 }
 
