@@ -52,6 +52,7 @@ def test_a_capture_is_local_then_stored_and_is_checked_and_collected(node, sandb
     node.clear()
     eventually(lambda: newest in node.aenv("repo", "gc", "--dry-run").stdout)
     eventually(lambda: not node.shell(f"find {DATA}/stored -name '[a-z0-9]*.json'"))
+    assert "not a name" in error_of(node.api.post("/repository/gc", json={"forgetNode": "../a"}), 400)
     assert newest in node.aenv("repo", "gc").stdout
     assert not node.shell(f"find {DATA}/repository -path '*/{newest}'")
 

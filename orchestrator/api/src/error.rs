@@ -55,7 +55,9 @@ impl From<Error> for ApiError {
             Error::NoSandbox { .. } | Error::NoSnapshot(_) | Error::NoVolume(_) | Error::VolumeLost(_) => {
                 StatusCode::NOT_FOUND
             }
-            Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::Invalid(_) | Error::Store(aenv_store::Error::Repository(aenv_repo::Error::BadName(_))) => {
+                StatusCode::BAD_REQUEST
+            }
             Error::Paused(_) | Error::Conflict(_) | Error::Unfit { .. } => StatusCode::CONFLICT,
             Error::Image(ImageError::Invalid(_)) => StatusCode::BAD_REQUEST,
             Error::Image(ImageError::NotFound(_)) => StatusCode::NOT_FOUND,
