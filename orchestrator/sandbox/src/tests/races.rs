@@ -221,3 +221,37 @@ fn the_model_minds_which_call_was_answered_first() {
     assert!(Model::FIRST.explains(&[rewind, attempt(Call::Fork, Answer::Copied(0), 1, 3)], Call::Kill));
     assert!(!Model::FIRST.explains(&[rewind, attempt(Call::Fork, Answer::Copied(0), 3, 4)], Call::Kill));
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn operations_fired_at_once_all_end_and_lose_nothing() {
+    let rig = Rig::new().await;
+    for round in 0..20 {
+        let sandbox = rig.holding(9).await;
+        let (snapshot, _) = sandbox.snapshot(None, Kept::Everything).await.unwrap();
+        let mut calls = JoinSet::new();
+        for call in 0..30 {
+            let (node, sandbox, snapshot) = (rig.node.clone(), sandbox.clone(), snapshot.clone());
+            calls.spawn(async move {
+                match (call * 7 + round) % 6 {
+                    0 => sandbox.pause(Kept::Everything, false).await.map(drop),
+                    1 => sandbox.connect(CONNECT).await.map(drop),
+                    2 => node.fork(&sandbox, 1, 0, 600).await.map(drop),
+                    3 => sandbox.rewind(snapshot, None).await.map(drop),
+                    4 => sandbox.link(true).await.map(drop),
+                    _ => sandbox.set_timeout(600).await.map(drop),
+                }
+            });
+        }
+        for result in calls.join_all().await {
+            assert!(matches!(result, Ok(()) | Err(Error::Paused(_))), "{result:?}");
+        }
+        for sandbox in rig.node.sandboxes() {
+            sandbox.connect(CONNECT).await.unwrap();
+            assert_eq!(rig.value(&sandbox), 9);
+            let (first, second) = tokio::join!(sandbox.kill(), sandbox.kill());
+            assert!(first.is_ok() != second.is_ok());
+        }
+        rig.node.delete_snapshot(&snapshot.record.id).await.unwrap();
+    }
+    rig.assert_only_base_is_left().await;
+}
