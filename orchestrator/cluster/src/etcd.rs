@@ -32,8 +32,8 @@ use crate::{Error, Key, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PAGE: usize = 2000;
-/// In etcd's errors: the token has expired, or the member has forgotten it.
-const UNAUTHENTICATED: i64 = 16;
+/// In etcd's errors: the token has expired, the member has forgotten it, or the accounts have changed.
+const STALE_TOKEN: [&str; 2] = ["invalid auth token", "auth store is old"];
 
 /// How to reach etcd.
 #[derive(Clone, Default)]
@@ -95,6 +95,11 @@ fn number(value: &Value) -> i64 {
     value.as_i64().or_else(|| value.as_str()?.parse().ok()).unwrap_or(0)
 }
 
+/// The message of an error, which a stream puts one level deeper.
+fn complaint(answer: &Value) -> Option<&str> {
+    answer.pointer("/error/message").or(answer.get("message"))?.as_str()
+}
+
 fn tls(config: &EtcdConfig) -> Result<ClientConfig, Box<dyn std::error::Error>> {
     let chain = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
@@ -143,7 +148,7 @@ impl Etcd {
     }
 
     async fn post(&self, path: &str, body: &Value, token: Option<&str>) -> Result<Response<Incoming>> {
-        let (endpoints, first) = (&self.0.config.endpoints, self.0.turn.load(Ordering::Relaxed));
+        let (endpoints, first) = (&self.0.config.endpoints, self.turn());
         let mut failure = String::new();
         for turn in first..first + endpoints.len() {
             let endpoint = &endpoints[turn % endpoints.len()];
@@ -181,8 +186,7 @@ impl Etcd {
 
     /// Turns an error's JSON into the error, after which the next endpoint is tried.
     fn check(&self, answer: Value) -> Result<Value> {
-        let message = answer.pointer("/error/message").or(answer.get("message"));
-        let Some(message) = message.and_then(Value::as_str) else { return Ok(answer) };
+        let Some(message) = complaint(&answer) else { return Ok(answer) };
         self.0.turn.fetch_add(1, Ordering::Relaxed);
         Err(Error::Etcd(message.into()))
     }
@@ -203,8 +207,9 @@ impl Etcd {
     async fn call(&self, path: &str, body: Value) -> Result<Value> {
         let token = self.token(None).await?;
         let mut answer = Self::read(self.post(path, &body, token.as_deref()).await?).await?;
-        let is_outdated = answer["message"].as_str().is_some_and(|text| text.contains("auth store is old"));
-        if token.is_some() && (answer["code"] == UNAUTHENTICATED || is_outdated) {
+        let is_stale =
+            complaint(&answer).is_some_and(|text| STALE_TOKEN.iter().any(|words| text.contains(words)));
+        if token.is_some() && is_stale {
             let token = self.token(token.as_deref()).await?;
             answer = Self::read(self.post(path, &body, token.as_deref()).await?).await?;
         }
@@ -283,9 +288,18 @@ impl Etcd {
         Ok(number(&self.call("lease/grant", json!({ "TTL": lifetime.as_secs() })).await?["ID"]))
     }
 
-    /// Says whether the lease was still there.
-    pub(crate) async fn renew(&self, lease: i64) -> Result<bool> {
-        Ok(number(&self.call("lease/keepalive", json!({ "ID": lease.to_string() })).await?["result"]["TTL"])
-            > 0)
+    /// Says whether the lease was still there. An endpoint that takes longer than `patience` is left.
+    pub(crate) async fn renew(&self, lease: i64, patience: Duration) -> Result<bool> {
+        let turn = self.turn();
+        let call = self.call("lease/keepalive", json!({ "ID": lease.to_string() }));
+        let answer = tokio::time::timeout(patience, call).await.map_err(|_| {
+            self.0.turn.fetch_max(turn + 1, Ordering::Relaxed);
+            Error::Etcd("no answer came in time".into())
+        });
+        Ok(number(&answer??["result"]["TTL"]) > 0)
+    }
+
+    fn turn(&self) -> usize {
+        self.0.turn.load(Ordering::Relaxed)
     }
 }

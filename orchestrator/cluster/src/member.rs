@@ -114,11 +114,16 @@ impl Member {
 
     /// Keeps a lease alive. Returns only when etcd says that it has run out.
     pub async fn stay(&self, lease: i64) {
+        let interval = self.lease / 4;
+        let mut pause = interval;
         loop {
-            tokio::time::sleep(self.lease / 4).await;
-            if let Ok(false) = self.etcd.renew(lease).await {
-                return;
-            }
+            tokio::time::sleep(pause).await;
+            pause = match self.etcd.renew(lease, interval).await {
+                Ok(true) => interval,
+                Ok(false) => return,
+                // The next endpoint must be asked while there is still time.
+                Err(_) => interval / 10,
+            };
         }
     }
 

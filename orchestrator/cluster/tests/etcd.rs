@@ -2,8 +2,9 @@
 #![allow(clippy::unwrap_used)]
 
 use std::process::Command;
+use std::time::Duration;
 
-use aenv_cluster::{Change, Etcd, EtcdConfig, Key};
+use aenv_cluster::{Change, Etcd, EtcdConfig, Home, Key, Member};
 use aenv_test_etcd::Server;
 
 fn config(server: &Server) -> EtcdConfig {
@@ -54,6 +55,41 @@ async fn a_follower_misses_nothing_across_pages_a_restart_and_a_compaction() {
             .success()
     );
     assert!(matches!(follower.next().await, Change::All(pairs) if pairs.len() == 2101));
+}
+
+#[tokio::test]
+async fn a_lease_and_a_watch_outlive_a_member_that_hangs() {
+    let server = Server::start().unwrap();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, real) = (listener.local_addr().unwrap(), server.url.replace("http://", ""));
+    let (hang, hangs) = tokio::sync::watch::channel(false);
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let (mut server, mut hangs) =
+                (tokio::net::TcpStream::connect(&real).await.unwrap(), hangs.clone());
+            tokio::spawn(async move {
+                tokio::select! {
+                    biased;
+                    _ = async { hangs.wait_for(|hangs| *hangs).await.map(drop) } => std::future::pending().await,
+                    _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+                }
+            });
+        }
+    });
+    let endpoints = vec![format!("http://{address}"), server.url.clone()];
+    let etcd = Etcd::new(EtcdConfig { endpoints, ..config(&server) }).unwrap();
+    let home = Home { name: "a".into(), address, is_peer: false, is_inherited: false };
+    let member =
+        Member { etcd: etcd.clone(), tag: "aaaa".parse().unwrap(), home, lease: Duration::from_secs(6) };
+    let (lease, mut follower) = (member.enter().await.unwrap(), etcd.follow(Key::MEMBERS));
+    assert!(matches!(follower.next().await, Change::All(pairs) if pairs.len() == 1));
+    hang.send_replace(true);
+    // The watch is given up after longer than the lease lasts.
+    tokio::select! {
+        () = member.stay(lease) => panic!("the lease ran out"),
+        () = tokio::time::sleep(Duration::from_secs(120)) => panic!("the watch stays with its member"),
+        news = follower.next() => assert!(matches!(news, Change::All(pairs) if pairs.len() == 1)),
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Following the keys of a folder.
 //!
-//! Whatever ends a watch (a lost connection, a member without a leader, a compaction), the folder is read
-//! again as a whole. So no change is ever missed in silence.
+//! Whatever ends a watch (a lost connection, a member that hangs or has no leader, a compaction), the folder
+//! is read again as a whole. So no change is ever missed in silence.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,9 +11,11 @@ use hyper::body::Incoming;
 use serde_json::{Value, json};
 
 use super::{Etcd, Pair};
-use crate::{Error, Result};
+use crate::{Error, Key, Result};
 
 const PAUSE: Duration = Duration::from_millis(500);
+/// A member that hangs keeps its connections open, so after this much silence it is asked something.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 
 /// News of a folder.
 #[derive(Debug)]
@@ -30,7 +32,8 @@ pub enum Change {
 pub struct Follower {
     etcd: Etcd,
     folder: String,
-    watch: Option<Incoming>,
+    /// With the turn of the endpoint that serves it.
+    watch: Option<(Incoming, usize)>,
     unparsed: Vec<u8>,
     news: VecDeque<Change>,
     has_complained: bool,
@@ -67,15 +70,21 @@ impl Follower {
         let (mut range, token) = (self.etcd.range(&self.folder), self.etcd.token(None).await?);
         range["start_revision"] = (revision + 1).to_string().into();
         let response = self.etcd.post("watch", &json!({ "create_request": range }), token.as_deref()).await?;
-        (self.watch, self.unparsed, self.has_complained) = (Some(response.into_body()), Vec::new(), false);
+        self.watch = Some((response.into_body(), self.etcd.turn()));
+        (self.unparsed, self.has_complained) = (Vec::new(), false);
         self.news.push_back(Change::All(pairs));
         Ok(())
     }
 
     async fn receive(&mut self) -> Result<()> {
-        let Some(watch) = &mut self.watch else { return self.begin().await };
-        let frame =
-            watch.frame().await.and_then(Result::ok).ok_or(Error::Etcd("a watch broke off".into()))?;
+        let Some((watch, turn)) = &mut self.watch else { return self.begin().await };
+        let Ok(frame) = tokio::time::timeout(LONGEST_SILENCE, watch.frame()).await else {
+            if self.etcd.turn() != *turn {
+                return Err(Error::Etcd("a watch is silent, and its member has failed a request".into()));
+            }
+            return self.etcd.get([Key::Changed]).await.map(drop);
+        };
+        let frame = frame.and_then(Result::ok).ok_or(Error::Etcd("a watch broke off".into()))?;
         let data = frame.into_data().unwrap_or_default();
         self.unparsed.extend_from_slice(&data);
         let Some(last) = data.iter().rposition(|byte| *byte == b'\n') else { return Ok(()) };
