@@ -17,8 +17,8 @@ use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 
 pub use self::client::S3;
 
-/// How often an object is asked for while its body keeps breaking off.
-const BODY_ATTEMPTS: usize = 3;
+/// How often a request is made while its body keeps breaking off, or it keeps meeting another.
+const ATTEMPTS: usize = 3;
 /// The most that a whole object is expected to hold, when setting its deadline.
 const SMALL_OBJECT: u64 = 1 << 20;
 
@@ -31,7 +31,8 @@ fn explain<E: ProvideErrorMetadata + std::error::Error + 'static>(
     error: SdkError<E, HttpResponse>,
 ) -> io::Error {
     let kind = match (status(&error), error.code()) {
-        (Some(404), None | Some("NoSuchKey" | "NotFound")) => ErrorKind::NotFound,
+        // Any other 404 is about the bucket, or comes from a proxy that has lost its server.
+        (Some(404), Some("NoSuchKey")) => ErrorKind::NotFound,
         (Some(403), _) => ErrorKind::PermissionDenied,
         (Some(416), _) => ErrorKind::InvalidData,
         _ => ErrorKind::Other,
@@ -54,7 +55,7 @@ impl S3 {
     fn read(&self, key: &str, range: Option<&Range<u64>>) -> io::Result<Object> {
         self.run(range.map_or(SMALL_OBJECT, |range| range.end - range.start), async |client| {
             let mut broken = String::new();
-            for _ in 0..BODY_ATTEMPTS {
+            for _ in 0..ATTEMPTS {
                 let request = client.get_object().bucket(&self.bucket).key(self.key(key));
                 let range = range.map(|range| format!("bytes={}-{}", range.start, range.end - 1));
                 let answer = request.set_range(range).send().await.map_err(explain)?;
@@ -99,7 +100,11 @@ impl Backend for S3 {
     fn size(&self, key: &str) -> io::Result<u64> {
         self.run(0, async |client| {
             let answer = client.head_object().bucket(&self.bucket).key(self.key(key)).send().await;
-            Ok(answer.map_err(explain)?.content_length.unwrap_or(0).unsigned_abs())
+            match answer {
+                // This answer has no body to give a code in.
+                Err(error) if status(&error) == Some(404) => Err(ErrorKind::NotFound.into()),
+                answer => Ok(answer.map_err(explain)?.content_length.unwrap_or(0).unsigned_abs()),
+            }
         })
     }
 
@@ -112,18 +117,21 @@ impl Backend for S3 {
 
     fn put_if(&self, key: &str, bytes: &[u8], tag: Option<&str>) -> io::Result<bool> {
         self.run(bytes.len() as u64, async |client| {
-            let request = client.put_object().bucket(&self.bucket).key(self.key(key));
-            let request = match tag {
-                Some(tag) => request.if_match(tag),
-                None => request.if_none_match("*"),
+            let request = || {
+                let request = client.put_object().bucket(&self.bucket).key(self.key(key));
+                request.set_if_match(tag.map(Into::into)).set_if_none_match(tag.is_none().then(|| "*".into()))
             };
-            match request.body(bytes.to_vec().into()).send().await {
-                Err(error)
-                    if matches!(status(&error), Some(409 | 412)) || error.code() == Some("NoSuchKey") =>
-                {
-                    Ok(false)
-                }
-                other => other.map(|_| true).map_err(explain),
+            let mut attempts = 0;
+            loop {
+                attempts += 1;
+                return match request().body(bytes.to_vec().into()).send().await {
+                    // It met another write, which may have failed too.
+                    Err(error) if status(&error) == Some(409) && attempts < ATTEMPTS => continue,
+                    Err(error) if status(&error) == Some(412) || error.code() == Some("NoSuchKey") => {
+                        Ok(false)
+                    }
+                    other => other.map(|_| true).map_err(explain),
+                };
             }
         })
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use aenv_cache::in_parallel;
 use aenv_repo::Backend;
+use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 
 use crate::{S3, explain};
@@ -48,8 +49,8 @@ impl S3 {
         };
         let parts = in_parallel((0..size).step_by(part_size as usize).zip(1..), PARTS_AT_ONCE, send)?;
         let parts = CompletedMultipartUpload::builder().set_parts(Some(parts)).build();
-        // Some servers copy the parts to join them.
-        self.run(size / 64, async |client| {
+        // Joining the parts may take minutes.
+        self.run(size / 16, async |client| {
             let request = client.complete_multipart_upload().bucket(&self.bucket).key(key).upload_id(id);
             request.multipart_upload(parts).send().await.map(drop).map_err(explain)
         })
@@ -58,24 +59,36 @@ impl S3 {
     fn abort(&self, key: &str, id: &str) -> io::Result<()> {
         self.run(0, async |client| {
             let request = client.abort_multipart_upload().bucket(&self.bucket).key(key).upload_id(id);
-            request.send().await.map(drop).map_err(explain)
+            match request.send().await {
+                // Another node's collection was quicker.
+                Err(error) if error.code() == Some("NoSuchUpload") => Ok(()),
+                other => other.map(drop).map_err(explain),
+            }
         })
     }
 
-    /// Looks at one page of uploads; the next collection sees the next.
     pub(crate) fn abort_uploads(&self, age: Duration) -> io::Result<()> {
-        let page = self.run(0, async |client| {
-            let request = client.list_multipart_uploads().bucket(&self.bucket).prefix(self.key("layers/"));
-            request.send().await.map_err(explain)
-        })?;
-        for upload in page.uploads() {
-            let began = upload.initiated.and_then(|time| SystemTime::try_from(time).ok());
-            if let (Some(key), Some(id)) = (upload.key(), upload.upload_id())
-                && began.is_some_and(|began| began.elapsed().unwrap_or_default() >= age)
-            {
-                self.abort(key, id)?;
+        let mut after = (None, None);
+        loop {
+            let page = self.run(0, async |client| {
+                let request =
+                    client.list_multipart_uploads().bucket(&self.bucket).prefix(self.key("layers/"));
+                let request = request.set_key_marker(after.0.clone()).set_upload_id_marker(after.1.clone());
+                request.send().await.map_err(explain)
+            })?;
+            for upload in page.uploads() {
+                let began = upload.initiated.and_then(|time| SystemTime::try_from(time).ok());
+                if let (Some(key), Some(id)) = (upload.key(), upload.upload_id())
+                    && began.is_some_and(|began| began.elapsed().unwrap_or_default() >= age)
+                {
+                    self.abort(key, id)?;
+                }
             }
+            let next = (page.next_key_marker, page.next_upload_id_marker);
+            if page.is_truncated != Some(true) || next == after {
+                return Ok(());
+            }
+            after = next;
         }
-        Ok(())
     }
 }

@@ -24,6 +24,8 @@ pub enum Fault {
     None,
     /// It answers 503.
     Error,
+    /// It answers with this status and body.
+    Answer(u16, &'static str),
     /// It closes the connection.
     Absent,
     /// It never answers.
@@ -106,6 +108,7 @@ async fn relay(
         Fault::Error => {
             return Ok(Response::builder().status(StatusCode::SERVICE_UNAVAILABLE).body("".into())?);
         }
+        Fault::Answer(status, body) => return Ok(Response::builder().status(status).body(body.into())?),
         Fault::Absent => return Err("absent".into()),
         Fault::Silent => std::future::pending().await,
         Fault::None | Fault::LostAnswer | Fault::ShortBody => {}

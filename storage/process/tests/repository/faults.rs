@@ -60,6 +60,49 @@ fn an_upload_in_parts_that_fails_leaves_no_object() {
 }
 
 #[test]
+fn errors_and_pages_mean_what_s3_says() {
+    let server = Server::start().unwrap();
+    let repository = Repository::new("", s3(&server, "errors"));
+    let writer = node(&repository);
+    writer.publish("id", 1, &[writer.layer(1, 8)]).unwrap();
+    // A 404 that is not S3's own must not make a manifest's layers garbage.
+    server.set_rule(
+        |_, target| if target.contains("/records/kind/id") { Fault::Answer(404, "") } else { Fault::None },
+    );
+    assert!(repository.collect(true).is_err());
+
+    // A conflict does not say that the object is there.
+    let count = AtomicUsize::new(0);
+    server.set_rule(move |_, _| match count.fetch_add(1, Ordering::Relaxed) {
+        0 => Fault::Answer(409, "<Error><Code>ConditionalRequestConflict</Code></Error>"),
+        _ => Fault::None,
+    });
+    assert!(repository.backend().put_if("new", b"one", None).unwrap());
+
+    // The abandoned upload is on the second page, and another node aborts it first.
+    let aborts = Arc::new(AtomicUsize::new(0));
+    let counted = aborts.clone();
+    server.set_rule(move |method, target| match method {
+        "DELETE" => {
+            counted.fetch_add(1, Ordering::Relaxed);
+            Fault::Answer(404, "<Error><Code>NoSuchUpload</Code></Error>")
+        }
+        _ if target.contains("key-marker=k") => Fault::Answer(
+            200,
+            "<ListMultipartUploadsResult><Upload><Key>l</Key><UploadId>u</UploadId>\
+             <Initiated>2020-01-01T00:00:00Z</Initiated></Upload></ListMultipartUploadsResult>",
+        ),
+        _ => Fault::Answer(
+            200,
+            "<ListMultipartUploadsResult><IsTruncated>true</IsTruncated>\
+             <NextKeyMarker>k</NextKeyMarker></ListMultipartUploadsResult>",
+        ),
+    });
+    repository.backend().clear_unfinished(Duration::from_secs(60)).unwrap();
+    assert_eq!(aborts.load(Ordering::Relaxed), 1);
+}
+
+#[test]
 fn locations_read_as_people_write_them() {
     for location in ["s3://bucket", " S3://bucket/a//b/?Region=eu-1&path-style=TRUE\r\n", "relative/dir"] {
         assert!(aenv_storage::repository(location).is_ok(), "{location:?}");
