@@ -177,6 +177,7 @@ impl Devices {
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
         if let Some((device, register)) = self.virtio_at(address) {
             device.write(register, data);
+            device.wait_for_stop(register);
         }
     }
 }

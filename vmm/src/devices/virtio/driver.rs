@@ -84,6 +84,10 @@ impl<D: Device> Driver<D> {
         self.interrupts.load(Ordering::SeqCst)
     }
 
+    pub fn refuse_interrupts(&self, queue: usize) {
+        self.ram.guest().write_obj(1u16, GuestAddress(ring(queue) + AVAILABLE)).unwrap();
+    }
+
     /// A new page-aligned buffer for the device to write.
     pub fn room(&mut self, len: usize) -> Segment {
         let address = self.next_buffer;

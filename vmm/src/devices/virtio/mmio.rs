@@ -1,11 +1,12 @@
 //! The virtio MMIO transport, version 2: a device's registers, its status and its interrupt.
 //!
 //! Features and queues can change only before the driver says `DRIVER_OK`, and the device is served
-//! only after. A [`Fault`] stops the one device, as `NEEDS_RESET`.
+//! only after. From then on the driver can only stop a queue, or reset it all. A [`Fault`] stops the one
+//! device, as `NEEDS_RESET`.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering;
+use std::sync::{Condvar, Mutex};
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
@@ -45,14 +46,22 @@ pub struct Mmio<D: ?Sized> {
     line: Line,
     /// Kept up to date with `inner`. The interrupt status is here alone.
     window: &'static Window,
+    /// What the device thread has yet to carry out. It changes only while `inner` is locked.
+    stop: Mutex<Option<Stop>>,
+    stopped: Condvar,
     inner: Mutex<Inner<D>>,
+}
+
+/// What a driver takes back from a running device.
+#[derive(Clone, Copy)]
+enum Stop {
+    Queue(usize),
+    Device,
 }
 
 struct Inner<D: ?Sized> {
     registers: Registers,
     queues: Vec<Queue>,
-    /// The driver has reset the device, and the device thread has yet to tell it.
-    reset_pending: bool,
     device: D,
 }
 
@@ -75,9 +84,19 @@ impl<D: Device> Mmio<D> {
         let registers = saved.map(|saved| saved.registers.clone()).unwrap_or_default();
         window.show_config(&device.config());
         window.show(VIRTIO_MMIO_INTERRUPT_STATUS, saved.map_or(0, |saved| saved.interrupt_status));
-        let inner = Inner { registers, queues, reset_pending: false, device };
+        // No device has shared memory, and this length says so.
+        window.show(VIRTIO_MMIO_SHM_LEN_LOW, u32::MAX);
+        window.show(VIRTIO_MMIO_SHM_LEN_HIGH, u32::MAX);
+        let inner = Inner { registers, queues, device };
         inner.show_in(window);
-        Ok(Self { doorbell, line, window, inner: Mutex::new(inner) })
+        Ok(Self {
+            doorbell,
+            line,
+            window,
+            stop: Mutex::new(None),
+            stopped: Condvar::new(),
+            inner: Mutex::new(inner),
+        })
     }
 }
 
@@ -107,7 +126,7 @@ impl<D: Device + ?Sized> Mmio<D> {
     /// Gives the device one turn.
     pub fn serve(&self) {
         let mut inner = lock(&self.inner);
-        self.finish_reset(&mut inner);
+        self.finish_stop(&mut inner);
         if inner.registers.status & (DRIVER_OK | NEEDS_RESET) == DRIVER_OK {
             let Inner { registers, queues, device, .. } = &mut *inner;
             queues.iter_mut().for_each(Queue::begin_turn);
@@ -119,7 +138,7 @@ impl<D: Device + ?Sized> Mmio<D> {
     /// Finishes all that is in flight.
     pub fn drain(&self) {
         let mut inner = lock(&self.inner);
-        self.finish_reset(&mut inner);
+        self.finish_stop(&mut inner);
         self.drain_locked(&mut inner);
     }
 
@@ -128,13 +147,29 @@ impl<D: Device + ?Sized> Mmio<D> {
         self.end_turn(inner, outcome);
     }
 
-    /// A reset may have to wait for the host's I/O, so the device thread does it. Until it has, the
-    /// status reads as before, which is how a driver knows to wait.
-    fn finish_reset(&self, inner: &mut Inner<D>) {
-        if std::mem::take(&mut inner.reset_pending) {
-            self.drain_locked(inner);
-            inner.device.reset();
-            self.clear(inner);
+    /// A stop may have to wait for the host's I/O, so the device thread does it.
+    fn finish_stop(&self, inner: &mut Inner<D>) {
+        let Some(stop) = *lock(&self.stop) else { return };
+        self.drain_locked(inner);
+        match stop {
+            Stop::Queue(number) => {
+                inner.queues[number].ring.set_ready(false);
+                inner.show_in(self.window);
+            }
+            Stop::Device => {
+                inner.device.reset();
+                self.clear(inner);
+            }
+        }
+        *lock(&self.stop) = None;
+        self.stopped.notify_all();
+    }
+
+    /// Holds a vCPU after its write to `register`, if that asked for a stop. Linux does not look whether a
+    /// reset has ended: it frees the queues at once.
+    pub fn wait_for_stop(&self, register: u32) {
+        if matches!(register, VIRTIO_MMIO_STATUS | VIRTIO_MMIO_QUEUE_READY) {
+            drop(self.stopped.wait_while(lock(&self.stop), |stop| stop.is_some()));
         }
     }
 
@@ -182,7 +217,10 @@ impl<D: Device + ?Sized> Mmio<D> {
             VIRTIO_MMIO_STATUS => self.set_status(value),
             _ => {
                 let mut inner = lock(&self.inner);
-                inner.configure(register, value);
+                if let Some(stop) = inner.configure(register, value) {
+                    lock(&self.stop).get_or_insert(stop);
+                    self.ring_doorbell();
+                }
                 inner.show_in(self.window);
             }
         }
@@ -198,7 +236,9 @@ impl<D: Device + ?Sized> Mmio<D> {
         if features & !inner.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
             status &= !(FEATURES_OK | DRIVER_OK);
         }
-        inner.reset_pending |= status == 0;
+        if status == 0 {
+            *lock(&self.stop) = Some(Stop::Device);
+        }
         inner.registers.status |= status;
         inner.show_in(self.window);
         let has_event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
@@ -231,13 +271,16 @@ impl<D: Device + ?Sized> Inner<D> {
         window.show(VIRTIO_MMIO_STATUS, self.registers.status);
     }
 
-    fn configure(&mut self, register: u32, value: u32) {
+    fn configure(&mut self, register: u32, value: u32) -> Option<Stop> {
         let registers = &mut self.registers;
         let is_settled = registers.status & DRIVER_OK != 0;
         match (register, self.queues.get_mut(registers.selected_queue as usize)) {
             (VIRTIO_MMIO_DEVICE_FEATURES_SEL, _) => registers.device_features_page = value,
             (VIRTIO_MMIO_DRIVER_FEATURES_SEL, _) => registers.driver_features_page = value,
             (VIRTIO_MMIO_QUEUE_SEL, _) => registers.selected_queue = value,
+            (VIRTIO_MMIO_QUEUE_READY, Some(_)) if is_settled && value == 0 => {
+                return Some(Stop::Queue(registers.selected_queue as usize));
+            }
             _ if is_settled => {}
             (VIRTIO_MMIO_DRIVER_FEATURES, _) if registers.driver_features_page < 2 => {
                 let shift = 32 * registers.driver_features_page;
@@ -257,5 +300,6 @@ impl<D: Device + ?Sized> Inner<D> {
             },
             _ => {}
         }
+        None
     }
 }

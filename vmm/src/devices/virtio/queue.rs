@@ -6,6 +6,7 @@
 use std::sync::atomic::{Ordering, fence};
 
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -134,10 +135,11 @@ impl Queue {
             return Ok(false);
         }
         self.memory.store(next.to_le(), self.used_ring(2), Ordering::Release)?;
-        if !self.ring.event_idx_enabled() {
-            return Ok(true);
-        }
         fence(Ordering::SeqCst);
+        if !self.ring.event_idx_enabled() {
+            let flags: u16 = self.memory.load(GuestAddress(self.ring.avail_ring()), Ordering::Relaxed)?;
+            return Ok(u32::from(u16::from_le(flags)) & VRING_AVAIL_F_NO_INTERRUPT == 0);
+        }
         let wanted_at =
             GuestAddress(self.ring.avail_ring().saturating_add(4 + 2 * u64::from(self.ring.size())));
         let wanted = u16::from_le(self.memory.load(wanted_at, Ordering::Relaxed)?);

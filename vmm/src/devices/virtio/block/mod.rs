@@ -106,7 +106,9 @@ impl Block {
             VIRTIO_BLK_T_OUT => {
                 self.transfer(sector, &outgoing).and_then(|at| self.disk.write(ticket, at, outgoing, memory))
             }
-            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => self.zero(&mut outgoing, memory),
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES if has_known_flags(kind, &outgoing, memory) => {
+                self.zero(&mut outgoing, memory)
+            }
             VIRTIO_BLK_T_FLUSH => Ok(()),
             _ => {
                 self.disk.close(ticket, VIRTIO_BLK_S_UNSUPP as u8);
@@ -148,11 +150,20 @@ impl Block {
         let mut outcome = Ok(());
         for (mut request, status) in self.disk.take_finished() {
             let written = request.status.write(queue.memory(), &[status]);
-            outcome =
-                outcome.and(written.and_then(|()| queue.complete(request.head, request.bytes_read + 1)));
+            // The length vouches for every byte from the buffer's start.
+            let len = if status == VIRTIO_BLK_S_OK as u8 { request.bytes_read + 1 } else { 0 };
+            outcome = outcome.and(written.and_then(|()| queue.complete(request.head, len)));
         }
         outcome
     }
+}
+
+/// A discard takes no flag, and a write of zeros only that which allows unmapping.
+fn has_known_flags(kind: u32, ranges: &Buffers, memory: &GuestMemory) -> bool {
+    let known = if kind == VIRTIO_BLK_T_WRITE_ZEROES { VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP } else { 0 };
+    let mut range = [0; 16];
+    ranges.clone().read(memory, &mut range).is_err()
+        || u32::from_le_bytes(range.as_chunks().0[3]) & !known == 0
 }
 
 impl Device for Block {

@@ -108,6 +108,50 @@ fn a_buffer_outside_memory_stops_the_device_until_it_is_reset() {
 }
 
 #[test]
+fn unknown_flags_are_unsupported_and_a_failed_read_vouches_for_no_byte() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    let (discard, zeroes, unsupported) =
+        (VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_S_UNSUPP as u8);
+    for (block, kind, flags, status) in
+        [(0, discard, 1, unsupported), (1, zeroes, 2, unsupported), (2, zeroes, 1, OK)]
+    {
+        let range = driver.buffer([block * 8, 0, 8, flags].map(u32::to_le_bytes).as_flattened());
+        assert_eq!(request(&mut driver, kind, 0, &[range]), status);
+    }
+    assert_eq!(read_all(&mut driver), [7, 7, 0, 7, 0, 0, 0, 0]);
+    driver.completed(0);
+    let room = driver.room(BLOCK);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_IN, 1 << 20, &[room]), FAILED);
+    assert_eq!(driver.completed(0), [[0u8; 0]]);
+}
+
+#[test]
+fn a_driver_that_polls_gets_no_interrupt() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    driver.refuse_interrupts(0);
+    read_all(&mut driver);
+    assert_eq!(driver.interrupts(), 0);
+}
+
+#[test]
+fn a_stop_is_over_when_the_write_that_asks_for_it_returns() {
+    use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_QUEUE_READY, VIRTIO_MMIO_STATUS};
+    for (register, status) in [(VIRTIO_MMIO_QUEUE_READY, 15), (VIRTIO_MMIO_STATUS, 0)] {
+        let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+        driver.set(register, 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                driver.mmio.serve();
+            });
+            driver.mmio.wait_for_stop(register);
+            assert_eq!(driver.status(), status);
+        });
+        assert_eq!(request(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), 0xFF);
+    }
+}
+
+#[test]
 fn noise() {
     survives_noise(|| disk(upper(), IoLimits::default()));
 }
