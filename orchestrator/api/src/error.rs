@@ -63,7 +63,7 @@ impl From<Error> for ApiError {
             Error::Image(ImageError::NotFound(_)) => StatusCode::NOT_FOUND,
             Error::Image(ImageError::Denied(_)) => StatusCode::FORBIDDEN,
             Error::Image(ImageError::Unavailable(_)) => StatusCode::BAD_GATEWAY,
-            Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::Full(_) | Error::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Draining
             | Error::CutShort
             | Error::Unresponsive(_)

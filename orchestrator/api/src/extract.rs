@@ -2,22 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use aenv_cluster::wire::Relay;
 use aenv_sandbox::Sandbox;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::HOST;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, Uri};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use axum::http::{HeaderMap, Uri};
 use serde::de::DeserializeOwned;
 
 use crate::Context;
+use crate::body::read_body;
 use crate::error::{ApiError, ApiResult};
-
-const MAX_BODY_BYTES: usize = 1 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) type Shared = axum::extract::State<Arc<Context>>;
 
@@ -29,19 +25,6 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
 
     async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
         parse_json(&read_body(request.into_body()).await?).map(Body)
-    }
-}
-
-/// The body of a request to the API, within bounds of size and time.
-pub async fn read_body(body: axum::body::Body) -> ApiResult<bytes::Bytes> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the body is over {MAX_BODY_BYTES} bytes"),
-        )),
-        Ok(Err(error)) => Err(ApiError::invalid(format!("the body could not be read: {error}"))),
-        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time")),
     }
 }
 

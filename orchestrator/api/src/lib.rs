@@ -6,6 +6,7 @@
 //!
 //! What a gateway needs in order to look like a node is public.
 
+mod body;
 mod error;
 mod extract;
 mod host_info;
@@ -32,8 +33,9 @@ use axum::http::{Extensions, HeaderMap, Method};
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
+pub use body::read_body;
 pub use error::{ApiError, ApiResult};
-pub use extract::{Query, authority, parse_json, read_body};
+pub use extract::{Query, authority, parse_json};
 pub use keys::{Key, Keys};
 pub use listen::{Client, Front, GatewayDoor, bind, serve};
 pub use paging::Paging;

@@ -3,8 +3,12 @@
 //! A connection's first byte tells whether it is TLS, so a client that forgot `https` gets an answer
 //! that says so. A gateway is told from a client by the name that it asks for.
 
+mod counted;
+#[cfg(test)]
+mod tests;
+
 use std::convert::Infallible;
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +20,15 @@ use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
+use self::counted::Counted;
 use crate::error::ApiError;
 use crate::tls::Tls;
 
@@ -30,12 +37,23 @@ const BACKLOG: u32 = 65_535;
 /// Longer than any SDK keeps an idle connection, so that the client is always the one to close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Of one listener.
+const MAX_CONNECTIONS: u64 = 100_000;
+/// A request's line and headers.
+const MAX_HEAD_BYTES: u32 = 64 << 10;
 /// Each running command is a stream.
 const MAX_STREAMS: u32 = 10_000;
 /// What one stalled upload can hold, and all of a connection's uploads together.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 64 << 20;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+
+#[derive(Clone, Copy)]
+struct Limits {
+    connections: usize,
+    idle: Duration,
+    handshake: Duration,
+}
 
 /// Who is at the other end of a connection.
 #[derive(Clone, Copy, Debug)]
@@ -84,10 +102,43 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Serves `api` on `listener`, for ever.
 pub async fn serve(listener: TcpListener, api: impl Front, tls: Option<Tls>, door: Option<GatewayDoor>) {
+    // A connection to a guest takes two descriptors, and half of them must stay for the sandboxes.
+    let affordable = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+    let connections = MAX_CONNECTIONS.min(affordable) as usize;
+    serve_within(
+        Limits { connections, idle: IDLE_TIMEOUT, handshake: HANDSHAKE_TIMEOUT },
+        listener,
+        api,
+        tls,
+        door,
+    )
+    .await
+}
+
+async fn serve_within(
+    limits: Limits,
+    listener: TcpListener,
+    api: impl Front,
+    tls: Option<Tls>,
+    door: Option<GatewayDoor>,
+) {
+    let places = Arc::new(Semaphore::new(limits.connections));
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
-                let connection = connection(stream, peer.ip(), api.clone(), tls.clone(), door.clone());
+                let Ok(_place) = places.clone().try_acquire_owned() else {
+                    tracing::debug!("refusing {peer}: there are {} connections", limits.connections);
+                    let _ = turn_away(stream, limits.connections);
+                    continue;
+                };
+                let connection = connection(
+                    limits,
+                    Counted { stream, _place },
+                    peer.ip(),
+                    api.clone(),
+                    tls.clone(),
+                    door.clone(),
+                );
                 tokio::spawn(async move {
                     if let Err(error) = connection.await {
                         tracing::debug!("the connection from {peer} ended: {error}");
@@ -103,8 +154,21 @@ pub async fn serve(listener: TcpListener, api: impl Front, tls: Option<Tls>, doo
     }
 }
 
+/// Answers without waiting for the request, so that a refusal holds no descriptor. A client that speaks
+/// TLS sees its handshake fail.
+fn turn_away(stream: TcpStream, limit: usize) -> io::Result<()> {
+    let why = format!("the server has its limit of {limit} connections");
+    let body = serde_json::to_string(&ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why))?;
+    let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: application/json";
+    let mut stream = stream.into_std()?;
+    stream.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
+    // Closing with a request unread would reset the connection.
+    stream.read(&mut [0; 8 << 10]).map(drop)
+}
+
 async fn connection(
-    stream: TcpStream,
+    limits: Limits,
+    stream: Counted,
     address: IpAddr,
     api: impl Front,
     tls: Option<Tls>,
@@ -112,11 +176,12 @@ async fn connection(
 ) -> io::Result<()> {
     let mut first = [0];
     if tls.is_some() || door.is_some() {
-        timeout(IDLE_TIMEOUT, stream.peek(&mut first)).await??;
+        timeout(limits.idle, stream.stream.peek(&mut first)).await??;
     }
     if first != [TLS_HANDSHAKE_RECORD] {
         let client = Client { address, is_tls: false, is_gateway: false };
-        return speak_http(stream, false, client, tls.is_none_or(|tls| tls.allow_plaintext), api).await;
+        return speak_http(limits, stream, false, client, tls.is_none_or(|tls| tls.allow_plaintext), api)
+            .await;
     }
     let handshake = async {
         let start = LazyConfigAcceptor::new(Default::default(), stream).await?;
@@ -126,19 +191,22 @@ async fn connection(
         let config = config.ok_or_else(|| io::Error::other("it speaks TLS, and there is no certificate"))?;
         io::Result::Ok((start.into_stream(config).await?, is_gateway))
     };
-    let (stream, is_gateway) = timeout(HANDSHAKE_TIMEOUT, handshake).await??;
+    let (stream, is_gateway) = timeout(limits.handshake, handshake).await??;
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    speak_http(stream, is_http2, Client { address, is_tls: true, is_gateway }, true, api).await
+    speak_http(limits, stream, is_http2, Client { address, is_tls: true, is_gateway }, true, api).await
 }
 
 async fn speak_http(
+    limits: Limits,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     is_http2: bool,
     client: Client,
     is_welcome: bool,
     api: impl Front,
 ) -> io::Result<()> {
+    let asked = &Notify::new();
     let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+        asked.notify_one();
         let api = api.clone();
         async move {
             Ok::<_, Infallible>(match request.uri().path() {
@@ -150,19 +218,25 @@ async fn speak_http(
         }
     });
     let served = if is_http2 {
-        http2::Builder::new(TokioExecutor::new())
+        let serving = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
-            .keep_alive_interval(IDLE_TIMEOUT)
-            .keep_alive_timeout(IDLE_TIMEOUT)
+            .keep_alive_interval(limits.idle)
+            .keep_alive_timeout(limits.idle)
+            .max_header_list_size(MAX_HEAD_BYTES)
             .max_concurrent_streams(MAX_STREAMS)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .serve_connection(TokioIo::new(stream), service)
-            .await
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::select! {
+            served = serving => served,
+            // Pings begin only after the preface, which a client need never send.
+            Err(silent) = timeout(limits.idle, asked.notified()) => return Err(silent.into()),
+        }
     } else {
         http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
+            .header_read_timeout(limits.idle)
+            .max_header_size(MAX_HEAD_BYTES as usize)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades()
             .await

@@ -11,6 +11,8 @@ use crate::{Builder, Plan, Result, invalid};
 
 /// How many builds that are not running are remembered.
 const REMEMBERED: usize = 1000;
+/// How many may run or wait to.
+pub(crate) const MAX_STARTED: usize = 4096;
 /// What commands print beyond this is left out of a log.
 const MAX_OUTPUT_BYTES: usize = 2 << 20;
 const QUOTED_LINES: usize = 10;
@@ -192,15 +194,13 @@ impl Builder {
         });
 
         let mut builds = lock(&self.0.builds);
-        let idle = builds
-            .values()
-            .map(|build| build.info())
-            .filter(|info| info.status != Status::Building)
-            .collect::<Vec<_>>();
-        if let Some(oldest) =
-            idle.iter().min_by_key(|info| info.updated_at).filter(|_| idle.len() >= REMEMBERED)
-        {
-            builds.remove(&oldest.id);
+        let idle = Vec::from_iter(builds.values().filter_map(|build| {
+            let Progress { status, updated_at, .. } = *lock(&build.progress);
+            (status != Status::Building).then_some((updated_at, &build.id))
+        }));
+        if let Some((_, oldest)) = idle.iter().min().filter(|_| idle.len() >= REMEMBERED) {
+            let oldest = oldest.to_string();
+            builds.remove(&oldest);
         }
         builds.insert(build.id.clone(), build.clone());
         Ok(build)
@@ -214,6 +214,8 @@ impl Builder {
 
     /// Runs a build in the background.
     pub fn start(&self, build: Arc<Build>, plan: Plan) -> Result<()> {
+        let too_many = |_| Error::Busy(format!("the node has its limit of {MAX_STARTED} builds under way"));
+        let place = self.0.started.clone().try_acquire_owned().map_err(too_many)?;
         match &mut lock(&build.progress).status {
             status @ Status::Waiting => *status = Status::Building,
             _ => return Err(Error::Conflict(format!("build {} has been started already", build.id)).into()),
@@ -235,6 +237,7 @@ impl Builder {
         tokio::spawn(async move {
             let crashed = |_| Err(Failure::new("finalize", "the build", &invalid("the server failed")));
             build.end(work.await.unwrap_or_else(crashed).err());
+            drop(place);
         });
         Ok(())
     }

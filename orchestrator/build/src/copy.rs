@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use aenv_image::{Archive, Hasher, Member, clean_path};
+use aenv_image::{Archive, Hasher, MAX_LISTED_BYTES, Member, clean_path};
 use aenv_sandbox::{Workbench, blocking};
 use futures_util::TryStreamExt;
 use http_body_util::StreamBody;
@@ -27,19 +27,47 @@ pub(crate) struct Selection {
     keeps_owners: bool,
 }
 
-fn below<'a>(path: &'a [u8], directory: &[u8]) -> Option<&'a [u8]> {
-    if directory.is_empty() {
-        Some(path).filter(|path| !path.is_empty())
-    } else {
-        path.strip_prefix(directory)?.strip_prefix(b"/")
+/// All that one step copies. Sources and links can choose a member many times over, so its size is bounded.
+#[derive(Default)]
+pub(crate) struct Selections {
+    all: Vec<Selection>,
+    listed_bytes: usize,
+}
+
+impl Selections {
+    pub fn add(&mut self, selections: impl IntoIterator<Item = Selection>) -> Result<()> {
+        for selection in selections {
+            self.listed_bytes +=
+                size_of::<Selection>() + selection.members.iter().map(Member::listed_bytes).sum::<usize>();
+            if self.listed_bytes > MAX_LISTED_BYTES {
+                return Err(invalid(format!(
+                    "the list of files to copy takes more than {} MiB",
+                    MAX_LISTED_BYTES >> 20
+                )));
+            }
+            self.all.push(selection);
+        }
+        Ok(())
+    }
+
+    pub fn all(&self) -> &[Selection] {
+        &self.all
+    }
+}
+
+impl IntoIterator for Selections {
+    type Item = Selection;
+    type IntoIter = std::vec::IntoIter<Selection>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.all.into_iter()
     }
 }
 
 impl Selection {
     /// The file at `path`, or all that is in the directory there.
     fn at(archive: &Arc<Archive>, path: &[u8], keeps_owners: bool) -> Selection {
-        let named =
-            archive.find(path).or_else(|| archive.members().iter().find(|member| member.path == path));
+        let named = archive.find(path).or_else(|| archive.get(path));
         let file = named.filter(|member| !member.kind.is_dir());
         let renamed = |member: &Member, path: &[u8]| {
             // A hard link becomes a copy, since what it links to may not be chosen.
@@ -54,11 +82,7 @@ impl Selection {
             }
             None => {
                 let directory = named.map_or(path, |member| &member.path);
-                archive
-                    .members()
-                    .iter()
-                    .filter_map(|member| Some(renamed(member, below(&member.path, directory)?)))
-                    .collect()
+                archive.under(directory).map(|(member, path)| renamed(member, path)).collect()
             }
         };
         members.retain(|member| {
@@ -68,14 +92,10 @@ impl Selection {
     }
 
     /// As Docker chooses: each match is copied as if it had been named.
-    pub fn matching(archive: &Arc<Archive>, source: &str, keeps_owners: bool) -> Result<Vec<Selection>> {
-        let path = clean_path(source.as_bytes());
-        let exists = archive
-            .members()
-            .iter()
-            .any(|member| member.path == path || below(&member.path, &path).is_some());
-        if exists || path.is_empty() {
-            return Ok(vec![Self::at(archive, &path, keeps_owners)]);
+    pub fn matching(archive: &Arc<Archive>, source: &str, keeps_owners: bool) -> Result<Selections> {
+        let (path, mut chosen) = (clean_path(source.as_bytes()), Selections::default());
+        if path.is_empty() || archive.get(&path).is_some() || archive.under(&path).next().is_some() {
+            return chosen.add([Self::at(archive, &path, keeps_owners)]).map(|()| chosen);
         }
         let pattern = source
             .contains(WILDCARDS)
@@ -88,7 +108,7 @@ impl Selection {
             .members()
             .iter()
             .filter(|member| pattern.matches_with(&String::from_utf8_lossy(&member.path), options));
-        Ok(matches.map(|member| Self::at(archive, &member.path, keeps_owners)).collect())
+        chosen.add(matches.map(|member| Self::at(archive, &member.path, keeps_owners))).map(|()| chosen)
     }
 
     /// As E2B does: the client has chosen, and paths count from where the first wildcard stands.
@@ -166,7 +186,7 @@ impl Selection {
 mod tests {
     use super::*;
 
-    fn shown(selections: Vec<Selection>) -> String {
+    fn shown(selections: &[Selection]) -> String {
         let show = |selection: &Selection| {
             let names: Vec<_> = selection.members.iter().map(Member::name).collect();
             format!("{}{}", if selection.is_file { "file " } else { "" }, names.join(" "))
@@ -198,9 +218,48 @@ mod tests {
             (".", "/link /src /src/deep /src/deep/b /src.txt"),
             ("*.none", ""),
         ] {
-            assert_eq!(shown(Selection::matching(&archive, source, false).unwrap()), expected, "{source}");
+            assert_eq!(
+                shown(Selection::matching(&archive, source, false).unwrap().all()),
+                expected,
+                "{source}"
+            );
         }
         assert!(Selection::matching(&archive, "/etc/passwd", false).is_err());
-        assert_eq!(shown(vec![Selection::uploaded(&archive, "src/*")]), "/deep /deep/b");
+        assert_eq!(shown(&[Selection::uploaded(&archive, "src/*")]), "/deep /deep/b");
+    }
+
+    /// Many files in `dir`, and as many links to it.
+    fn linked(count: usize, name_bytes: usize) -> Arc<Archive> {
+        let (mut tar, mut header) = (tar::Builder::new(Vec::new()), Header::new_gnu());
+        header.set_size(0);
+        header.set_entry_type(EntryType::Directory);
+        tar.append_data(&mut header, "dir", io::empty()).unwrap();
+        for number in 0..count {
+            header.set_entry_type(EntryType::Regular);
+            tar.append_data(&mut header.clone(), format!("dir/{number:0name_bytes$}"), io::empty()).unwrap();
+            header.set_entry_type(EntryType::Symlink);
+            tar.append_link(&mut header.clone(), format!("link{number}"), "dir").unwrap();
+        }
+        let directory = tempfile::tempdir().unwrap();
+        let uploads = Uploads::open(directory.path().into(), 1 << 30).unwrap();
+        Arc::new(uploads.scratch(&tar.into_inner().unwrap()[..]).unwrap())
+    }
+
+    #[test]
+    fn each_match_does_not_cost_the_whole_archive() {
+        aenv_test_cap::capped(512, || {
+            assert_eq!(
+                Selection::matching(&linked(120_000, 8), "dir/*", false).unwrap().all().len(),
+                120_000
+            );
+        });
+    }
+
+    #[test]
+    fn links_cannot_multiply_a_directory_without_end() {
+        aenv_test_cap::capped(768, || {
+            let error = Selection::matching(&linked(2000, 3000), "link*", false).err().unwrap();
+            assert_eq!(error.to_string(), "the list of files to copy takes more than 512 MiB");
+        });
     }
 }

@@ -5,12 +5,16 @@ use std::iter::{Peekable, Zip};
 use std::ops::RangeFrom;
 use std::str::Lines;
 
-use crate::plan::{Action, Base, Command, Copy, Dialect, Origin, Plan, Stage, Step, label};
-use crate::word::{Syntax, Word};
+use crate::plan::{Action, Base, Command, Copy, Dialect, MAX_STEPS, Origin, Plan, Stage, Step, label};
+use crate::word::{Budget, Syntax, Word};
 use crate::{Result, invalid};
 
 const PLATFORM: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+const MAX_STAGES: usize = 256;
+/// Of one instruction.
+const MAX_HEREDOCS: usize = 64;
+const MAX_SOURCES: usize = 1024;
 
 /// A Dockerfile, with the choices that go with it.
 #[derive(Default)]
@@ -45,6 +49,8 @@ struct Parser<'a> {
     globals: BTreeMap<String, String>,
     stages: Vec<Stage>,
     names: Vec<Option<String>>,
+    instructions: usize,
+    budget: Budget,
 }
 
 impl Dockerfile {
@@ -61,6 +67,8 @@ impl Dockerfile {
             globals: globals.collect(),
             stages: Vec::new(),
             names: Vec::new(),
+            instructions: 0,
+            budget: Budget::default(),
         };
         parser.directives();
         while let Some((number, line)) = parser.logical_line() {
@@ -79,6 +87,10 @@ impl Dockerfile {
         }
         Ok(Plan::new(Dialect::Docker, parser.stages))
     }
+}
+
+fn at_most(max: usize, what: &str, count: usize) -> Parsed<()> {
+    if count > max { Err(format!("there may be at most {max} {what}")) } else { Ok(()) }
 }
 
 fn is_blank(line: &str) -> bool {
@@ -131,6 +143,7 @@ impl Parser<'_> {
             if name.is_empty() || name.contains('<') {
                 continue;
             }
+            at_most(MAX_HEREDOCS, "here-documents in an instruction", heredocs.len() + 1)?;
             let mut body = String::new();
             loop {
                 let (_, line) =
@@ -152,10 +165,16 @@ impl Parser<'_> {
     }
 
     fn expand_globals(&self, text: &str) -> Parsed<String> {
-        self.syntax.word(text)?.expand(&|name| self.globals.get(name).cloned())
+        self.expand(&self.syntax.word(text)?)
+    }
+
+    fn expand(&self, word: &Word) -> Parsed<String> {
+        word.expand(&|name| self.globals.get(name).cloned(), &self.budget)
     }
 
     fn instruction(&mut self, number: usize, line: &str) -> Parsed<()> {
+        self.instructions += 1;
+        at_most(MAX_STEPS, "instructions", self.instructions)?;
         let (keyword, whole) = first_word(line);
         let (keyword, mut rest, mut flags) = (keyword.to_ascii_uppercase(), whole, Vec::new());
         while let Some(flag) = first_word(rest)
@@ -195,9 +214,10 @@ impl Parser<'_> {
             (Some(stage), action) => stage.steps.push(Step { label, action, is_forced: false }),
             (None, Action::Arg(arguments)) => {
                 for (name, value) in arguments {
-                    self.globals.insert(name, value.expand(&|name| self.globals.get(name).cloned())?);
+                    let global = BTreeMap::from([(name, self.expand(&value)?)]);
+                    aenv_sandbox::check_variables(&global)?;
+                    self.globals.extend(global);
                 }
-                crate::run::check_variables(&self.globals)?;
             }
             (None, _) => return Err(format!("{keyword} comes before any FROM")),
         }
@@ -205,6 +225,7 @@ impl Parser<'_> {
     }
 
     fn begin_stage(&mut self, label: String, flags: &[(&str, &str)], rest: &str) -> Parsed<()> {
+        at_most(MAX_STAGES, "stages", self.stages.len() + 1)?;
         for (flag, value) in flags {
             if *flag != "platform"
                 || !matches!(&*self.expand_globals(value)?, "linux/amd64" | "linux/x86_64" | "amd64")
@@ -240,7 +261,11 @@ impl Parser<'_> {
                 argument.split_once('=').map_or((argument, None), |(name, value)| (name, Some(value)));
             let value = match (self.file.arguments.get(name), default) {
                 (None, Some(default)) => Some(self.syntax.word(default)?),
-                (given, _) => given.or(self.globals.get(name)).map(|value| Word::literal(value)),
+                (given, _) => {
+                    let value = given.or(self.globals.get(name));
+                    self.budget.spend(value.map_or(0, String::len))?;
+                    value.map(|value| Word::literal(value))
+                }
             };
             arguments.extend(value.map(|value| (name.to_owned(), value)));
         }
@@ -291,6 +316,7 @@ impl Parser<'_> {
         };
         let destination =
             paths.pop().filter(|_| !paths.is_empty()).ok_or("expected a source and a destination")?;
+        at_most(MAX_SOURCES, "sources", paths.len())?;
         paths.retain(|path| heredocs.iter().all(|heredoc| heredoc.marker != *path));
         if is_add
             && paths.iter().any(|path| {
@@ -418,5 +444,35 @@ CMD [\"serve\"]
         assert!(
             stages("# nothing\nRUN x").unwrap_err().to_string().contains("line 2: RUN comes before any FROM")
         );
+    }
+
+    #[test]
+    fn a_short_text_cannot_ask_for_much_memory_or_time() {
+        aenv_test_cap::capped(128, || {
+            let long = format!("ARG A={}\n", "a".repeat(100_000));
+            for (text, expected) in [
+                (
+                    format!("FROM a\n{}", "RUN x\n".repeat(150_000)),
+                    "line 4097: there may be at most 4096 instructions",
+                ),
+                ((0..50_000).map(|number| format!("FROM a AS s{number}\n")).collect(), "at most 256 stages"),
+                (format!("FROM a\nCOPY {}", ". ".repeat(400_000)), "at most 1024 sources"),
+                (
+                    format!("FROM a\nRUN {}\n{}", "<<A ".repeat(100_000), "A\n".repeat(100_000)),
+                    "at most 64 here-",
+                ),
+                (format!("ARG A=ha\n{}", "ARG A=$A$A\n".repeat(64)), "A takes more than 131072 bytes"),
+                (format!("{long}FROM a\nARG {}", "A ".repeat(400_000)), "more than 4 MiB"),
+                (
+                    format!("{long}ARG {}", String::from_iter((0..80_000).map(|n| format!("B{n}=$A ")))),
+                    "more than 4 MiB",
+                ),
+                (format!("{long}FROM ${{A##{}b}}", "*a".repeat(50_000)), "more than 4 MiB"),
+                (format!("FROM {}", "${A:-".repeat(100_000)), "at most 16 deep"),
+            ] {
+                let error = stages(&text).unwrap_err().to_string();
+                assert!(error.contains(expected), "{error:.200}");
+            }
+        });
     }
 }

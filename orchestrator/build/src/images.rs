@@ -5,9 +5,9 @@
 
 use std::fs::File;
 
-use aenv_image::{Credentials, DiskSize, Hasher, Image, RunConfig};
+use aenv_image::{Credentials, DiskSize, Hasher, Image, MAX_DISK_BYTES, RunConfig};
 use aenv_overlaybd::LayerWriter;
-use aenv_sandbox::{GuestSetup, Output, blocking, to_the_end};
+use aenv_sandbox::{GuestSetup, Output, check_variables, to_the_end};
 use aenv_store::{Remote, Stack, Store};
 
 use crate::{Builder, Result, invalid};
@@ -16,6 +16,8 @@ use crate::{Builder, Result, invalid};
 pub(crate) const DEFAULT_SPARE_BYTES: u64 = 16 << 30;
 /// Names an image in an upload: `upload://HASH[:TAG]`.
 const UPLOAD_SCHEME: &str = "upload://";
+/// In all the layers of an OverlayBD image. The server and each VMM hold them in memory.
+const MAX_EXTENTS: usize = 4_000_000;
 
 /// An image as a disk.
 pub(crate) struct Pulled {
@@ -99,12 +101,13 @@ impl Builder {
     ) -> Result<Pulled> {
         // What needs the client's account cannot be read later, when the client has gone.
         let (this, name, is_open_to_us) = (self.clone(), name.trim().to_owned(), account.is_none());
-        let image = blocking(move || this.open(&name, account)).await?;
+        let image = self.0.calling.run(move || this.open(&name, account)).await?;
         let mut hasher = Hasher::default();
         hasher.add(if image.is_overlaybd { "overlaybd 1" } else { "ext4 1" });
         let keys: Vec<_> = image.layers.iter().map(|layer| hasher.add(layer.id()).hex()).collect();
         let (config, is_overlaybd) = (image.config, image.is_overlaybd);
         let setup = setup_of(&config);
+        check_variables(&setup.env).map_err(|why| invalid(format!("the image's Env: {why}")))?;
         let settings = serde_json::json!([setup.env, setup.default_user, setup.default_workdir]);
         let id = hasher.add(format!("{size:?}")).add(settings.to_string()).hex();
         if let Some(disk) = self.cached(&id).await {
@@ -120,9 +123,10 @@ impl Builder {
         }
         for (place, (layer, key)) in image.layers.into_iter().zip(&keys).enumerate().skip(done) {
             output(&format!("layer {} of {}: {}", place + 1, keys.len(), layer.id()));
+            let layer = layer.within(self.0.config.timeout);
             let make = move |this: &Builder| {
                 if is_overlaybd {
-                    return Ok([stack, vec![this.adopt(&layer, is_open_to_us)?]].concat());
+                    return this.checked([stack, vec![this.adopt(&layer, is_open_to_us)?]].concat());
                 }
                 edit(&this.0.store, stack, |below, out| {
                     layer.convert(below, out, this.0.config.max_disk_bytes)
@@ -162,8 +166,8 @@ impl Builder {
         if let Some(stack) = self.cached(key).await {
             return Ok(stack);
         }
-        let (this, _permit) = (self.clone(), self.0.converting.acquire().await);
-        let stack = blocking(move || make(&this)).await?;
+        let this = self.clone();
+        let stack = self.0.converting.run(move || make(&this)).await?;
         self.0.node.cache_disk(key.to_owned(), stack.clone(), setup).await?;
         Ok(stack)
     }
@@ -171,17 +175,31 @@ impl Builder {
     /// An OverlayBD layer stays in its registry if each of its blocks can be checked. Blocks.
     fn adopt(&self, layer: &aenv_image::Layer, may_stay: bool) -> Result<aenv_store::Layer> {
         if let Some((origin, bytes)) = layer.origin().filter(|_| may_stay) {
+            self.check_size(bytes)?;
             match self.0.store.remote_layer(Remote { origin: Some(origin), digest: layer.id(), bytes }) {
                 Ok(remote) => return Ok(remote),
                 Err(error) => tracing::info!("downloading {} whole: {error}", layer.id()),
             }
         }
         let mut whole = tempfile::NamedTempFile::new_in(self.0.uploads.directory())?;
-        std::io::copy(&mut std::io::Read::take(layer.open()?, self.0.config.max_disk_bytes), &mut whole)?;
-        let opened = aenv_overlaybd::Layer::open(whole.reopen()?)
-            .map_err(|error| invalid(format!("layer {}: {error}", layer.id())))?;
-        self.check_size(opened.index().data_bytes())?;
+        let at_fault = |error| invalid(format!("layer {}: {error}", layer.id()));
+        std::io::copy(&mut layer.open(self.0.config.max_disk_bytes)?, &mut whole)?;
+        let opened = aenv_overlaybd::Layer::open(whole.reopen()?).map_err(at_fault)?;
+        self.check_size(opened.lsmt().size().map_err(at_fault)?)?;
         Ok(self.0.store.import_layer(whole.path())?)
+    }
+
+    /// The layers of an OverlayBD image so far, unless they are too much together. Blocks.
+    fn checked(&self, stack: Stack) -> Result<Stack> {
+        self.check_size(stack.iter().map(|layer| layer.data_bytes()).sum())?;
+        let extents = stack.iter().map(|layer| Ok(layer.index()?.extents().len()));
+        if size_of(&stack) > MAX_DISK_BYTES || extents.sum::<Result<usize>>()? > MAX_EXTENTS {
+            return Err(invalid(format!(
+                "an OverlayBD image has a disk of at most {} GiB, in at most {MAX_EXTENTS} extents",
+                MAX_DISK_BYTES >> 30
+            )));
+        }
+        Ok(stack)
     }
 
     fn check_size(&self, bytes: u64) -> Result<()> {
@@ -222,10 +240,12 @@ impl Builder {
             working_dir: setup.default_workdir.clone(),
             ..Default::default()
         };
-        blocking(move || {
-            let (settings, scratch) = (&this.0.config.registries, this.0.uploads.directory());
-            Ok(aenv_image::push(settings, &image, account, (&readers(&disk)?, &config), scratch)?)
-        })
-        .await
+        self.0
+            .calling
+            .run(move || {
+                let (settings, scratch) = (&this.0.config.registries, this.0.uploads.directory());
+                Ok(aenv_image::push(settings, &image, account, (&readers(&disk)?, &config), scratch)?)
+            })
+            .await
     }
 }

@@ -11,6 +11,7 @@ mod images;
 mod plan;
 mod run;
 mod templates;
+mod threads;
 mod uploads;
 mod word;
 
@@ -28,7 +29,11 @@ pub use self::build::{Build, Failure, NewBuild, Status};
 pub use self::dockerfile::Dockerfile;
 pub use self::plan::Plan;
 pub use self::templates::{BuildInfo, Template};
+use self::threads::Threads;
 pub use self::uploads::Uploads;
+
+/// Of each kind at once; more wait.
+const MAX_TRANSFERS: usize = 64;
 
 /// The result of this crate's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -77,7 +82,7 @@ pub struct Config {
     pub max_disk_bytes: u64,
     /// How many builds run at once; others wait.
     pub max_builds: usize,
-    /// How long a build may run.
+    /// How long a build may run, and one layer of an image may take.
     pub timeout: Duration,
 }
 
@@ -95,8 +100,13 @@ struct Inner {
     /// By a template's name: how many sandboxes it has had since the server started, and when the last.
     spawns: Mutex<HashMap<String, (u64, Time)>>,
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// For each build from its start to its end, whether it runs or waits.
+    started: Arc<Semaphore>,
     running: Semaphore,
-    converting: Semaphore,
+    converting: Threads,
+    /// For what waits on a registry, and for what waits on a client.
+    calling: Threads,
+    receiving: Threads,
 }
 
 impl Builder {
@@ -105,7 +115,10 @@ impl Builder {
         Ok(Builder(Arc::new(Inner {
             uploads: Uploads::open(config.uploads_dir.clone(), config.max_disk_bytes)?,
             running: Semaphore::new(config.max_builds),
-            converting: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
+            started: Arc::new(Semaphore::new(build::MAX_STARTED)),
+            calling: Threads::new(MAX_TRANSFERS),
+            receiving: Threads::new(MAX_TRANSFERS),
+            converting: Threads::new(std::thread::available_parallelism().map_or(1, usize::from)),
             builds: Mutex::default(),
             spawns: Mutex::default(),
             turns: Mutex::default(),
@@ -118,6 +131,12 @@ impl Builder {
     /// The archives that clients have sent.
     pub fn uploads(&self) -> &Uploads {
         &self.0.uploads
+    }
+
+    /// Keeps a tar archive, which may be compressed, once it is its turn. Reading it may block.
+    pub async fn upload(&self, hash: String, archive: impl std::io::Read + Send + 'static) -> Result<()> {
+        let uploads = self.0.uploads.clone();
+        self.0.receiving.run(move || uploads.save(&hash, archive)).await
     }
 
     /// Forgets every converted layer and finished step. Layers that something else uses stay.

@@ -11,6 +11,8 @@ const E2B_BASE: [&str; 4] =
     ["e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base", "docker.io/e2bdev/base:latest"];
 const TEMPLATE_SCHEME: &str = "template://";
 const MAX_LABEL_CHARS: usize = 200;
+/// A Dockerfile's instructions, or E2B's steps.
+pub(crate) const MAX_STEPS: usize = 4096;
 
 /// Whose conventions hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -154,6 +156,10 @@ impl Plan {
         is_forced: bool,
     ) -> Result<()> {
         let kind = kind.trim().to_ascii_uppercase();
+        let number = self.stages.iter().map(|stage| stage.steps.len()).sum::<usize>() + 1;
+        if number > MAX_STEPS {
+            return Err(invalid(format!("a build has at most {MAX_STEPS} steps")));
+        }
         let given = |place: usize| arguments.get(place).filter(|value| !value.is_empty());
         let literal = |place| given(place).map(|value| Word::literal(value));
         let action = match (kind.as_str(), arguments, files_hash) {
@@ -178,7 +184,6 @@ impl Plan {
             ("USER", [name, ..], _) => Action::User(Word::literal(name)),
             ("EXPOSE" | "VOLUME" | "LABEL", ..) => Action::Ignore,
             _ => {
-                let number = self.stages.iter().map(|stage| stage.steps.len()).sum::<usize>() + 1;
                 return Err(invalid(format!(
                     "step {number}: {kind:?} is unknown, or lacks arguments or a filesHash"
                 )));

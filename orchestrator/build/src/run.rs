@@ -6,9 +6,10 @@
 mod files;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use aenv_image::{DiskSize, Hasher};
-use aenv_sandbox::{GuestSetup, Kind, Level, NewTemplate, Startup, Workbench};
+use aenv_sandbox::{GuestSetup, Kind, Level, NewTemplate, Startup, Workbench, check_variables};
 use aenv_store::Stack;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
@@ -16,11 +17,10 @@ use hyper::body::Incoming;
 use crate::build::{Build, Failure};
 use crate::images::{DEFAULT_SPARE_BYTES, setup_of, size_of};
 use crate::plan::{Action, Base, Command, Dialect, Origin, Plan, Step, in_login_shell, label};
-use crate::word::Word;
+use crate::word::{Budget, Word};
 use crate::{Builder, Result, invalid};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const MAX_VARIABLES_BYTES: usize = 1 << 20;
 
 /// A stage, as far as it has come.
 #[derive(Clone, Default)]
@@ -32,17 +32,8 @@ struct State {
     entrypoint: Vec<String>,
     cmd: Vec<String>,
     startup: Startup,
-}
-
-pub(crate) fn check_variables(variables: &BTreeMap<String, String>) -> Result<(), String> {
-    if let Some((name, _)) = variables
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
-        return Err(format!("the variable {name:?} needs a name without '=', and no NUL anywhere"));
-    }
-    let bytes: usize = variables.iter().map(|(name, value)| name.len() + value.len()).sum();
-    if bytes > MAX_VARIABLES_BYTES { Err("the variables take more than 1 MiB".into()) } else { Ok(()) }
+    /// The present step's.
+    budget: Arc<Budget>,
 }
 
 impl State {
@@ -51,7 +42,7 @@ impl State {
             let set = self.setup.env.get(name).or(self.arguments.get(name)).cloned();
             set.or_else(|| (name == "PATH").then(|| DEFAULT_PATH.into()))
         };
-        word.expand(&value_of).map_err(invalid)
+        word.expand(&value_of, &self.budget).map_err(invalid)
     }
 
     fn argv(&self, dialect: Dialect, command: &Command) -> Vec<String> {
@@ -264,7 +255,10 @@ impl<'a> Run<'a> {
     }
 
     async fn step(&mut self, step: &Step) -> Result<()> {
+        // Many steps wait for nothing, and must not keep the thread or outrun the build's timeout.
+        tokio::task::yield_now().await;
         self.is_forced |= step.is_forced;
+        self.state.budget = Arc::default();
         let (state, dialect) = (&mut self.state, self.plan.dialect);
         match &step.action {
             Action::Run { command, user } => return self.run(command, user.clone()).await,
@@ -278,8 +272,8 @@ impl<'a> Run<'a> {
             Action::Arg(pairs) => {
                 for (name, value) in pairs {
                     state.arguments.insert(name.clone(), state.expand(value)?);
-                    check_variables(&state.arguments).map_err(invalid)?;
                 }
+                check_variables(&state.arguments).map_err(invalid)?;
             }
             Action::Workdir(path) => {
                 let path = std::path::Path::new(state.setup.default_workdir.as_deref().unwrap_or("/"))

@@ -81,7 +81,7 @@ pub(crate) fn tags_of(template: &Name, tags: &[String]) -> Result<Vec<String>> {
         })?;
         if name.stem != template.stem || is_build_id(name.tag()) || checked.len() == MAX_TAGS {
             return Err(invalid(format!(
-                "{tag:?} is another template's tag, a build's ID, or one of too many tags"
+                "{tag:?} is another template's tag, a build's ID, or one of over {MAX_TAGS} tags"
             )));
         }
         checked.retain(|other| other != name.tag());

@@ -7,30 +7,36 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
 
 use aenv_image::Archive;
+use aenv_sandbox::lock;
 use tempfile::NamedTempFile;
 
 use crate::{Result, invalid};
 
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
+/// A sweep looks at every upload, so each upload cannot have one.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The archives that clients have sent. Its methods block.
 #[derive(Clone)]
 pub struct Uploads {
     directory: PathBuf,
     max_bytes: u64,
+    swept_at: Arc<Mutex<Instant>>,
 }
 
 impl Uploads {
     pub(crate) fn open(directory: PathBuf, max_bytes: u64) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-        let uploads = Self { directory, max_bytes };
+        let uploads = Self { directory, max_bytes, swept_at: Arc::new(Instant::now().into()) };
         uploads.sweep().map(|()| uploads)
     }
 
     fn sweep(&self) -> Result<()> {
+        *lock(&self.swept_at) = Instant::now();
         for entry in fs::read_dir(&self.directory)?.flatten() {
             let age =
                 entry.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
@@ -61,9 +67,11 @@ impl Uploads {
     }
 
     /// Keeps a tar archive, which may be compressed.
-    pub fn save(&self, hash: &str, archive: impl Read) -> Result<()> {
+    pub(crate) fn save(&self, hash: &str, archive: impl Read) -> Result<()> {
         let path = self.path(hash)?;
-        self.sweep()?;
+        if lock(&self.swept_at).elapsed() > SWEEP_INTERVAL {
+            self.sweep()?;
+        }
         let draft = self.spool(archive)?;
         Archive::open(draft.reopen()?)?;
         draft.as_file().sync_data()?;
@@ -94,5 +102,23 @@ impl Uploads {
         }
         out.into_inner().map_err(io::IntoInnerError::into_error)?;
         Ok(draft)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decompression_bomb_is_refused_and_leaves_nothing() {
+        aenv_test_cap::capped(32, || {
+            // A zstd frame whose blocks each repeat a zero 128 Ki times: 128 GiB in all.
+            let bomb = [&[0x28, 0xB5, 0x2F, 0xFD, 0, 7 << 3][..], &[2, 0, 0x10, 0].repeat(1 << 20)].concat();
+            let directory = tempfile::tempdir().unwrap();
+            let error =
+                Uploads::open(directory.path().into(), 64 << 20).unwrap().save("a", &bomb[..]).unwrap_err();
+            assert_eq!(error.to_string(), "the archive holds more than 64 MiB");
+            assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+        });
     }
 }

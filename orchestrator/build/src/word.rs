@@ -2,10 +2,31 @@
 
 use std::iter::Peekable;
 use std::str::Chars;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 const MAX_DEPTH: usize = 16;
 /// The longest argument or variable that Linux takes.
 const MAX_BYTES: usize = 128 << 10;
+const MAX_SUBSTITUTED_BYTES: usize = 4 << 20;
+
+/// What the substitutions in one step, or in reading one Dockerfile, have cost. A few bytes of text can
+/// name a long value, so the length of the text bounds neither their memory nor their time.
+#[derive(Default)]
+pub(crate) struct Budget(AtomicUsize);
+
+impl Budget {
+    pub fn spend(&self, bytes: usize) -> Result<(), String> {
+        if self.0.fetch_add(bytes.min(MAX_SUBSTITUTED_BYTES + 1), Ordering::Relaxed).saturating_add(bytes)
+            > MAX_SUBSTITUTED_BYTES
+        {
+            return Err(format!(
+                "substituting variables goes through more than {} MiB",
+                MAX_SUBSTITUTED_BYTES >> 20
+            ));
+        }
+        Ok(())
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 enum Part {
@@ -85,7 +106,10 @@ impl Syntax {
             operator.extend(chars.next_if(|next| operator.starts_with(*next)));
         }
         let is_known = [":-", "-", ":+", "+", ":?", "?", "#", "##", "%", "%%"].contains(&operator.as_str());
-        if name.is_empty() || !is_known || depth == MAX_DEPTH {
+        if depth == MAX_DEPTH {
+            return Err(format!("substitutions nest at most {MAX_DEPTH} deep"));
+        }
+        if name.is_empty() || !is_known {
             return Err(format!("cannot substitute ${{{name}{operator}"));
         }
         Ok(Part::Variable { name, operator, operand: self.until(chars, Some('}'), depth + 1)? })
@@ -108,7 +132,11 @@ impl Word {
         }
     }
 
-    pub fn expand(&self, value_of: &dyn Fn(&str) -> Option<String>) -> Result<String, String> {
+    pub fn expand(
+        &self,
+        value_of: &dyn Fn(&str) -> Option<String>,
+        budget: &Budget,
+    ) -> Result<String, String> {
         let mut expanded = String::new();
         for part in &self.0 {
             match part {
@@ -116,13 +144,18 @@ impl Word {
                 Part::Variable { name, operator, operand } => {
                     let value =
                         value_of(name).filter(|value| !(operator.starts_with(':') && value.is_empty()));
+                    budget.spend(value.as_ref().map_or(0, String::len))?;
+                    let operand = || operand.expand(value_of, budget);
                     expanded += &match (operator.trim_start_matches(':'), value) {
-                        ("-", None) | ("+", Some(_)) => operand.expand(value_of)?,
+                        ("-", None) | ("+", Some(_)) => operand()?,
                         ("?", None) => {
-                            return Err(format!("{name} is not set: {}", operand.expand(value_of)?));
+                            return Err(format!("{name} is not set: {}", operand()?));
                         }
                         ("#" | "##" | "%" | "%%", Some(value)) => {
-                            trimmed(&value, operator, &operand.expand(value_of)?).into()
+                            let pattern = operand()?;
+                            // Every start or end of the value is matched; mostly that fails at once.
+                            budget.spend(value.len().pow(2).saturating_mul(pattern.len() + 1) / 64)?;
+                            trimmed(&value, operator, &pattern).into()
                         }
                         (_, value) => value.unwrap_or_default(),
                     };
@@ -158,7 +191,10 @@ mod tests {
 
     fn expand(syntax: Syntax, text: &str) -> Result<String, String> {
         let variables = [("V", "3.11.2"), ("EMPTY", "")];
-        syntax.word(text)?.expand(&|name| Some(variables.iter().find(|(own, _)| *own == name)?.1.into()))
+        syntax.word(text)?.expand(
+            &|name| Some(variables.iter().find(|(own, _)| *own == name)?.1.into()),
+            &Budget::default(),
+        )
     }
 
     #[test]

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use aenv_api::{ApiResult, affinity};
+use aenv_api::{ApiError, ApiResult, affinity};
 use aenv_cluster::Kind;
 use aenv_cluster::wire::{Hint, hash};
+use aenv_sandbox::MAX_MOUNTS;
 use serde_json::Value;
 
 use crate::Cluster;
@@ -26,6 +27,10 @@ fn mounts(request: &Value) -> Vec<&str> {
 impl Cluster {
     pub(crate) async fn create(&self, call: &Call) -> ApiResult<Answer> {
         let (source, mounts) = (call.text(&["templateID", "image"]), mounts(&call.json));
+        // A node would refuse too, but only after each had been brought to it.
+        if mounts.len() > MAX_MOUNTS {
+            return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} volumes")));
+        }
         let mut volumes: Vec<_> = mounts.iter().filter_map(|name| self.directory.volume(name)).collect();
         let home = self.home_of(source);
         let key = call.headers.get("idempotency-key").filter(|key| !key.is_empty());

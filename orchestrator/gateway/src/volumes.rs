@@ -1,5 +1,6 @@
 //! Requests about volumes. They go to the owner; only a read-only volume has mounts on other nodes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -81,10 +82,10 @@ impl Cluster {
     /// A volume whose node is away is shown from its title: looking at it must not take it from its writer.
     pub(crate) async fn list_volumes(&self, call: &Call) -> ApiResult<Response> {
         let (mut items, _) = self.merged(call, VOLUMES).await?;
+        let listed: HashSet<_> =
+            items.iter().filter_map(|item| item.json["volumeID"].as_str().map(str::to_owned)).collect();
         for Volume { id, node, about } in self.directory.volumes().iter().map(Arc::as_ref) {
-            if self.directory.node_if_up(*node).is_none()
-                && !items.iter().any(|item| item.json["volumeID"] == *id)
-            {
+            if self.directory.node_if_up(*node).is_none() && !listed.contains(id) {
                 let shown = json!({
                     "volumeID": id, "name": about.name, "sizeMB": about.bytes >> 20,
                     "mode": if about.is_read_only { "ro" } else { "exclusive" }, "status": "away",

@@ -86,3 +86,30 @@ async fn collect(pipe: pipe::Receiver, sink: watch::Sender<Output>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::main(flavor = "current_thread")]
+    async fn flood() {
+        let ((input, _typed), (mut guest, output)) = (pipe::pipe().unwrap(), pipe::pipe().unwrap());
+        let (mut console, collecting) = Console::new(input, output);
+        let printing = async move {
+            for _ in 0..4 << 10 {
+                guest.write_all(&[b'y'; 4096]).await.unwrap();
+            }
+            guest.write_all(b"last words").await.unwrap();
+        };
+        tokio::join!(printing, collecting);
+        assert!(console.tail().ends_with("ylast words"));
+        assert_eq!(console.read().await.unwrap().len(), KEPT_BYTES);
+    }
+
+    #[test]
+    fn of_a_flood_as_large_as_all_memory_the_end_is_kept() {
+        aenv_test_cap::capped(16, flood);
+    }
+}

@@ -106,6 +106,8 @@ struct Index {
     by_id: HashMap<String, Arc<Entry>>,
     /// By the name without its tag; oldest first.
     by_stem: Groups,
+    /// By the name with its tag; oldest first.
+    by_name: Groups,
     /// By their origin's ID; oldest first.
     resized: Groups,
     /// The entries that were started from last, latest first. Closing a ublk device drops its cached
@@ -117,18 +119,20 @@ struct Index {
 type Ready = (Snapshot, Arc<MemoryMap>);
 
 impl Index {
-    fn group_of<'a>(&mut self, record: &'a SnapshotRecord) -> Option<(&mut Groups, &'a str)> {
+    fn groups_of(&mut self, record: &SnapshotRecord) -> Vec<(&mut Groups, String)> {
         match (&record.kind, &record.name) {
-            (Kind::Resized { origin }, _) => Some((&mut self.resized, origin)),
-            (_, Some(name)) => Some((&mut self.by_stem, &name.stem)),
-            _ => None,
+            (Kind::Resized { origin }, _) => vec![(&mut self.resized, origin.clone())],
+            (_, Some(name)) => {
+                vec![(&mut self.by_stem, name.stem.clone()), (&mut self.by_name, name.to_string())]
+            }
+            _ => Vec::new(),
         }
     }
 
     fn insert(&mut self, entry: Arc<Entry>) {
         self.remove(&entry.record);
-        if let Some((groups, key)) = self.group_of(&entry.record) {
-            let group = groups.entry(key.to_owned()).or_default();
+        for (groups, key) in self.groups_of(&entry.record) {
+            let group = groups.entry(key).or_default();
             let place = group.partition_point(|other| other.record.created_at <= entry.record.created_at);
             group.insert(place, entry.clone());
         }
@@ -136,16 +140,15 @@ impl Index {
     }
 
     fn remove(&mut self, record: &SnapshotRecord) {
-        if self.by_id.remove(&record.id).is_none() {
-            return;
-        }
+        let Some(entry) = self.by_id.remove(&record.id) else { return };
         self.mapped.retain(|(id, _)| *id != record.id);
-        if let Some((groups, key)) = self.group_of(record)
-            && let Some(group) = groups.get_mut(key)
-        {
-            group.retain(|other| other.record.id != record.id);
+        for (groups, key) in self.groups_of(&entry.record) {
+            let Some(group) = groups.get_mut(&key) else { continue };
+            if let Some(place) = group.iter().position(|other| Arc::ptr_eq(other, &entry)) {
+                group.remove(place);
+            }
             if group.is_empty() {
-                groups.remove(key);
+                groups.remove(&key);
             }
         }
     }
@@ -163,8 +166,10 @@ pub struct Catalog {
 impl Catalog {
     /// Reads the records in a data directory. Blocks.
     pub fn open(data_dir: &Path, store: Store, member: Option<Arc<Member>>) -> Result<Catalog> {
-        let (archive, records) = Archive::open(data_dir, "snapshots", store.clone(), member)?;
+        let (archive, mut records) = Archive::open(data_dir, "snapshots", store.clone(), member)?;
         let mut index = Index::default();
+        // Each then goes to the end of its groups.
+        records.sort_by_key(|record: &SnapshotRecord| record.created_at);
         for record in records {
             index.insert(Arc::new(Entry { record }));
         }
@@ -236,9 +241,7 @@ impl Catalog {
     }
 
     fn named(&self, name: &Name) -> Option<Arc<Entry>> {
-        let has_tag =
-            |entry: &&Arc<Entry>| entry.record.name.as_ref().is_some_and(|own| own.tag() == name.tag());
-        lock(&self.index).by_stem.get(&name.stem)?.iter().rev().find(has_tag).cloned()
+        lock(&self.index).by_name.get(&name.to_string())?.last().cloned()
     }
 
     /// The entry's name, unless a newer one has taken it over.

@@ -6,11 +6,11 @@
 use std::path::{Component, Path};
 
 use aenv_guest_protocol::Mount;
-use aenv_machine::MAX_DRIVES;
 use aenv_store::Stack;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::limits::MAX_MOUNTS;
 use crate::record::GuestSetup;
 
 /// The guest daemon needs these as they are.
@@ -54,7 +54,7 @@ impl Drive {
         let mount_point = plain(path).filter(|_| path.starts_with('/')).map(|names| format!("/{names}"));
         let path = mount_point.filter(is_free).ok_or_else(|| {
             Error::Invalid(format!(
-                "cannot mount on {path:?}: it must be an absolute path without '..', and not / or under /dev, /proc or /sys"
+                "cannot mount on {path:?}: it must be an absolute path of up to {MAX_PATH_BYTES} bytes without '..', and not / or under /dev, /proc or /sys"
             ))
         })?;
         let inside = |sub_path| {
@@ -78,10 +78,10 @@ impl GuestSetup {
         if let Some(pair) = added.windows(2).find(|pair| pair[0].0.path == pair[1].0.path) {
             return Err(Error::Invalid(format!("two disks are to be mounted on {}", pair[0].0.path)));
         }
-        let (inherited, most) = (self.drives.len(), usize::from(MAX_DRIVES) - 1);
-        if inherited + added.len() > most {
+        let inherited = self.drives.len();
+        if inherited + added.len() > MAX_MOUNTS {
             return Err(Error::Invalid(format!(
-                "a sandbox has at most {most} volumes and drives; this one would have {} and its snapshot's {inherited}",
+                "a sandbox has at most {MAX_MOUNTS} volumes and drives; this one would have {} and its snapshot's {inherited}",
                 added.len()
             )));
         }

@@ -42,6 +42,9 @@ pub enum Error {
     /// The node has no room.
     #[error("the node has reached its maximum number of concurrent sandboxes: {0}")]
     Full(String),
+    /// Too much of the same is under way; later it may work.
+    #[error("{0}")]
+    Busy(String),
     /// The node starts nothing any more.
     #[error("the node is draining or shutting down")]
     Draining,

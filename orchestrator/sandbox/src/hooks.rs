@@ -126,7 +126,8 @@ impl Hooks {
     /// Has the extension apply a client's patch; returns the whole parameters.
     pub(crate) async fn patch(&self, sandbox_id: &str, patch: ExtensionParams) -> Result<ExtensionParams> {
         let answer = self.ask("patch-params", &json!({ "sandboxId": sandbox_id, "patch": patch })).await?;
-        Ok(answer.custom_extension_params.unwrap_or_default())
+        let params = answer.custom_extension_params.unwrap_or_default();
+        crate::limits::check_params(&params).map(|()| params)
     }
 }
 

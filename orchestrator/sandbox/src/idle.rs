@@ -4,8 +4,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crate::error::{Error, Result};
 use crate::lock;
 
+/// A VMM takes a few streams more, which stay for the server's own requests.
+const MAX_VISITS: usize = 4000;
 /// A guest that uses more than one part in this many of a core is at work.
 const BUSY_SHARE: u32 = 10;
 /// The unit of the times in `/proc`, on every architecture that we run on.
@@ -19,9 +22,13 @@ pub(crate) struct Traffic(Mutex<(usize, Option<Instant>)>);
 pub(crate) struct Visit(Arc<Traffic>);
 
 impl Traffic {
-    pub fn visit(self: &Arc<Self>) -> Visit {
-        lock(&self.0).0 += 1;
-        Visit(self.clone())
+    pub fn visit(self: &Arc<Self>) -> Result<Visit> {
+        let (open, _) = &mut *lock(&self.0);
+        if *open == MAX_VISITS {
+            return Err(Error::Busy(format!("the sandbox has its limit of {MAX_VISITS} open requests")));
+        }
+        *open += 1;
+        Ok(Visit(self.clone()))
     }
 
     /// When there last was traffic.

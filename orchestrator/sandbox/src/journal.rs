@@ -64,6 +64,8 @@ impl Journal {
         let mut seen = lock(&self.console_seen);
         let whole = tail.rfind('\n').map_or("", |end| &tail[..end]);
         let (old, new): (Vec<_>, Vec<_>) = (seen.lines().collect(), whole.lines().collect());
+        // No more would be kept, and comparing takes the square of their number.
+        let [old, new] = [&old, &new].map(|lines| &lines[lines.len().saturating_sub(MAX_ENTRIES)..]);
         // A tail that has scrolled may begin in the middle of a line.
         let overlaps = |&count: &usize| {
             let old = &old[old.len() - count..];
@@ -99,5 +101,14 @@ mod tests {
         let entries = journal.entries();
         assert_eq!((entries.len(), entries[0].message.len()), (MAX_ENTRIES, MAX_MESSAGE_BYTES));
         assert!(entries.is_sorted_by(|a, b| a.time.timestamp_millis() < b.time.timestamp_millis()));
+    }
+
+    #[test]
+    fn a_console_full_of_short_lines_does_not_hold_up_its_sandbox() {
+        aenv_test_cap::capped(32, || {
+            let journal = Journal::default();
+            (0..300).for_each(|round| journal.add_console(&format!("{}{round}\n", "y\n".repeat(16_000))));
+            assert_eq!(journal.entries()[MAX_ENTRIES - 1].message, "299");
+        });
     }
 }

@@ -25,6 +25,7 @@ use crate::hooks::{ExtensionParams, Hooks};
 use crate::journal::Journal;
 use crate::launcher::{Instance, Launcher, Source};
 use crate::lifecycle::{Event, Kept, Lifecycle, OnTimeout, Seconds, State};
+use crate::limits;
 use crate::lineage::{Descent, Lineage};
 use crate::machine::Host;
 use crate::name::Name;
@@ -225,13 +226,19 @@ impl Node {
     pub async fn create(&self, new: NewSandbox, timings: &mut Timings) -> Result<Sandbox> {
         let services = &self.0;
         new.egress.policy()?;
-        if new.extension_params.as_ref().is_some_and(|params| !params.is_empty()) {
+        limits::check_metadata(&new.metadata)?;
+        if new.volumes.len() > limits::MAX_MOUNTS {
+            return Err(Error::Invalid(format!("a sandbox has at most {} volumes", limits::MAX_MOUNTS)));
+        }
+        if let Some(params) = new.extension_params.as_ref().filter(|params| !params.is_empty()) {
+            limits::check_params(params)?;
             services.hooks()?;
         }
         let template = services.catalog.find(&new.template).await?;
         let source = &template.record;
         let size = new.size.resolve(source.size, services.max_size)?;
         let (id, mut guest) = (services.new_id(), source.guest.with_env(new.env));
+        limits::check_variables(&guest.env).map_err(|why| Error::Invalid(format!("envVars: {why}")))?;
         services.launcher.fit(&mut guest, source.kept == Kept::Disks || size != source.size)?;
         let mut holds = services.volumes.inherit(&id, &mut guest.drives, &[]);
         let mut added = new.drives;

@@ -27,7 +27,7 @@ pub fn now() -> Time {
 }
 
 const VCPUS: RangeInclusive<u32> = 1..=32;
-const MEMORY_MIB: RangeInclusive<u32> = 128..=1 << 20;
+const MEMORY_MIB: RangeInclusive<u32> = 128..=512 << 10;
 
 /// A guest's processors and memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -118,7 +118,7 @@ impl Sandbox {
     /// The way into the guest. With `wake`, a paused sandbox that opted in is resumed first.
     /// The sandbox is not idle while the link, or a clone of it, is held.
     pub async fn link(&self, wake: bool) -> Result<Link> {
-        let visit = self.shared.traffic.visit();
+        let visit = self.shared.traffic.visit()?;
         let mut statuses = self.shared.status.subscribe();
         loop {
             let settled = statuses.wait_for(|status| !matches!(status.access, Access::Changing)).await;

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod cluster;
+mod limits;
 mod races;
 mod volumes;
 

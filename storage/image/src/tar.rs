@@ -16,9 +16,12 @@ use crate::ext4::Attributes;
 const RECORD_BYTES: u64 = 512;
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 const MAX_PATH_BYTES: usize = 4096;
-const MAX_ENTRIES: usize = 4 << 20;
-/// Bounds the memory of an archive's table of contents.
-const MAX_LISTED_BYTES: usize = 512 << 20;
+/// An entry's extensions count too.
+const MAX_HEADERS: usize = 8 << 20;
+/// Bounds the memory of a list of members.
+pub const MAX_LISTED_BYTES: usize = 512 << 20;
+/// What a compressed stream may have its decoder remember. `xz -9` takes half of it, `zstd --long` all.
+const MAX_WINDOW_BYTES: u32 = 128 << 20;
 
 /// A member of an archive.
 #[derive(Clone, Debug)]
@@ -57,13 +60,13 @@ pub(crate) struct Reader<R> {
     skip: fn(&mut R, u64) -> io::Result<()>,
     position: u64,
     contents_end: u64,
-    entries: usize,
+    headers: usize,
 }
 
 impl<R: Read> Reader<R> {
     pub fn new(archive: R) -> Self {
         let skip = |archive: &mut R, len| io::copy(&mut archive.take(len), &mut io::sink()).map(drop);
-        Self { archive, skip, position: 0, contents_end: 0, entries: 0 }
+        Self { archive, skip, position: 0, contents_end: 0, headers: 0 }
     }
 
     fn header(&mut self) -> Result<Option<Header>> {
@@ -84,16 +87,18 @@ impl<R: Read> Reader<R> {
         let Some(header) = header.filter(|header| header.cksum().ok() == Some(sum.sum())) else {
             return Err(invalid(format!("it is not a tar archive, or is damaged at byte {start}")));
         };
-        self.entries += 1;
-        if self.entries > 2 * MAX_ENTRIES {
-            return Err(invalid(format!("it has more than {MAX_ENTRIES} entries")));
+        self.headers += 1;
+        if self.headers > MAX_HEADERS {
+            return Err(invalid(format!("it has more than {MAX_HEADERS} tar headers")));
         }
         Ok(Some(header.clone()))
     }
 
     fn extension(&mut self, size: u64) -> Result<Vec<u8>> {
         if size > MAX_EXTENSION_BYTES {
-            return Err(invalid(format!("a tar header has an extension of {size} bytes")));
+            return Err(invalid(format!(
+                "a tar header has an extension of {size} bytes, of at most {MAX_EXTENSION_BYTES}"
+            )));
         }
         self.contents_end = self.position + size;
         let mut bytes = vec![0; size as usize];
@@ -175,6 +180,11 @@ impl Member {
         format!("/{}", self.path.escape_ascii())
     }
 
+    /// The memory that it takes in a list.
+    pub fn listed_bytes(&self) -> usize {
+        size_of::<Self>() + self.path.len() + self.target.len()
+    }
+
     /// A record is `LENGTH KEY=VALUE` and a line feed.
     fn apply_pax(&mut self, mut records: &[u8]) -> Option<()> {
         fn number<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
@@ -212,6 +222,8 @@ impl Member {
 pub struct Archive {
     file: Arc<File>,
     members: Vec<Member>,
+    /// The members' places, by their paths; of two with one path, the earlier comes first.
+    by_path: Vec<usize>,
 }
 
 impl Archive {
@@ -223,13 +235,18 @@ impl Archive {
         let (mut members, mut listed) = (Vec::new(), 0);
         while let Some(mut member) = reader.next()? {
             member.attributes.xattrs = Vec::new();
-            listed += size_of::<Member>() + member.path.len() + member.target.len();
+            listed += member.listed_bytes();
             if listed > MAX_LISTED_BYTES {
-                return Err(invalid("the archive has too many entries"));
+                return Err(invalid(format!(
+                    "the list of the archive's entries takes more than {} MiB",
+                    MAX_LISTED_BYTES >> 20
+                )));
             }
             members.push(member);
         }
-        Ok(Self { file: Arc::new(file), members })
+        let mut by_path = Vec::from_iter(0..members.len());
+        by_path.sort_by_key(|place| &members[*place].path);
+        Ok(Self { file: Arc::new(file), members, by_path })
     }
 
     /// Its members, in order.
@@ -237,11 +254,30 @@ impl Archive {
         &self.members
     }
 
+    /// The last member at `path`, which is clean.
+    pub fn get(&self, path: &[u8]) -> Option<&Member> {
+        let after = self.by_path.partition_point(|place| self.members[*place].path[..] <= *path);
+        Some(&self.members[*self.by_path[..after].last()?]).filter(|member| member.path == path)
+    }
+
+    /// The members under `directory`, which is clean, in order; each with its path from there.
+    pub fn under(&self, directory: &[u8]) -> impl Iterator<Item = (&Member, &[u8])> {
+        let prefix = if directory.is_empty() { Vec::new() } else { [directory, b"/"].concat() };
+        let path = |place: &usize| &self.members[*place].path;
+        let rest = &self.by_path[self.by_path.partition_point(|place| *path(place) <= prefix)..];
+        let mut places = rest[..rest.partition_point(|place| path(place).starts_with(&prefix))].to_vec();
+        places.sort_unstable();
+        places
+            .into_iter()
+            .map(|place| &self.members[place])
+            .map(move |member| (member, &member.path[prefix.len()..]))
+    }
+
     /// The member at `path`, or the one that it links to.
     pub fn find(&self, path: &[u8]) -> Option<&Member> {
         let mut path = clean_path(path);
         for _ in 0..8 {
-            let member = self.members.iter().rfind(|member| member.path == path)?;
+            let member = self.get(&path)?;
             path = clean_path(&match member.kind {
                 EntryType::Symlink if !member.target.starts_with(b"/") => {
                     [&path, &b"/../"[..], &member.target].concat()
@@ -286,9 +322,14 @@ pub fn decompressed<'a>(mut stream: impl Read + 'a) -> Result<Box<dyn Read + 'a>
     Ok(match magic[..] {
         [0x1F, 0x8B, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
-            Box::new(zstd::Decoder::with_buffer(whole)?)
+            let mut decoder = zstd::Decoder::with_buffer(whole)?;
+            decoder.window_log_max(MAX_WINDOW_BYTES.ilog2())?;
+            Box::new(decoder)
         }
-        [0xFD, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new(whole, true)),
+        [0xFD, b'7', b'z', b'X', b'Z', 0, ..] => {
+            // Its own tables take a little besides.
+            Box::new(lzma_rust2::XzReader::new_mem_limit(whole, true, (MAX_WINDOW_BYTES >> 10) + 1024))
+        }
         [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', b'S', b'Y'] => {
             Box::new(bzip2::bufread::MultiBzDecoder::new(whole))
         }

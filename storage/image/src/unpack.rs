@@ -89,7 +89,9 @@ fn walk(files: &mut FileSystem, path: &[u8], will_add: bool) -> Result<Option<u3
             (_, Some(&mut Child { inode, kind: FileType::Symlink, .. })) => {
                 links += 1;
                 if links > MAX_LINKS_FOLLOWED {
-                    return Err(invalid("its path has too many symbolic links"));
+                    return Err(invalid(format!(
+                        "its path has too many symbolic links: over {MAX_LINKS_FOLLOWED}"
+                    )));
                 }
                 let target = files.target(inode)?;
                 ahead.extend(names(&target));
@@ -112,7 +114,13 @@ fn walk(files: &mut FileSystem, path: &[u8], will_add: bool) -> Result<Option<u3
 fn hide(files: &mut FileSystem, parent: u32, name: Option<&[u8]>) -> Result<()> {
     let mut pending = vec![(parent, name)];
     while let Some((parent, name)) = pending.pop() {
-        let children = &files.directory(parent)?.children;
+        let directory = files.directory(parent)?;
+        // Or many whiteouts of one directory would each go through all its files.
+        if directory.is_opaque {
+            continue;
+        }
+        directory.is_opaque = name.is_none();
+        let children = &directory.children;
         let chosen: Vec<_> = match name {
             Some(name) => Vec::from_iter(children.get(name).map(|child| (name.to_vec(), *child))),
             None => children.clone().into_iter().collect(),

@@ -110,7 +110,9 @@ impl Refusal {
             Refusal::Busy => {
                 (StatusCode::TOO_MANY_REQUESTS, "Too many signed URLs at once; try again in a second".into())
             }
-            Refusal::NotResumed(error @ Error::Full(_)) => (StatusCode::TOO_MANY_REQUESTS, describe(&error)),
+            Refusal::NotResumed(error @ (Error::Full(_) | Error::Busy(_))) => {
+                (StatusCode::TOO_MANY_REQUESTS, describe(&error))
+            }
             Refusal::NotResumed(_) => {
                 (StatusCode::BAD_GATEWAY, "The sandbox could not be resumed; its log says why".into())
             }

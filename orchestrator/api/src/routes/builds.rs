@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use aenv_build::{Dockerfile, NewBuild, Plan, Status};
-use aenv_sandbox::{Level, LogEntry, blocking, now};
+use aenv_sandbox::{Level, LogEntry, now};
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use chrono::{DateTime, Utc};
-use futures_util::TryStreamExt;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
@@ -19,6 +18,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::images::RegistryAccount;
 use super::wire::{self, mebibytes};
 use crate::Context;
+use crate::body::{BODY_TIMEOUT, unstalled};
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, Origin, PathId, Query, Shared};
 
@@ -128,10 +128,8 @@ pub async fn upload(
     if !bool::from(is_signed) || link.expires < now().timestamp() {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "the link has expired, or is not this server's"));
     }
-    let body = SyncIoBridge::new(StreamReader::new(
-        request.into_body().into_data_stream().map_err(std::io::Error::other),
-    ));
-    Ok(blocking(move || context.builder.uploads().save(&hash, body)).await?)
+    let body = SyncIoBridge::new(StreamReader::new(unstalled(request.into_body(), BODY_TIMEOUT)));
+    Ok(context.builder.upload(hash, body).await?)
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -93,14 +93,6 @@ impl CreateRequest {
             ));
         }
         let pauses = self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(is_legacy);
-        let env = self.env_vars.unwrap_or_default();
-        let is_unfit =
-            |name: &str, value: &str| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
-        if let Some((name, _)) = env.iter().find(|(name, value)| is_unfit(name, value)) {
-            return Err(ApiError::invalid(format!(
-                "envVars: {name:?} needs a name without '=', and no NUL anywhere"
-            )));
-        }
         let access_token = (!is_legacy || self.secure != Some(false)).then(Secret::generate);
         let (ingress, egress) = self
             .network
@@ -115,7 +107,7 @@ impl CreateRequest {
             idle_timeout,
             retention: wire::retention(self.paused_retention_seconds)?,
             metadata: self.metadata.unwrap_or_default(),
-            env,
+            env: self.env_vars.unwrap_or_default(),
             ingress,
             egress,
             extension_params: self.custom_extension_params,

@@ -1,7 +1,7 @@
 //! Images: booting one without a template, and pushing a snapshot as one.
 
 use aenv_build::Credentials;
-use aenv_sandbox::{Drive, Timings};
+use aenv_sandbox::{Drive, MAX_MOUNTS, Timings};
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -13,8 +13,6 @@ use super::create::{CreateRequest, Generation, created};
 use super::wire::{SandboxInfo, mebibytes};
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, Domain, PathId, Shared, parse_json};
-
-const MAX_DRIVES: usize = 13;
 
 /// An account at a registry, in place of the node's own.
 #[derive(Deserialize, ToSchema)]
@@ -94,8 +92,8 @@ pub async fn create_cold(
     }
     let (mut new, drives) =
         (request.check(&context, Generation::Legacy)?, cold.attached_drives.unwrap_or_default());
-    if drives.len() > MAX_DRIVES {
-        return Err(ApiError::invalid(format!("a sandbox has at most {MAX_DRIVES} drives")));
+    if drives.len() > MAX_MOUNTS {
+        return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} drives")));
     }
     for AttachedDrive { drive_id, source, read_only, mount_path, sub_path, disk_size_mb } in drives {
         let drive = Drive::new(

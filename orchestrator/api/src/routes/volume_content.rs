@@ -13,6 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::volumes::VolumePath;
 use crate::Context;
+use crate::body::{BODY_TIMEOUT, unstalled};
 use crate::error::{ApiError, ApiResult, hint_header};
 use crate::extract::{PathId, Shared};
 
@@ -106,6 +107,12 @@ async fn forward(context: &Context, id: &str, request: Request) -> ApiResult<Res
 
     let resource = head.uri.path().rsplit('/').next().unwrap_or_default();
     let is_download = resource == "file" && head.method == axum::http::Method::GET;
+    // No sandbox can mount a volume while it is written to.
+    let body = if head.method == axum::http::Method::PUT {
+        Body::from_stream(unstalled(body, BODY_TIMEOUT))
+    } else {
+        body
+    };
     let inner = Request::builder()
         .method(&head.method)
         .uri(format!("/{resource}?{}", head.uri.query().unwrap_or_default()))

@@ -10,7 +10,7 @@ use http_body_util::BodyExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{Run, call, target};
-use crate::copy::Selection;
+use crate::copy::{Selection, Selections};
 use crate::images::DEFAULT_SPARE_BYTES;
 use crate::plan::{Base, Copy, Dialect, Origin};
 use crate::{Result, invalid};
@@ -68,20 +68,20 @@ impl Run<'_> {
         }
         let (uploads, dialect, named) = (self.builder.0.uploads.clone(), self.plan.dialect, sources.clone());
         let (mut selections, key) = blocking(move || {
-            let mut selections = Vec::new();
+            let mut selections = Selections::default();
             if let Some(hash) = hash.filter(|_| !named.is_empty()) {
                 let archive = Arc::new(uploads.archive(&hash)?);
                 for source in &named {
                     match dialect {
-                        Dialect::E2b => selections.push(Selection::uploaded(&archive, source)),
-                        Dialect::Docker => selections.extend(Selection::matching(&archive, source, false)?),
+                        Dialect::E2b => selections.add([Selection::uploaded(&archive, source)])?,
+                        Dialect::Docker => selections.add(Selection::matching(&archive, source, false)?)?,
                     }
                 }
             }
             for (name, body) in inline {
-                selections.push(Selection::inline(&uploads, &name, &body)?);
+                selections.add([Selection::inline(&uploads, &name, &body)?])?;
             }
-            selections.iter().try_for_each(|selection| selection.hash(&mut hasher))?;
+            selections.all().iter().try_for_each(|selection| selection.hash(&mut hasher))?;
             Ok::<_, crate::Error>((selections, hasher.hex()))
         })
         .await?;
@@ -90,20 +90,24 @@ impl Run<'_> {
         if copy.is_add {
             let uploads = self.builder.0.uploads.clone();
             selections = blocking(move || {
-                selections.into_iter().map(|files| files.unpacked(&uploads)).collect::<Result<_>>()
+                let mut unpacked = Selections::default();
+                selections
+                    .into_iter()
+                    .try_for_each(|files| unpacked.add([files.unpacked(&uploads)?]))
+                    .map(|()| unpacked)
             })
             .await?;
         }
         if let Some(disk) = disk {
             let origin = self.builder.0.node.workbench(disk, self.build.size).await?;
             for source in &sources {
-                selections.extend(self.fetch(&origin, source).await?);
+                selections.add(self.fetch(&origin, source).await?)?;
             }
         }
         if !urls.is_empty() {
-            selections.extend(self.download(&urls, checksum.trim_start_matches("sha256:")).await?);
+            selections.add(self.download(&urls, checksum.trim_start_matches("sha256:")).await?)?;
         }
-        let single = if matches!(&selections[..], [only] if only.is_file) { "1" } else { "" };
+        let single = if matches!(selections.all(), [only] if only.is_file) { "1" } else { "" };
         let query =
             [("path", &*path), ("username", &user), ("owner", &owner), ("mode", &mode), ("single", single)];
         let route = target("/build/copy", &query);
@@ -113,7 +117,7 @@ impl Run<'_> {
         self.done(due).await
     }
 
-    async fn fetch(&self, origin: &Workbench, source: &str) -> Result<Vec<Selection>> {
+    async fn fetch(&self, origin: &Workbench, source: &str) -> Result<Selections> {
         let path = format!("/{}", String::from_utf8_lossy(&aenv_image::clean_path(source.as_bytes())));
         let body = call(origin, "GET", &target("/build/export", &[("path", &path)])).await?;
         let stream =
@@ -127,17 +131,17 @@ impl Run<'_> {
     }
 
     /// `base` has curl, and its guest may reach only what any sandbox may.
-    async fn download(&self, urls: &[String], checksum: &str) -> Result<Vec<Selection>> {
+    async fn download(&self, urls: &[String], checksum: &str) -> Result<Selections> {
         let base = self.load(&Base::Template("base".into()), DiskSize::Spare(0)).await?;
         let (helper, mut selections) =
-            (self.builder.0.node.workbench(base.disk, self.build.size).await?, Vec::new());
+            (self.builder.0.node.workbench(base.disk, self.build.size).await?, Selections::default());
         for url in urls {
             let last = url.split(['?', '#']).next().and_then(|url| url.rsplit('/').next());
             let name = last.filter(|name| !["", ".", ".."].contains(name)).unwrap_or("download");
             let argv = ["/bin/sh", "-c", DOWNLOAD, url, name, checksum].map(Into::into);
             let outcome = helper.run(&argv, &base.setup, &|line| self.build.output(line)).await;
             outcome.map_err(|error| invalid(format!("cannot download {url}: {error}")))?;
-            selections.extend(self.fetch(&helper, "/added/*").await?);
+            selections.add(self.fetch(&helper, "/added/*").await?)?;
         }
         Ok(selections)
     }

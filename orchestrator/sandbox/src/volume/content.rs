@@ -55,10 +55,13 @@ impl Volumes {
         // A write that its guest has taken is committed, even if its client leaves.
         to_the_end(async move {
             let writes = request.method() != Method::GET;
-            if let Some(sandbox) = volumes.writer_of(&volume)
-                && let Ok(link) = sandbox.link(writes).await
-            {
-                return through_sandbox(&sandbox, link, &volume, request).await;
+            if let Some(sandbox) = volumes.writer_of(&volume) {
+                match sandbox.link(writes).await {
+                    Ok(link) => return through_sandbox(&sandbox, link, &volume, request).await,
+                    // It runs, so an attendant would show the volume without its latest writes.
+                    Err(busy @ Error::Busy(_)) => return Err(busy),
+                    Err(_) => {}
+                }
             }
             let _hold = writes.then(|| volume.hold(User::Upload)).transpose()?;
             let attendant = volumes.attendant(&volume).await?;

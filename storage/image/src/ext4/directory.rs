@@ -24,6 +24,8 @@ pub struct Directory {
     pub parent: u32,
     pub children: BTreeMap<Vec<u8>, Child>,
     pub is_changed: bool,
+    /// Whether a whiteout has removed all that lower layers had under it.
+    pub is_opaque: bool,
 }
 
 type Record<'a> = (&'a [u8], u32, FileType);

@@ -36,6 +36,8 @@ pub const MAX_DISK_BYTES: u64 = bytes_of(MAX_GROUPS * GROUP_BLOCKS);
 const UNSIZED: u64 = 2 * MAX_DISK_BYTES;
 const JOURNAL_BLOCKS: Range<u32> = 1024..16384;
 const MAX_LINKS: u16 = 65000;
+/// Bounds the memory of the directories that one layer goes through. Hard links take no inodes.
+const MAX_NAMES: usize = 8 << 20;
 const CHUNK_BLOCKS: usize = 64;
 
 /// How large a disk is to be.
@@ -63,6 +65,8 @@ pub(crate) struct FileSystem<'a> {
     inodes: BTreeMap<u32, Inode>,
     /// Those that have been looked at.
     directories: BTreeMap<u32, Directory>,
+    /// How many names have been read into those, or added.
+    names: usize,
     buffer: Vec<u8>,
 }
 
@@ -73,7 +77,7 @@ impl<'a> FileSystem<'a> {
         let groups = Groups::read(&disk, (max_bytes.min(MAX_DISK_BYTES) / bytes_of(1)) as u32)?;
         let (inodes, directories) = Default::default();
         let mut this =
-            Self { disk, groups, inodes, directories, buffer: vec![0; CHUNK_BLOCKS * BLOCK_BYTES] };
+            Self { disk, groups, inodes, directories, names: 0, buffer: vec![0; CHUNK_BLOCKS * BLOCK_BYTES] };
         if below.virtual_size() == 0 {
             this.inodes.insert(ROOT_INODE, Inode::new(FileType::Directory));
             this.add_directory(ROOT_INODE, ROOT_INODE);
@@ -163,6 +167,10 @@ impl<'a> FileSystem<'a> {
             for block in contents.into_iter().flatten() {
                 read.decode(&self.disk.read(block)?)?;
             }
+            self.names += read.children.len();
+        }
+        if self.names > MAX_NAMES {
+            return Err(invalid(format!("the layer's directories have more than {MAX_NAMES} names")));
         }
         Ok(self.directories.entry(number).or_insert(read))
     }
@@ -233,7 +241,7 @@ impl<'a> FileSystem<'a> {
     pub fn link(&mut self, parent: u32, name: &[u8], file: Child) -> Result<()> {
         let mut inode = self.inode(file.inode)?;
         if file.kind == FileType::Directory || inode.links() >= MAX_LINKS {
-            return Err(invalid("it is a hard link to a directory, or one of too many"));
+            return Err(invalid(format!("it is a hard link to a directory, or one of over {MAX_LINKS}")));
         }
         inode.set_links(inode.links() + 1);
         self.inodes.insert(file.inode, inode);
@@ -245,6 +253,7 @@ impl<'a> FileSystem<'a> {
             return Err(invalid("a name in it is longer than 255 bytes, or has a NUL in it"));
         }
         self.remove(parent, name)?;
+        self.names += 1;
         let directory = self.directory(parent)?;
         directory.children.insert(name.into(), child);
         directory.is_changed = true;

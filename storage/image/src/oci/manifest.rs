@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::bounded::Bounded;
 use super::digest::Digest;
 use crate::error::{Error, Result, invalid};
 
@@ -14,16 +16,13 @@ pub const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, application
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 pub const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
 const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
+const MAX_DOCUMENT_TIME: Duration = Duration::from_secs(300);
 
 pub fn read<T: DeserializeOwned>(what: &str, contents: impl Read) -> Result<T> {
     let mut json = Vec::new();
-    contents
-        .take(MAX_DOCUMENT_BYTES)
+    Bounded::new(contents, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_TIME)
         .read_to_end(&mut json)
         .map_err(|error| Error::from(error).within(what))?;
-    if json.len() as u64 == MAX_DOCUMENT_BYTES {
-        return Err(invalid(format!("{what} is too large")));
-    }
     serde_json::from_slice(&json).map_err(|error| invalid(format!("{what} is malformed: {error:.300}")))
 }
 

@@ -1,5 +1,6 @@
 //! An image, wherever it lies: its configuration, and its layers as verified streams.
 
+mod bounded;
 mod digest;
 mod files;
 mod manifest;
@@ -11,9 +12,11 @@ mod settings;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_overlaybd::Stack;
 
+use self::bounded::Bounded;
 use self::digest::Digest;
 pub use self::digest::Hasher;
 use self::files::Files;
@@ -83,9 +86,19 @@ pub struct Layer {
     blob: Blob,
     /// The digest of a tar layer once it is decompressed, or that of an OverlayBD layer.
     id: Digest,
+    max_time: Duration,
 }
 
 impl Layer {
+    fn new(blob: Blob, id: Digest) -> Self {
+        Self { blob, id, max_time: Duration::MAX }
+    }
+
+    /// The same layer, whose reading or conversion fails after so long.
+    pub fn within(self, max_time: Duration) -> Self {
+        Self { max_time, ..self }
+    }
+
     /// Names its contents, however they are compressed.
     pub fn id(&self) -> String {
         self.id.to_string()
@@ -97,23 +110,26 @@ impl Layer {
         Some((format!("{}{}/{}", RemoteBlob::SCHEME, repository.host, repository.name), descriptor.size))
     }
 
-    /// Its bytes as they are stored. If they do not have their digest, the last read fails.
-    pub fn open(&self) -> Result<Box<dyn Read + Send>> {
-        match &self.blob {
-            Blob::Described(place, descriptor) => place.blob(descriptor),
-            Blob::Saved(files, path) => files.open(path),
-        }
+    /// Its bytes as they are stored. A read fails past `max_bytes`, and the last if they lack their digest.
+    pub fn open(&self, max_bytes: u64) -> Result<impl Read + Send + use<>> {
+        let stored = match &self.blob {
+            Blob::Described(place, descriptor) => place.blob(descriptor)?,
+            Blob::Saved(files, path) => files.open(path)?,
+        };
+        Ok(Bounded::new(stored, max_bytes, self.max_time))
     }
 
     /// Does [`apply_layer`](crate::apply_layer) as a tar layer arrives. After an error `out` is worthless.
     pub fn convert(&self, below: &Stack, out: &File, max_bytes: u64) -> Result<()> {
         let convert = || {
-            let plain = self.id.verify(decompressed(self.open()?)?).take(2 * max_bytes);
-            let mut plain = BufReader::with_capacity(256 << 10, plain);
+            // Headers, and files that the layer replaces again, take room in the archive and not on the disk.
+            let plain = self.id.verify(decompressed(self.open(2 * max_bytes)?)?);
+            let mut plain =
+                BufReader::with_capacity(256 << 10, Bounded::new(plain, 2 * max_bytes, self.max_time));
             crate::apply_layer(below, &mut plain, out, max_bytes)?;
             // The digests are checked at the end of the stream, which lies past that of the archive.
             io::copy(&mut plain, &mut io::sink())?;
-            if plain.get_ref().limit() == 0 { Err(invalid("it is too large")) } else { Ok(()) }
+            Ok::<_, Error>(())
         };
         convert().map_err(|error| error.within(format_args!("layer {}", self.id)))
     }
@@ -204,8 +220,7 @@ impl Image {
         if !descriptors.iter().all(|layer| is_overlaybd(layer) && !is_turbo(layer)) {
             return Err(invalid("it has Turbo-OCI layers, or mixes OverlayBD layers with others"));
         }
-        let layers =
-            descriptors.into_iter().map(|layer| Layer { id: layer.digest.clone(), blob: blob(layer) });
+        let layers = descriptors.into_iter().map(|layer| Layer::new(blob(layer.clone()), layer.digest));
         Self::checked(config, layers.collect(), true)
     }
 
@@ -220,7 +235,7 @@ impl Image {
         }
         Self::checked(
             config,
-            blobs.into_iter().zip(ids).map(|(blob, id)| Layer { blob, id }).collect(),
+            blobs.into_iter().zip(ids).map(|(blob, id)| Layer::new(blob, id)).collect(),
             false,
         )
     }

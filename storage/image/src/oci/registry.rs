@@ -23,6 +23,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 /// For each stage of an exchange. A download that takes longer is taken up again where it was.
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
+/// A push has a second more for so many bytes.
+const SLOWEST_PUSH: u64 = 64 << 10;
 
 type Response = ureq::http::Response<Body>;
 
@@ -39,6 +41,7 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
         .http_status_as_error(false)
         .timeout_resolve(Some(PATIENCE))
         .timeout_connect(Some(PATIENCE))
+        .timeout_send_request(Some(PATIENCE))
         .timeout_recv_response(Some(PATIENCE))
         .timeout_recv_body(Some(PATIENCE))
         .max_idle_connections(64)
@@ -74,15 +77,22 @@ impl<'a> Call<'a> {
         {
             request = request.header(name, value);
         }
-        fn run(request: Request<impl ureq::AsSendBody>, needs_tls: bool) -> Result<Response, ureq::Error> {
-            AGENT.run(AGENT.configure_request(request).https_only(needs_tls).build())
+        fn run(
+            request: Request<impl ureq::AsSendBody>,
+            needs_tls: bool,
+            bytes: u64,
+        ) -> Result<Response, ureq::Error> {
+            let patience = Some(PATIENCE + Duration::from_secs(bytes / SLOWEST_PUSH));
+            AGENT.run(
+                AGENT.configure_request(request).https_only(needs_tls).timeout_send_body(patience).build(),
+            )
         }
         match self.payload {
-            None => run(request.body(())?, needs_tls),
-            Some(Payload::Bytes(bytes)) => run(request.body(bytes)?, needs_tls),
+            None => run(request.body(())?, needs_tls, 0),
+            Some(Payload::Bytes(bytes)) => run(request.body(bytes)?, needs_tls, bytes.len() as u64),
             Some(Payload::File(mut file)) => {
                 file.rewind()?;
-                run(request.body(file)?, needs_tls)
+                run(request.body(file)?, needs_tls, file.metadata()?.len())
             }
         }
     }

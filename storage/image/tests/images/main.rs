@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod conversion;
+mod limits;
 mod sources;
 
 use std::fs::{self, File};

@@ -14,6 +14,8 @@ use crate::{Error, Source};
 
 /// How many blocks one read of the underlying file fetches at most.
 const BATCH: usize = 64;
+/// Each takes eight bytes of memory. In upstream's smallest blocks, so many hold 256 GiB.
+const MAX_BLOCKS: u64 = 64 << 20;
 
 thread_local! {
     static ZSTD: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
@@ -161,6 +163,9 @@ fn read_record(source: &dyn Source) -> Result<Record, Error> {
             true => truncated(),
             false => Error::Corrupt(format!("a table of {blocks} ZFile blocks lies outside the file")),
         });
+    }
+    if blocks > MAX_BLOCKS {
+        return Err(Error::TooMany { what: "ZFile blocks", count: blocks, limit: MAX_BLOCKS });
     }
     Ok(record)
 }

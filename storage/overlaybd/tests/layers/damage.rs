@@ -104,6 +104,42 @@ fn absurd_counts_are_refused() {
     assert!(matches!(Stack::new(vec![layer; 256]), Err(Error::TooMany { what: "layers", .. })));
 }
 
+/// A file of 100 GB, as a registry may pretend to have: a start, an end, and plausible filling.
+struct Pretended(Vec<u8>, Vec<u8>);
+
+impl Source for Pretended {
+    fn size(&self) -> Result<u64, Error> {
+        Ok(100_000_000_000)
+    }
+
+    fn read_into(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let end = self.size()? - self.1.len() as u64;
+        for (at, byte) in (offset..).zip(buf) {
+            let given = at.checked_sub(end).map_or(self.0.get(at as usize), |at| self.1.get(at as usize));
+            *byte = given.copied().unwrap_or(u8::from(at % 4 == 0));
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn an_index_or_a_table_of_a_billion_entries_is_refused_unread() {
+    aenv_test_cap::capped(32, || {
+        const BILLION: u64 = 1_000_000_000;
+        let lsmt = with_word(plain(), TRAILER + 40, BILLION);
+        let lsmt = Pretended(lsmt[..4096].into(), lsmt[TRAILER..].into());
+        let fields = [(32, 0x0B), (40, 50 * BILLION), (48, BILLION), (56, BILLION * 4096)];
+        let header = compressed(Algorithm::Lz4, true)[..512].into();
+        let zfile = fields.into_iter().fold(header, |header, (at, word)| with_word(header, at, word));
+        for (layer, expected) in [
+            (lsmt, "1000000000 index entries are more than the 1000000 allowed"),
+            (Pretended(zfile, Vec::new()), "1000000000 ZFile blocks are more than the 67108864 allowed"),
+        ] {
+            assert_eq!(Layer::open(layer).err().unwrap().to_string(), expected);
+        }
+    });
+}
+
 proptest! {
     #[test]
     fn checksums_let_no_damage_through(at: prop::sample::Index, flip in 1..=255u8) {
