@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::Policy;
 use crate::policy::Name;
@@ -24,6 +24,8 @@ const MAX_QUERY_BYTES: usize = 1232;
 const MAX_DATAGRAM_BYTES: usize = 8192;
 /// Each takes a socket of the node's.
 pub const MAX_QUERIES_IN_FLIGHT: usize = 64;
+/// How long a query keeps its place after its answer, which bounds a guest's rate and delays no answer.
+const QUERY_REST: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Transport {
@@ -162,6 +164,7 @@ pub async fn serve_udp(socket: UdpSocket, resolver: Arc<Resolver>, policy: watch
             if let Some(answer) = resolver.answer(&query, Transport::Udp, &policy).await {
                 let _ = socket.send_to(&answer, guest).await;
             }
+            sleep(QUERY_REST).await;
         });
     }
 }
@@ -177,16 +180,35 @@ pub async fn serve_tcp(
         let answer =
             resolver.answer(&query, Transport::Tcp, &policy).await.ok_or(io::ErrorKind::InvalidData)?;
         timeout(IDLE_PATIENCE, write_message(&mut guest, &answer)).await??;
+        sleep(QUERY_REST).await;
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn reads_resolv_conf_as_people_save_it() {
-        let servers = super::servers_in(
-            "\u{feff}nameserver 192.0.2.1\r\n# nameserver 192.0.2.2\n  nameserver\t::1 # local\n",
-        );
+        let servers =
+            servers_in("\u{feff}nameserver 192.0.2.1\r\n# nameserver 192.0.2.2\n  nameserver\t::1 # local\n");
         assert_eq!(servers, ["192.0.2.1:53".parse().unwrap(), "[::1]:53".parse().unwrap()]);
+    }
+
+    #[tokio::test]
+    async fn a_guest_that_asks_without_pause_is_slowed() {
+        let (server, guest) =
+            (UdpSocket::bind("127.0.0.1:0").await.unwrap(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
+        guest.connect(server.local_addr().unwrap()).await.unwrap();
+        // A query without a question is refused, so no other server is asked.
+        let (resolver, policy) =
+            (Resolver(vec![guest.local_addr().unwrap()]), watch::channel(Policy::default()).1);
+        tokio::spawn(serve_udp(server, Arc::new(resolver), policy));
+        let (query, began) = (Packet::new_query(1).build_bytes_vec().unwrap(), std::time::Instant::now());
+        for _ in 0..=10 * MAX_QUERIES_IN_FLIGHT {
+            guest.send(&query).await.unwrap();
+            guest.recv(&mut [0; 512]).await.unwrap();
+        }
+        assert!(began.elapsed() >= 10 * QUERY_REST);
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -28,6 +28,8 @@ use crate::ranges::Ranges;
 /// Each takes two sockets of the node's.
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_OPENING_BYTES: usize = 32 << 10;
+/// After each, all that has come is parsed anew.
+const MAX_OPENING_READS: usize = 256;
 const RELAY_BUFFER_BYTES: usize = 32 << 10;
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -91,9 +93,12 @@ impl Gate {
     }
 }
 
-async fn read_opening(guest: &mut TcpStream) -> io::Result<(Name, Vec<u8>)> {
+async fn read_opening(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(Name, Vec<u8>)> {
     let mut opening = Vec::with_capacity(4096);
-    while opening.len() < MAX_OPENING_BYTES && guest.read_buf(&mut opening).await? > 0 {
+    for _ in 0..MAX_OPENING_READS {
+        if opening.len() >= MAX_OPENING_BYTES || guest.read_buf(&mut opening).await? == 0 {
+            break;
+        }
         match sniff(&opening) {
             Sniffed::Named(name) => return Ok((name, opening)),
             Sniffed::Incomplete => {}
@@ -101,4 +106,21 @@ async fn read_opening(guest: &mut TcpStream) -> io::Result<(Name, Vec<u8>)> {
         }
     }
     Err(io::ErrorKind::InvalidData.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_opening_may_not_be_endless_or_come_in_endless_pieces() {
+        for (piece, padding, is_taken) in
+            [(1, 100, true), (1, 300, false), (536, 30_000, true), (536, 70_000, false)]
+        {
+            let (mut guest, mut gate) = tokio::io::duplex(piece);
+            let opening = format!("GET / HTTP/1.1\r\nhost: a.test\r\npad: {}\r\n\r\n", "x".repeat(padding));
+            tokio::spawn(async move { guest.write_all(opening.as_bytes()).await });
+            assert_eq!(read_opening(&mut gate).await.is_ok(), is_taken, "{padding} in pieces of {piece}");
+        }
+    }
 }
