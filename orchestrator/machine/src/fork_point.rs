@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use aenv_store::{PendingLayer, Snapshot, Store};
@@ -71,23 +72,34 @@ impl LayerFile {
         let pending = store.create_layer()?;
         let writer = pending.open_writer(false)?;
         let is_in_memory = is_on_tmpfs(&writer);
-        let kind = match (is_early, is_in_memory) {
-            (true, _) => LayerKind::Early,
-            (false, true) => LayerKind::InMemory,
-            (false, false) => LayerKind::OnDisk,
-        };
-        if !is_early || is_in_memory {
-            let reader = is_early.then(|| pending.open_reader()).transpose()?;
-            return Ok((Self { kind, home: Home::Store(pending), reader }, writer));
+        let kind = if is_in_memory { LayerKind::InMemory } else { LayerKind::OnDisk };
+        if !is_early {
+            return Ok((Self { kind, home: Home::Store(pending), reader: None }, writer));
+        }
+        if is_in_memory && has_small_pages(&writer).context(ACTION)? {
+            let reader = Some(pending.open_reader()?);
+            return Ok((Self { kind: LayerKind::Early, home: Home::Store(pending), reader }, writer));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let memfd = File::from(rustix::fs::memfd_create("aenv-layer", flags).context(ACTION)?);
+        if !has_small_pages(&memfd).context(ACTION)? {
+            return Ok((Self { kind, home: Home::Store(pending), reader: None }, writer));
+        }
         let path = format!("/proc/self/fd/{}", memfd.as_raw_fd());
         let reader = File::open(&path).context(ACTION)?;
         // A descriptor that cannot read cannot be mapped, so the VMM has no way to write past the seal.
         let writer = File::options().write(true).open(&path).context(ACTION)?;
-        Ok((Self { kind, home: Home::Memory(memfd), reader: Some(reader) }, writer))
+        Ok((Self { kind: LayerKind::Early, home: Home::Memory(memfd), reader: Some(reader) }, writer))
     }
+}
+
+/// Whether an empty tmpfs file gets its pages one by one. Where the host gives it huge ones, the first write
+/// to one makes all the rest of it read as zeros, and no child would fault there.
+fn has_small_pages(file: &File) -> std::io::Result<bool> {
+    // Under the policy `within_size` only a long file tells.
+    file.set_len(4 << 20)?;
+    let block_bytes = file.metadata()?.blksize();
+    file.set_len(0).map(|()| block_bytes == PAGE)
 }
 
 impl Home {

@@ -63,10 +63,10 @@ impl<'a> Source<'a> {
     pub fn write_page(&self, page: u32) -> io::Result<()> {
         let position = self.runs.partition_point(|run| run.0 + run.1 <= page);
         let Some(run) = self.runs.get(position).filter(|run| run.0 <= page) else { return Ok(()) };
-        self.file.write_all_at(
-            self.bytes(PageRun(page, 1))?,
-            self.places[position] + u64::from(page - run.0) * PAGE,
-        )
+        let bytes = self.bytes(PageRun(page, 1))?;
+        // If the kernel finds the source absent, children see the page as zeros until it has tried again.
+        std::hint::black_box(bytes[0]);
+        self.file.write_all_at(bytes, self.places[position] + u64::from(page - run.0) * PAGE)
     }
 
     /// Visits in order the parts that lie in `range` of the file, each with its place unless it is zeros.

@@ -66,6 +66,22 @@ impl Drop for SmallDisk {
 }
 
 #[tokio::test]
+async fn an_early_child_sees_no_zeros_where_the_store_has_huge_pages() {
+    let disk = SmallDisk(tempfile::tempdir().unwrap());
+    mount("tmpfs", disk.0.path(), "tmpfs", MountFlags::empty(), c"size=200m,huge=always").unwrap();
+    let rig = rig_in(disk.0.path());
+    let (pages, some) = (Pages::run(0, 8 * PAGES_PER_MIB), Pages { first: 7, count: 50, stride: 40 });
+    let mut source = rig.boot(rig.spec(64)).await.unwrap();
+    source.ask(Command::Write(pages, 1)).await.unwrap();
+    let writer = HeldWriter::of(source.machine.pid());
+    let point = source.machine.fork_point(super::EARLY).await.unwrap();
+    let mut child = rig.fork(&point).await.unwrap();
+    assert_eq!(child.ask(Command::Sum(some)).await.unwrap(), some.sum_after_write(1));
+    drop(writer);
+    tokio::join!(source.machine.kill(), child.machine.kill());
+}
+
+#[tokio::test]
 async fn a_full_disk_fails_a_capture_and_the_next_one_has_everything() {
     let small = SmallDisk(tempfile::tempdir().unwrap());
     mount("tmpfs", small.0.path(), "tmpfs", MountFlags::empty(), c"size=40m").unwrap();
