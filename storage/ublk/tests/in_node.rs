@@ -183,6 +183,22 @@ fn readers_only_stall_when_the_process_dies() {
 }
 
 #[test]
+fn a_death_in_the_middle_of_a_recovery_costs_no_device() {
+    let fixture = Fixture::new();
+    let (program, step) = (fixture.dir.path().join("program"), fixture.dir.path().join("recovery.begun"));
+    let script =
+        format!("#!/bin/sh\nAENV_FAILPOINTS={} exec aenv-storage \"$@\"\n", fixture.dir.path().display());
+    fs::write(&program, script).unwrap();
+    fs::set_permissions(&program, std::os::unix::fs::PermissionsExt::from_mode(0o700)).unwrap();
+    let storage = Storage::start(&program, &fixture.records()).unwrap();
+    let device = attach(&storage, &[&fixture.layer("layer", 0, &pattern(SIZE))]);
+    fs::write(&step, "kill").unwrap();
+    kill_process(fixture.process(), Signal::KILL).unwrap();
+    assert!(fs::read(device.path()).unwrap() == pattern(SIZE));
+    assert!(!step.exists());
+}
+
+#[test]
 fn a_start_recovers_what_a_crash_left_and_nothing_else() {
     let fixture = Fixture::new();
     let layer = fixture.layer("layer", 0, &[1; 512]);

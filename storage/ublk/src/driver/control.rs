@@ -143,7 +143,11 @@ impl Control {
 
     /// Fails with `EBUSY` until the kernel has noticed the former server's death.
     pub fn begin_recovery(&mut self, id: u32) -> io::Result<()> {
-        self.run(START_USER_RECOVERY, id, &mut (), 0)
+        match self.run(START_USER_RECOVERY, id, &mut (), 0) {
+            // A predecessor died after this step, which the kernel does not take twice.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Lets the reads that were held back go on, once the queue is being served.

@@ -109,6 +109,7 @@ impl Devices {
             }
             thread::sleep(Duration::from_millis(20));
         }
+        aenv_failpoint::reach("recovery.begun");
         let thread = serve(id, content)?;
         control.end_recovery(id)?;
         self.served().insert(token, Served { id, thread });
