@@ -15,6 +15,8 @@ use super::registry::{self, Call, Payload, Repository};
 use super::settings::{Credentials, Registries};
 use crate::error::{Error, Result, invalid};
 
+/// How often a blob's upload is begun. One that broke off, or whose answer was lost, has used up its session.
+const SESSIONS: usize = 3;
 const COMPRESSION: zfile::Options =
     zfile::Options { algorithm: Algorithm::Zstd, block_size: 32 << 10, checksums: true };
 
@@ -88,18 +90,21 @@ fn put(repository: &Repository, target: &str, content_type: &str, payload: Paylo
 }
 
 fn send_blob(repository: &Repository, digest: &Digest, payload: Payload) -> Result<()> {
-    match repository.call(&Call { method: Method::HEAD, ..Call::get(&format!("blobs/{digest}"), None) }) {
-        Err(Error::NotFound(_)) => {}
-        present => return present.map(drop),
+    let mut outcome = Ok(());
+    for _ in 0..SESSIONS {
+        match repository.call(&Call { method: Method::HEAD, ..Call::get(&format!("blobs/{digest}"), None) }) {
+            Err(Error::NotFound(_)) => {}
+            present => return present.map(drop),
+        }
+        let empty = Some(Payload::Bytes(b""));
+        let begin = Call { method: Method::POST, payload: empty, ..Call::get("blobs/uploads/", None) };
+        let location = registry::location(&repository.call(&begin)?);
+        let mut location = location.ok_or_else(|| invalid("the registry takes no uploads"))?;
+        location.query_pairs_mut().append_pair("digest", &digest.to_string());
+        outcome = put(repository, location.as_str(), "application/octet-stream", payload);
+        if !matches!(outcome, Err(Error::NotFound(_) | Error::Invalid(_))) {
+            break;
+        }
     }
-    let begin = Call {
-        method: Method::POST,
-        payload: Some(Payload::Bytes(b"")),
-        ..Call::get("blobs/uploads/", None)
-    };
-    let response = repository.call(&begin)?;
-    let location =
-        registry::header(&response, "location").ok_or_else(|| invalid("the registry takes no uploads"))?;
-    let target = format!("{location}{}digest={digest}", if location.contains('?') { '&' } else { '?' });
-    put(repository, &target, "application/octet-stream", payload)
+    outcome
 }

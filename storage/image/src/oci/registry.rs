@@ -10,6 +10,7 @@ use serde_json::Value;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
+use url::Url;
 
 use super::digest::Digest;
 use super::reference::{DOCKER_HUB, Reference, canonical_host};
@@ -22,6 +23,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 /// For each stage of an exchange. A download that takes longer is taken up again where it was.
 const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_REDIRECTS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
 /// A push has a second more for so many bytes.
 const SLOWEST_PUSH: u64 = 64 << 10;
@@ -39,6 +41,7 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
         .tls_config(tls.build())
         .user_agent("aenv")
         .http_status_as_error(false)
+        .max_redirects(0)
         .timeout_resolve(Some(PATIENCE))
         .timeout_connect(Some(PATIENCE))
         .timeout_send_request(Some(PATIENCE))
@@ -69,9 +72,34 @@ impl<'a> Call<'a> {
         Self { method: Method::GET, target, header, payload: None }
     }
 
-    /// Redirects are followed without the authorization, and never from TLS to plain HTTP.
-    fn send(&self, url: &str, authorization: Option<&str>, needs_tls: bool) -> Result<Response, ureq::Error> {
-        let mut request = Request::builder().method(self.method.clone()).uri(url);
+    /// Follows redirects, never from TLS to plain HTTP. Only the server of `home` gets the authorization,
+    /// and only its challenges are passed on: answering another's would send that one the account.
+    fn send(&self, mut url: Url, home: &Url, authorization: Option<&str>) -> Result<Response, ureq::Error> {
+        for _ in 0..=MAX_REDIRECTS {
+            let is_home = url.origin() == home.origin();
+            let mut response =
+                self.send_once(&url, authorization.filter(|_| is_home), home.scheme() == "https")?;
+            let location = header(&response, "location").and_then(|location| url.join(location).ok());
+            if let Some(next) = location.clone().filter(|_| response.status().is_redirection()) {
+                url = next;
+                continue;
+            }
+            if !is_home {
+                response.headers_mut().remove("www-authenticate");
+            }
+            response.extensions_mut().insert(location);
+            return Ok(response);
+        }
+        Err(ureq::Error::TooManyRedirects)
+    }
+
+    fn send_once(
+        &self,
+        url: &Url,
+        authorization: Option<&str>,
+        needs_tls: bool,
+    ) -> Result<Response, ureq::Error> {
+        let mut request = Request::builder().method(self.method.clone()).uri(url.as_str());
         for (name, value) in
             self.header.into_iter().chain(authorization.map(|value| ("authorization", value)))
         {
@@ -183,16 +211,16 @@ impl Repository {
 
     fn call_once(&self, endpoint: &Endpoint, call: &Call) -> Result<Response, Failure> {
         let host = if endpoint.host == DOCKER_HUB { "registry-1.docker.io" } else { &endpoint.host };
-        let origin = format!("{}://{host}/", if endpoint.is_plain { "http" } else { "https" });
-        let url = match call.target.strip_prefix('/') {
-            Some(path) => format!("{origin}{path}"),
-            None if call.target.contains("://") => call.target.to_owned(),
-            None => format!("{origin}v2/{}/{}", self.name, call.target),
-        };
+        let scheme = if endpoint.is_plain { "http" } else { "https" };
+        let home = parse_url(&format!("{scheme}://{host}/v2/{}/", self.name))?;
+        // A digest's colon would make a path read as a URL.
+        let is_location = call.target.contains("://");
+        let url =
+            parse_url(&if is_location { call.target.to_owned() } else { format!("{home}{}", call.target) })?;
         let authorization = || endpoint.authorization.lock().unwrap_or_else(PoisonError::into_inner);
         let send = || {
-            let authorization = authorization().clone().filter(|_| url.starts_with(&origin));
-            call.send(&url, authorization.as_deref(), !endpoint.is_plain)
+            let authorization = authorization().clone();
+            call.send(url.clone(), &home, authorization.as_deref())
                 .map_err(|error| endpoint.unreachable(&error))
         };
         let mut response = send()?;
@@ -216,12 +244,14 @@ impl Repository {
         let Some(realm) = parameter("realm").filter(|_| is_bearer) else { return Ok(basic) };
         let scope =
             format!("repository:{}:{}", self.name, if self.is_writable { "pull,push" } else { "pull" });
-        let query = form_urlencoded::Serializer::new(String::new())
+        let mut url = parse_url(realm)?;
+        if !endpoint.is_plain && url.scheme() != "https" {
+            return Err(Error::Denied(format!("{} gives out its tokens without TLS", endpoint.host)).into());
+        }
+        url.query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)))
-            .append_pair("scope", &scope)
-            .finish();
-        let url = format!("{realm}{}{query}", if realm.contains('?') { '&' } else { '?' });
-        let response = Call::get(&url, None).send(&url, basic.as_deref(), !endpoint.is_plain);
+            .append_pair("scope", &scope);
+        let response = Call::get("", None).send(url.clone(), &url, basic.as_deref());
         let answer =
             short_json(self.successful(endpoint, response.map_err(|error| endpoint.unreachable(&error))?)?);
         Ok(answer["token"]
@@ -241,7 +271,8 @@ impl Repository {
         });
         // Only a registry's own kind of error is quoted, so that no other server can be read through us.
         let answer = short_json(response);
-        let reason = answer["errors"][0]["message"].as_str().map(|reason| format!(": {reason:.300}"));
+        let said = |field: &str| answer["errors"][0][field].as_str().filter(|text| !text.is_empty());
+        let reason = said("message").or(said("code")).map(|reason| format!(": {reason:.300}"));
         let message =
             format!("{} answered {status} for {}{}", endpoint.host, self.name, reason.unwrap_or_default());
         let error = match status.as_u16() {
@@ -268,6 +299,15 @@ impl Endpoint {
 
 pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// Where a successful response points to.
+pub fn location(response: &Response) -> Option<Url> {
+    response.extensions().get().cloned().flatten()
+}
+
+fn parse_url(text: &str) -> Result<Url> {
+    Url::parse(text).map_err(|error| invalid(format!("{text:.300?} is not a URL: {error}")))
 }
 
 fn short_json(response: Response) -> Value {

@@ -236,6 +236,63 @@ fn a_busy_registry_is_waited_for_and_a_wrong_one_is_not_believed() {
     }
 }
 
+/// A server that reads each request whole, and answers what `reply` makes of its head.
+fn mock(reply: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let host = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut reader = BufReader::new(&client);
+            let lines = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            let head: Vec<_> = lines.collect();
+            let len = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            std::io::copy(&mut reader.take(len.unwrap_or(0)), &mut std::io::sink()).unwrap();
+            client.write_all(&reply(&head.join("\n"))).unwrap();
+        }
+    });
+    host
+}
+
+#[test]
+fn the_account_follows_redirects_within_the_registry_and_goes_nowhere_else() {
+    let (seen, requests) = std::sync::mpsc::channel();
+    let other = mock(move |request| {
+        seen.send(request.to_owned()).unwrap();
+        let own = request.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
+        answer("401 No", &format!(r#"www-authenticate: Bearer realm="http://{own}/token""#), "")
+    });
+    let host = mock(move |request| match request.split(' ').nth(1).unwrap() {
+        _ if !request.contains(ACCOUNT) => answer("401 No", "www-authenticate: Basic", ""),
+        "/v2/old/manifests/latest" => answer("301 Moved", "location: ../../new/manifests/latest", ""),
+        "/v2/new/manifests/latest" => {
+            answer("404 No", "x: y", r#"{"errors": [{"code": "MANIFEST_UNKNOWN"}]}"#)
+        }
+        _ => answer("307 There", &format!("location: http://{other}/blob"), ""),
+    });
+    let docker_config = Some(json!({ "auths": { &host: { "auth": ACCOUNT } } }).to_string());
+    let settings = Registries { docker_config, ..settings(&[&host]) };
+    assert!(failure(Image::open(&settings, "old", None)).ends_with("MANIFEST_UNKNOWN"));
+    assert!(matches!(Image::open(&settings, "away", None), Err(Error::Denied(_))));
+    let requests: Vec<_> = requests.try_iter().collect();
+    assert!(requests.len() == 1 && !requests[0].contains(ACCOUNT), "{requests:?}");
+}
+
+#[test]
+fn an_upload_is_redirected_and_begun_again_when_its_session_is_lost() {
+    let sessions = AtomicUsize::new(0);
+    let host = mock(move |request| match request.split(['?', ' ']).take(2).collect::<Vec<_>>()[..] {
+        ["HEAD", _] => answer("404 No", "x: y", ""),
+        ["POST", "/v2/app/blobs/uploads/"] => answer("307 There", "location: /store/", ""),
+        ["POST", _] => {
+            answer("202 Go on", &format!("location: {}?a=b", sessions.fetch_add(1, Ordering::Relaxed)), "")
+        }
+        ["PUT", "/store/1" | "/v2/app/manifests/latest"] => answer("201 Made", "x: y", ""),
+        _ => answer("404 No", "x: y", r#"{"errors": [{"code": "BLOB_UPLOAD_UNKNOWN"}]}"#),
+    });
+    aenv_image::push(&settings(&[&host]), "app", None, (&[], &Default::default()), &std::env::temp_dir())
+        .unwrap();
+}
+
 #[test]
 fn a_pushed_disk_is_read_back_by_ranges() {
     struct Ranges(RemoteBlob, u64);
