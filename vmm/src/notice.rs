@@ -3,11 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
+use aenv_common::lock;
 use aenv_vmm_protocol::Reply;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::error::{Context, Error};
-use crate::process::lock;
 
 /// A mailbox whose descriptor is readable while it holds anything.
 #[derive(Clone)]

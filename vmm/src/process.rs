@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::mpsc;
 
 use aenv_seccomp::Filter;
 use rustix::thread::Pid;
@@ -37,11 +37,6 @@ pub(crate) fn leave_shutdown_to_the_server() {
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: `_exit` takes no pointers and does not return.
     unsafe { libc::_exit(code) }
-}
-
-/// Locks a mutex. A panic ends the process, so none is ever poisoned.
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A new thread that is confining itself, while its maker goes on with other work.

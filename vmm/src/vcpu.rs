@@ -9,6 +9,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
+use aenv_common::lock;
 use aenv_seccomp::{Filter, Role};
 use aenv_vmm_protocol::{Reply, StopReason};
 use kvm_ioctls::{VcpuExit, VcpuFd};
@@ -18,7 +19,7 @@ use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 use crate::devices::Devices;
 use crate::error::{Context, Error};
 use crate::notice::Notices;
-use crate::process::{Confining, lock};
+use crate::process::Confining;
 
 struct Vcpu {
     fd: Mutex<VcpuFd>,

@@ -1,31 +1,23 @@
 //! How much of a layer the repository sends when many nodes read all of it at once. Each node is a real
 //! cache and a real endpoint, in this process.
 
+#[path = "../../../storage/peers/tests/counted/mod.rs"]
+mod counted;
+
 use std::io::{self, Read};
 use std::net::UdpSocket;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use aenv_cache::{CHUNK, Cache, CacheConfig, Origin, Origins, in_parallel};
+use aenv_cache::{CHUNK, Cache, CacheConfig, Origins};
+use aenv_common::in_parallel;
 use aenv_peers::{Peers, Roster, Source};
 use anyhow::Result;
 
+use self::counted::Counted;
+
 const LAYER_BYTES: usize = 64 << 20;
-
-struct Counted(Arc<dyn Origin>, Arc<AtomicU64>);
-
-impl Origin for Counted {
-    fn fetch(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        self.1.fetch_add(range.end - range.start, Ordering::Relaxed);
-        self.0.fetch(range)
-    }
-
-    fn verify(&self, chunk: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.verify(chunk, bytes)
-    }
-}
 
 pub fn copies_read(nodes: u8) -> Result<f64> {
     let (dir, bare, packed) = (tempfile::tempdir()?, tempfile::tempfile()?, tempfile::tempfile()?);

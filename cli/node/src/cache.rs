@@ -63,7 +63,7 @@ fn digest(inputs: &[&[u8]]) -> String {
         hasher.update(input.len().to_le_bytes());
         hasher.update(input);
     }
-    hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    format!("{:.16x}", hasher.finalize())
 }
 
 fn sync_files(directory: &Path) -> std::io::Result<()> {

@@ -1,12 +1,12 @@
 //! What a build uploads: a directory less what `.dockerignore` leaves out, or an image's files.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, BufWriter, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use glob::{MatchOptions, Pattern};
-use ring::digest::{Context as Hasher, SHA256};
+use sha2::{Digest, Sha256};
 
 /// The patterns of a `.dockerignore`, each with whether it takes back what earlier ones left out.
 #[derive(Default)]
@@ -89,22 +89,11 @@ pub fn pack(directory: &Path, ignored: &Ignored) -> Result<File> {
 
 /// Its SHA-256. It is left at its start. Blocks.
 pub fn hash(mut file: &File) -> io::Result<String> {
-    struct Sink(Hasher);
-    impl Write for Sink {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0.update(bytes);
-            Ok(bytes.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-    let mut sink = Sink(Hasher::new(&SHA256));
+    let mut hasher = Sha256::new();
     file.rewind()?;
-    io::copy(&mut file, &mut sink)?;
+    io::copy(&mut file, &mut hasher)?;
     file.rewind()?;
-    Ok(sink.0.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(format!("{:x}", hasher.finalize()))
 }
 
 #[cfg(test)]

@@ -2,7 +2,8 @@
 
 use aenv_build::ImageError;
 use aenv_cluster::wire::{HINT, Hint};
-use aenv_sandbox::{Error, describe};
+use aenv_common::describe;
+use aenv_sandbox::Error;
 use axum::http::StatusCode;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde::Serialize;

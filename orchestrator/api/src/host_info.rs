@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Mutex;
 
-use aenv_sandbox::lock;
+use aenv_common::lock;
 use serde::Serialize;
 use utoipa::ToSchema;
 

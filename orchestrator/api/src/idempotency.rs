@@ -6,8 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_sandbox::lock;
-use ring::digest::{SHA256, digest};
+use aenv_common::{lock, sha256};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::routes::SandboxInfo;
@@ -15,16 +14,11 @@ use crate::routes::SandboxInfo;
 const KEY_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_KEYS: usize = 100_000;
 
-pub(crate) type Fingerprint = [u8; 32];
+/// A SHA-256, so that its size is not the client's choice.
+type Fingerprint = String;
 
 /// What was asked under a key, and what was answered.
 type Slot = Option<(Fingerprint, SandboxInfo)>;
-
-pub(crate) fn fingerprint(bytes: &[u8]) -> Fingerprint {
-    let mut fingerprint = Fingerprint::default();
-    fingerprint.copy_from_slice(digest(&SHA256, bytes).as_ref());
-    fingerprint
-}
 
 #[derive(Default)]
 struct Table {
@@ -47,12 +41,12 @@ impl Replays {
                 slots.remove(key);
                 ages.pop_front();
             }
-            let key = fingerprint(key);
+            let key = sha256(key);
             let new_slot = || {
-                ages.push_back((Instant::now(), key));
+                ages.push_back((Instant::now(), key.clone()));
                 Arc::default()
             };
-            slots.entry(key).or_insert_with(new_slot).clone()
+            slots.entry(key.clone()).or_insert_with(new_slot).clone()
         };
         slot.lock_owned().await
     }

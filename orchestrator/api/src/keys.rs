@@ -4,13 +4,12 @@
 //! stays on record, so that it stays revoked even if configured again, and is still kept from guests.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use aenv_cluster::wire::digest as hex_digest;
-use aenv_sandbox::{Error, RecordDir, Result, Secret, Time, lock, now};
+use aenv_common::{lock, sha256, write_durably};
+use aenv_sandbox::{Error, RecordDir, Result, Secret, Time, now};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, HeaderName};
 use serde::{Deserialize, Serialize};
@@ -32,7 +31,7 @@ pub struct Key {
 
 impl Key {
     fn new(name: &str, key: &str) -> Key {
-        Key { name: name.to_owned(), created_at: now(), digest: hex_digest(key.as_bytes()), revoked: false }
+        Key { name: name.to_owned(), created_at: now(), digest: sha256(key), revoked: false }
     }
 
     /// The start of its digest.
@@ -64,12 +63,7 @@ fn parse(text: &str) -> Result<Vec<&str>> {
 
 fn read_or_generate(path: &Path) -> io::Result<String> {
     if !path.try_exists()? {
-        let draft = path.with_extension("draft");
-        let mut file =
-            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        writeln!(file, "{}", generate())?;
-        file.sync_all()?;
-        fs::rename(draft, path)?;
+        write_durably(&path.with_extension("draft"), path, format!("{}\n", generate()).as_bytes())?;
     }
     fs::read_to_string(path)
 }
@@ -124,7 +118,7 @@ impl Keys {
 
     /// Whether `offered` is revoked, if it is one of the node's keys at all.
     fn is_revoked(&self, offered: &[u8]) -> Option<bool> {
-        let digest = hex_digest(offered);
+        let digest = sha256(offered);
         lock(&self.known).iter().fold(None, |found, key| {
             if key.digest.as_bytes().ct_eq(digest.as_bytes()).into() { Some(key.revoked) } else { found }
         })

@@ -7,6 +7,7 @@
 //! What a gateway needs in order to look like a node is public.
 
 mod body;
+mod budget;
 mod error;
 mod extract;
 mod host_info;
@@ -34,6 +35,7 @@ use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
 pub use body::read_body;
+pub use budget::Budget;
 pub use error::{ApiError, ApiResult};
 pub use extract::{Query, authority, parse_json};
 pub use keys::{Key, Keys};
@@ -41,7 +43,7 @@ pub use listen::{Client, Front, GatewayDoor, bind, serve};
 pub use paging::Paging;
 pub use proxy::{Refusal, Route, pass_upgrade, route, strip_hop_by_hop};
 pub use recents::affinity;
-pub use routes::{KeyInfo, KeyRequest, OPEN_METRICS};
+pub use routes::{KeyInfo, KeyRequest, OPEN_METRICS, content_refusal, volume_token, wrong_volume_token};
 pub use tls::{Tls, TlsError};
 pub use trace::traced;
 

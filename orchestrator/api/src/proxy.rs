@@ -11,6 +11,7 @@ mod signature;
 mod target;
 
 use aenv_cluster::wire::Relay;
+use aenv_common::describe;
 use aenv_guest_protocol::ENVD_PORT;
 use aenv_sandbox::{Link, LinkError};
 use axum::body::Body;
@@ -97,9 +98,7 @@ async fn explain(error: LinkError, link: Link) -> Refusal {
     match error {
         LinkError::PortClosed => Refusal::PortClosed,
         LinkError::Unresponsive => Refusal::Broken(error.to_string()),
-        error => {
-            link.ending().await.map_or_else(|| Refusal::Broken(aenv_sandbox::describe(&error)), Refusal::from)
-        }
+        error => link.ending().await.map_or_else(|| Refusal::Broken(describe(&error)), Refusal::from),
     }
 }
 

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use aenv_cluster::wire::hash;
-use aenv_sandbox::{Name, lock};
+use aenv_common::lock;
+use aenv_sandbox::Name;
 
 const REMEMBERED: usize = 256;
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use aenv_sandbox::lock;
+use aenv_common::{file_or_text, lock};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{self, ServerConfig};
@@ -14,7 +14,7 @@ pub enum TlsError {
     #[error("cannot read the file of the TLS {0}: {1}")]
     Read(&'static str, std::io::Error),
     /// The text is not what it should be.
-    #[error("the TLS {0} is not a {0} in PEM form")]
+    #[error("the TLS {0} is neither a file nor a {0} in PEM form")]
     Pem(&'static str),
     /// The key does not fit the certificate, or is of an unknown kind.
     #[error("the TLS certificate and private key cannot be used: {0}")]
@@ -51,11 +51,7 @@ impl Tls {
 }
 
 fn read_pem(what: &'static str, source: &str) -> Result<String, TlsError> {
-    let text = match source.contains("-----BEGIN") {
-        true => source.to_owned(),
-        false => std::fs::read_to_string(source).map_err(|error| TlsError::Read(what, error))?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').lines().flat_map(|line| [line.trim(), "\n"]).collect())
+    file_or_text(source).map_err(|error| TlsError::Read(what, error))
 }
 
 fn server_config(certificate: &str, key: &str) -> Result<Arc<ServerConfig>, TlsError> {
@@ -64,12 +60,7 @@ fn server_config(certificate: &str, key: &str) -> Result<Arc<ServerConfig>, TlsE
     let chain = chain.ok().filter(|chain| !chain.is_empty()).ok_or(TlsError::Pem("certificate"))?;
     let key = PrivateKeyDer::from_pem_slice(read_pem("private key", key)?.as_bytes())
         .map_err(|_| TlsError::Pem("private key"))?;
-    #[expect(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but the alternative is a large C build"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let mut config = ServerConfig::builder_with_provider(provider)
+    let mut config = ServerConfig::builder_with_provider(aenv_cluster::tls_provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key)?;

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use aenv_sandbox::{Error, Level, LogEntry, Name, Size, SizeRequest, Time, describe, lock, new_id, now};
+use aenv_common::{describe, lock};
+use aenv_sandbox::{Error, Level, LogEntry, Name, Size, SizeRequest, Time, new_id, now};
 
 use crate::run::Run;
 use crate::templates::{BuildInfo, uuid_of};

@@ -20,8 +20,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_common::{lock, processors};
 pub use aenv_image::{Credentials, Error as ImageError, Registries};
-use aenv_sandbox::{Kind, Node, Time, lock};
+use aenv_sandbox::{Kind, Node, Time};
 use aenv_store::{Stack, Store};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
@@ -118,7 +119,7 @@ impl Builder {
             started: Arc::new(Semaphore::new(build::MAX_STARTED)),
             calling: Threads::new(MAX_TRANSFERS),
             receiving: Threads::new(MAX_TRANSFERS),
-            converting: Threads::new(std::thread::available_parallelism().map_or(1, usize::from)),
+            converting: Threads::new(processors()),
             builds: Mutex::default(),
             spawns: Mutex::default(),
             turns: Mutex::default(),

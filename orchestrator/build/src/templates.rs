@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use aenv_common::lock;
 use aenv_image::Hasher;
-use aenv_sandbox::{Entry, Error, Kind, Name, Size, SnapshotRecord, Time, lock, now};
+use aenv_sandbox::{Entry, Error, Kind, Name, Size, SnapshotRecord, Time, now};
 
 use crate::{Builder, Result, Status, invalid};
 

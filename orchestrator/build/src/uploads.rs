@@ -3,15 +3,14 @@
 //! The client names each by a hash of its own making. It is kept uncompressed, until it has gone unused
 //! for a day.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use aenv_common::{create_private_dir, lock};
 use aenv_image::Archive;
-use aenv_sandbox::lock;
 use tempfile::NamedTempFile;
 
 use crate::{Result, invalid};
@@ -30,7 +29,7 @@ pub struct Uploads {
 
 impl Uploads {
     pub(crate) fn open(directory: PathBuf, max_bytes: u64) -> Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+        create_private_dir(&directory)?;
         let uploads = Self { directory, max_bytes, swept_at: Arc::new(Instant::now().into()) };
         uploads.sweep().map(|()| uploads)
     }

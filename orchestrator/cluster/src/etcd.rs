@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use aenv_common::describe;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
@@ -27,7 +28,7 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 pub use self::follow::{Change, Follower};
 use crate::secret::provider;
-use crate::wire::{causes, connector};
+use crate::wire::connector;
 use crate::{Error, Key, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -163,7 +164,7 @@ impl Etcd {
             let (cause, may_have_arrived) =
                 match tokio::time::timeout(TIMEOUT, self.0.client.request(request)).await {
                     Ok(Ok(response)) => return Ok(response),
-                    Ok(Err(error)) => (causes(&error), !error.is_connect()),
+                    Ok(Err(error)) => (describe(&error), !error.is_connect()),
                     Err(_) => ("no answer came in time".into(), true),
                 };
             self.0.turn.fetch_max(turn + 1, Ordering::Relaxed);
@@ -260,6 +261,12 @@ impl Etcd {
     pub async fn get<const N: usize>(&self, keys: [Key; N]) -> Result<[Option<Pair>; N]> {
         let pairs = self.transact(&[], &keys.map(Step::Get)).await?;
         pairs.and_then(|pairs| pairs.try_into().ok()).ok_or(Error::Etcd("it refused a read".into()))
+    }
+
+    /// The ID of the volume with this name, or else `reference` itself.
+    pub async fn volume_id(&self, reference: &str) -> Result<String> {
+        let [id] = self.get([Key::VolumeName(reference.into())]).await?;
+        id.map_or_else(|| Ok(reference.into()), |id| id.parse())
     }
 
     /// Writes a key, whatever it held.

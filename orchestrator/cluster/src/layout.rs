@@ -113,7 +113,7 @@ pub struct VolumeTitle {
     pub bytes: u64,
     /// When it was made, in microseconds since 1970.
     pub created_at: i64,
-    /// The [`digest`](crate::wire::digest) of its token.
+    /// The SHA-256 of its token, in hex.
     pub token_digest: String,
 }
 

@@ -19,7 +19,7 @@ pub use aenv_vmm_protocol::Cpu;
 pub use self::etcd::{Change, Etcd, EtcdConfig, Follower, Pair};
 pub use self::layout::{Home, Key, Kind, Tag, Title, VolumeTitle};
 pub use self::member::{Deed, Member, Transfer};
-pub use self::secret::ClusterSecret;
+pub use self::secret::{ClusterSecret, provider as tls_provider};
 
 /// The result of this crate's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

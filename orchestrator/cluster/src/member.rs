@@ -2,8 +2,9 @@
 //!
 //! Every change of a title is conditional on the revision at which it was read.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
+use aenv_common::since_1970;
 use serde_json::json;
 
 use crate::etcd::Step;
@@ -32,7 +33,7 @@ impl Deed {
 
     /// An epoch after all that it has had. The clock keeps that true when etcd has lost its data.
     pub fn next_epoch(&self) -> u64 {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        let now = since_1970().as_micros() as u64;
         self.title.as_ref().map_or(0, |title| title.epoch.saturating_add(1)).max(now)
     }
 
@@ -167,10 +168,7 @@ impl Member {
 
     /// The title of the volume with this ID or name.
     pub async fn read_volume(&self, reference: &str) -> Result<Deed> {
-        match self.etcd.get([Key::VolumeName(reference.into())]).await? {
-            [Some(id)] => self.read(Kind::Volume, &id.parse::<String>()?).await,
-            [None] => self.read(Kind::Volume, reference).await,
-        }
+        self.read(Kind::Volume, &self.etcd.volume_id(reference).await?).await
     }
 
     /// Makes all the changes or none. It makes none if a title has changed since it was read, a new volume's

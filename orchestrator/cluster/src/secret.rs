@@ -25,11 +25,12 @@ const MIN_BYTES: usize = 32;
 /// What comes before the 32 bytes of an Ed25519 key in PKCS #8 (RFC 8410).
 const PKCS8_HEADER: [u8; 16] = [48, 46, 2, 1, 0, 48, 5, 6, 3, 43, 101, 112, 4, 34, 4, 32];
 
+/// The algorithms of all TLS on a node and a gateway.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but the alternative is a large C build"
 )]
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

@@ -94,13 +94,6 @@ pub fn mix(bits: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-/// The SHA-256 of a key or a token, in hex.
-pub fn digest(secret: &[u8]) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, secret);
-    let nibbles = digest.as_ref().iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    nibbles.filter_map(|nibble| char::from_digit(nibble.into(), 16)).collect()
-}
-
 /// Makes connections that notice when the other end has been cut off.
 pub fn connector() -> HttpConnector {
     let mut connector = HttpConnector::new();
@@ -111,10 +104,4 @@ pub fn connector() -> HttpConnector {
     connector.set_keepalive_interval(Some(Duration::from_secs(5)));
     connector.set_keepalive_retries(Some(4));
     connector
-}
-
-/// What is behind an error of the HTTP client, whose own words say little.
-pub fn causes(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(error.source().or(Some(error)), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

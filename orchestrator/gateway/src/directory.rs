@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_api::{ApiResult, Keys};
 use aenv_cluster::{Change, ClusterSecret, Etcd, Follower, Key, Kind, Pair, Tag, Title, VolumeTitle};
-use aenv_sandbox::lock;
+use aenv_common::lock;
 use futures_util::future::join_all;
 use tokio::sync::watch;
 
@@ -206,10 +206,7 @@ impl Directory {
 
     /// As etcd has it now.
     pub async fn ask_volume(&self, reference: &str) -> ApiResult<Option<Arc<Volume>>> {
-        let id = match self.etcd.get([Key::VolumeName(reference.trim().into())]).await? {
-            [Some(id)] => id.parse()?,
-            [None] => reference.trim().to_owned(),
-        };
+        let id = self.etcd.volume_id(reference.trim()).await?;
         let [title] = self.etcd.get([Key::Title(Kind::Volume, id.clone())]).await?;
         Ok(title.map(|title| title.parse()).transpose()?.and_then(|title| Volume::of(id, title)))
     }

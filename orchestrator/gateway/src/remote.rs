@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_api::{ApiError, ApiResult};
-use aenv_cluster::wire::{RELAY, Status, causes, connector};
+use aenv_cluster::wire::{RELAY, Status, connector};
 use aenv_cluster::{ClusterSecret, Home, Tag};
-use aenv_sandbox::lock;
+use aenv_common::{describe, lock};
 use axum::http::{Method, Request, StatusCode};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
@@ -147,7 +147,7 @@ impl Remote {
             .map_err(|error| Silence { is_unsent: false, error: ApiError::invalid(error.to_string()) })?;
         request.headers_mut().extend(call.headers.clone());
         let response = self.client.request(request).await;
-        response.map(Answer::new).map_err(|error| self.silence(call, error.is_connect(), &causes(&error)))
+        response.map(Answer::new).map_err(|error| self.silence(call, error.is_connect(), &describe(&error)))
     }
 
     /// The SDKs retry a 503, so that is only for what can be done twice.

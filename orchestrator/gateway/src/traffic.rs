@@ -1,11 +1,10 @@
 //! Traffic to sandboxes. It is routed from memory alone, and its node checks its tokens.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use aenv_api::{Client, Refusal, Route, pass_upgrade};
 use aenv_cluster::wire::Hint;
-use aenv_sandbox::{Cause, lock};
+use aenv_sandbox::Cause;
 use axum::extract::Request;
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
@@ -19,20 +18,7 @@ use crate::sandboxes::MOST_HOPS;
 /// How long a request waits to hear where its sandbox has gone.
 const NEWS_PATIENCE: Duration = Duration::from_secs(5);
 /// What strangers may have the gateway ask of nodes, with signed URLs that name no sandbox.
-const QUESTIONS_A_SECOND: usize = 2000;
-
-/// When the present second began, and the questions asked in it.
-#[derive(Default)]
-pub struct SearchBudget(Mutex<Option<(Instant, usize)>>);
-
-impl SearchBudget {
-    fn spend(&self, questions: usize) -> bool {
-        let mut window = lock(&self.0);
-        window.take_if(|(began, _)| began.elapsed() >= Duration::from_secs(1));
-        let (_, spent) = window.get_or_insert((Instant::now(), 0));
-        std::mem::replace(spent, *spent + questions) < QUESTIONS_A_SECOND
-    }
-}
+pub type SearchBudget = aenv_api::Budget<2000>;
 
 impl Cluster {
     pub(crate) async fn traffic(&self, route: Route, request: Request, client: Client) -> Response {
@@ -77,7 +63,7 @@ impl Cluster {
             return Err(Refusal::Unauthenticated("/files needs a signature, or the header E2b-Sandbox-Id"));
         }
         let nodes = self.directory.nodes_up();
-        if !self.searches.spend(nodes.len()) {
+        if !self.searches.spend(nodes.len(), Instant::now()) {
             return Err(Refusal::Busy);
         }
         let question = json!({ "method": call.method.as_str(), "target": call.target });

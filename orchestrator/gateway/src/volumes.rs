@@ -4,11 +4,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{ApiError, ApiResult};
-use aenv_cluster::wire::{Hint, digest};
+use aenv_api::{ApiError, ApiResult, content_refusal, volume_token, wrong_volume_token};
+use aenv_cluster::wire::Hint;
+use aenv_common::sha256;
 use aenv_sandbox::Time;
 use axum::Json;
-use axum::http::header::AUTHORIZATION;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -103,29 +103,19 @@ impl Cluster {
     pub(crate) async fn volume_content(&self, reference: &str, mut call: Call) -> Response {
         let serve = async {
             let volume = self.directory.wait_for(NEWS_PATIENCE, || self.directory.volume(reference)).await;
-            let offered =
-                call.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+            let offered = volume_token(&call.headers).zip(volume.as_ref());
             call.relay.is_admitted |=
-                offered.zip(volume.as_ref()).is_some_and(|((scheme, token), volume)| {
-                    scheme.eq_ignore_ascii_case("bearer")
-                        && digest(token.trim().as_bytes()) == volume.about.token_digest
-                });
+                offered.is_some_and(|(token, volume)| sha256(token) == volume.about.token_digest);
             if !call.relay.is_admitted {
-                let message = "the bearer token is missing, or is not that of a volume with this ID";
-                return Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
+                return Err(wrong_volume_token());
             }
             if call.method != Method::GET {
                 self.refuse_if_read(volume).await?;
             }
             self.to_volume(reference, &call).await
         };
-        match serve.await {
-            Ok(answer) => answer.into_response(),
-            // Here the code is a string.
-            Err(error) => {
-                (error.status(), Json(json!({ "code": error.code.to_string(), "message": error.message })))
-                    .into_response()
-            }
-        }
+        serve
+            .await
+            .map_or_else(|error| content_refusal(ApiError { hint: None, ..error }), Answer::into_response)
     }
 }

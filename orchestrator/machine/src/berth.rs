@@ -3,14 +3,15 @@
 //! `PID.socket` is where the VMM listens. `PID.books` is a log of JSON lines, of which the last whole
 //! one counts, so that keeping it costs one `write`. Neither is synced: a power cut ends the VMM too.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use aenv_common::create_private_dir;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -39,7 +40,7 @@ pub fn has_guests(dir: &Path) -> bool {
 
 impl Berths {
     pub fn open(path: &Path) -> io::Result<Arc<Self>> {
-        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        create_private_dir(path)?;
         Ok(Arc::new(Self { path: path.to_owned(), dir: File::open(path)? }))
     }
 

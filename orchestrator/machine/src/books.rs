@@ -7,6 +7,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use aenv_common::lock;
 use aenv_store::{Layer, LayerId, LayerNote, Stack, Store};
 use aenv_vmm_protocol::Shape;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use crate::berth::Log;
 use crate::error::Context;
 use crate::fork_point::MemoryCopy;
 use crate::machine::{OpenUpper, Unsettled};
-use crate::{Error, Machine, blocking, lock};
+use crate::{Error, Machine, blocking};
 
 const VERSION: u32 = 1;
 

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use aenv_common::processors;
 use aenv_store::{Snapshot, Stack};
 use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, side_channel};
 
@@ -12,7 +13,7 @@ use crate::error::Context;
 use crate::exit::printable;
 use crate::fork_point::{LayerFile, MemoryCopy};
 use crate::lineage::{self, Addition};
-use crate::machine::{Disk, OpenUpper, Unsettled, for_drive};
+use crate::machine::{Disk, OpenUpper, Unsettled};
 use crate::{Error, ForkPoint, Machine, blocking};
 
 /// A child that starts early takes a detour through the writer for each of the thousand or so pages that
@@ -39,7 +40,7 @@ impl Machine {
     /// If that is quicker for so many `children`, they can also start before.
     pub async fn fork_point(&mut self, children: usize) -> Result<ForkPoint, Error> {
         let (pages, _) = self.vmm.written(0).await?;
-        let detours = children.div_ceil(crate::processors()) as u64;
+        let detours = children.div_ceil(processors()) as u64;
         self.capture_memory(AfterCapture::Resume, pages > detours.saturating_mul(EARLY_START_COST_PAGES))
             .await
     }
@@ -147,7 +148,7 @@ impl Machine {
                     stack.iter().map(|layer| Ok(layer.open()?)).collect::<Result<Vec<_>, _>>()
                 });
                 let mut descriptors = Descriptors::default();
-                let lowers = files.await?.into_iter().map(|file| for_drive(file, &mut descriptors)).collect();
+                let lowers = files.await?.into_iter().map(|file| descriptors.add(file)).collect();
                 self.vmm.call(&Request::ReplaceLowers { drive, lowers }, descriptors).await?;
             }
         }

@@ -17,7 +17,6 @@ use tokio::time::timeout;
 
 use crate::error::Context;
 use crate::lineage::{self, Addition};
-use crate::machine::is_on_tmpfs;
 use crate::process::Allowance;
 use crate::reactor::{self, Watched};
 use crate::vmm::Vmm;
@@ -71,7 +70,8 @@ impl LayerFile {
         const ACTION: &str = "make a memory layer";
         let pending = store.create_layer()?;
         let writer = pending.open_writer(false)?;
-        let is_in_memory = is_on_tmpfs(&writer);
+        let is_in_memory =
+            rustix::fs::fstatfs(&writer).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
         let kind = if is_in_memory { LayerKind::InMemory } else { LayerKind::OnDisk };
         if !is_early {
             return Ok((Self { kind, home: Home::Store(pending), reader: None }, writer));

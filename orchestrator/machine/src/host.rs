@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_jailer::Launcher;
 use aenv_store::{MemoryMap, Snapshot, Stack, Store, WorkingSet};
-use aenv_vmm_protocol::{
-    Backends, Boot, Cpu, Descriptors, IoLimits, MIN_MEMORY_BYTES, Mapping, PAGE, Request, Shape,
-};
+use aenv_vmm_protocol::{Backends, Boot, Cpu, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
@@ -25,7 +24,7 @@ use crate::machine::{Disk, Unsettled};
 use crate::pool::Pool;
 use crate::userfaultfd::Userfaultfd;
 use crate::vmm::{Vmm, keepsake};
-use crate::{Error, ForkPoint, Machine, Survivor, adoption, blocking, lock, working_set};
+use crate::{Error, ForkPoint, Machine, Survivor, adoption, blocking, working_set};
 
 /// A guest that starts on a deep stack has it compacted only after this long: many end sooner, uncaptured.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
@@ -137,12 +136,12 @@ impl Host {
         self.pool.count()
     }
 
-    /// What this host offers guests. It takes a VMM to find out.
-    pub async fn cpu(&self) -> Result<Cpu, Error> {
-        let vmm = Vmm::prepare(self.pool.launcher.clone(), None, shape(1, MIN_MEMORY_BYTES, &[])).await?;
-        vmm.process.kill();
-        vmm.process.gone().await;
-        Ok(vmm.cpu.clone())
+    /// What this host offers guests. It takes a VMM to find out, which is then warm for one of `shape`.
+    pub async fn cpu(&self, shape: Shape) -> Result<Cpu, Error> {
+        let vmm = self.pool.take(shape).await?;
+        let cpu = vmm.cpu.clone();
+        self.pool.put_back(vmm);
+        Ok(cpu)
     }
 
     /// Boots a kernel. Returns once it runs; see [`Machine::wait_for_guest`].

@@ -44,14 +44,3 @@ async fn blocking<T: Send + 'static>(
         .await
         .map_err(|error| Error::Io { action: "finish a task", source: error.into() })?
 }
-
-/// How many processors the server may use.
-fn processors() -> usize {
-    static COUNT: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
-}
-
-/// Locks a mutex whose contents stay consistent even if a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -9,12 +9,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_store::{Layer, PendingLayer, Stack, Store};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::error::Context;
-use crate::{Error, blocking, lock};
+use crate::{Error, blocking};
 
 /// The depth from which the store is asked whether it would compact.
 const DEEP: usize = 16;

@@ -4,8 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use aenv_store::{PendingLayer, Stack, Store, WorkingSet};
-use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
-use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
+use aenv_vmm_protocol::{Descriptors, Drive, Request, Upper};
 
 use crate::books::SharedBooks;
 use crate::fork_point::MemoryCopy;
@@ -53,27 +52,13 @@ pub(crate) struct OpenUpper {
     pub reader: File,
 }
 
-/// Adds one of a disk's files to a request. io_uring hands all I/O on tmpfs to a worker thread, for fear
-/// that it blocks, unless the file is marked non-blocking.
-pub(crate) fn for_drive(file: File, descriptors: &mut Descriptors) -> Fd {
-    // A device's node is on a tmpfs too, but its reads do block.
-    if is_on_tmpfs(&file) && file.metadata().is_ok_and(|file| file.is_file()) {
-        let _ = fcntl_getfl(&file).and_then(|flags| fcntl_setfl(&file, flags | OFlags::NONBLOCK));
-    }
-    descriptors.add(file)
-}
-
-pub(crate) fn is_on_tmpfs(file: &File) -> bool {
-    fstatfs(file).is_ok_and(|file_system| file_system.f_type == libc::TMPFS_MAGIC)
-}
-
 impl OpenUpper {
     /// Blocks.
     pub fn create(store: &Store, descriptors: &mut Descriptors) -> Result<(Self, Upper), Error> {
         let layer = store.create_layer()?;
         let upper = Upper {
-            writer: for_drive(layer.open_writer(true)?, descriptors),
-            reader: for_drive(layer.open_reader()?, descriptors),
+            writer: descriptors.add(layer.open_writer(true)?),
+            reader: descriptors.add(layer.open_reader()?),
         };
         Ok((Self { reader: layer.open_reader()?, layer }, upper))
     }
@@ -82,10 +67,8 @@ impl OpenUpper {
 impl Disk {
     /// Blocks.
     pub fn open(store: &Store, stack: Stack, descriptors: &mut Descriptors) -> Result<(Self, Drive), Error> {
-        let lowers = stack
-            .iter()
-            .map(|layer| Ok(for_drive(layer.open()?, descriptors)))
-            .collect::<Result<_, Error>>()?;
+        let lowers =
+            stack.iter().map(|layer| Ok(descriptors.add(layer.open()?))).collect::<Result<_, Error>>()?;
         let (open, upper) = OpenUpper::create(store, descriptors)?;
         let size = stack.last().map_or(0, |top| top.virtual_size());
         Ok((Self { lowers: Lineage::new(stack, size), upper: open, seals: 0 }, Drive { lowers, upper }))

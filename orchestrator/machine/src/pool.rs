@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_jailer::Launcher;
 use aenv_vmm_protocol::Shape;
 use tokio::sync::watch;
 
+use crate::Error;
 use crate::berth::Berths;
 use crate::vmm::Vmm;
-use crate::{Error, lock};
 
 /// Refilling waits this long after a start, so as not to slow the guests that have just started.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -53,6 +54,11 @@ impl Pool {
             Some(vmm) => Ok(vmm),
             None => Vmm::prepare(self.launcher.clone(), self.berths.clone(), shape).await,
         }
+    }
+
+    /// Takes in a VMM that has had no guest.
+    pub fn put_back(&self, vmm: Vmm) {
+        lock(&self.shelves).entry(vmm.shape).or_default().ready.push(vmm);
     }
 
     /// Sets how many VMMs of `shape` are kept, and returns once there are that many.

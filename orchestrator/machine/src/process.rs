@@ -7,10 +7,11 @@ use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_jailer::Limits;
 use tokio::sync::watch;
 
-use crate::{lock, reactor};
+use crate::reactor;
 
 /// How long the console is given to yield a dead VMM's last words.
 const LAST_WORDS: Duration = Duration::from_millis(200);

@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_common::random_bytes;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, Question, RCODE, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -39,9 +40,7 @@ pub struct Resolver(pub Vec<SocketAddr>);
 impl Resolver {
     /// The IPv4 addresses of `name`.
     pub async fn addresses(&self, name: &Name) -> io::Result<Vec<Ipv4Addr>> {
-        let mut id = [0; 2];
-        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-        let mut query = Packet::new_query(u16::from_ne_bytes(id));
+        let mut query = Packet::new_query(u16::from_ne_bytes(random_bytes()));
         query.set_flags(PacketFlag::RECURSION_DESIRED);
         let name = simple_dns::Name::new_unchecked(name.as_str());
         query.questions.push(Question::new(name, TYPE::A.into(), CLASS::IN.into(), false));

@@ -39,8 +39,3 @@ pub struct Error {
 fn failed<E: Into<std::io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| Error { action, cause: cause.into() }
 }
-
-/// Locks a mutex whose contents stay consistent even if a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

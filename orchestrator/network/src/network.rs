@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_guest_protocol::network::{GUEST, PREFIX_LENGTH};
 use ipnet::Ipv4Net;
 
@@ -15,7 +16,7 @@ use crate::host::{Firewall, Links};
 use crate::namespace::{Namespace, compile_rules};
 use crate::netlink::nftables::Ruleset;
 use crate::ranges::{PRIVATE, Ranges, UNROUTABLE};
-use crate::{Error, Policy, Uplink, failed, lock};
+use crate::{Error, Policy, Uplink, failed};
 
 /// How many namespaces wait for a sandbox.
 const SPARE: usize = 16;

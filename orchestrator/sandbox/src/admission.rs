@@ -7,9 +7,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_common::lock;
+
 use crate::error::{Error, Result};
 use crate::host_memory::HostMemory;
-use crate::lock;
 
 /// What a starting guest is expected to touch.
 const PROMISED_BYTES: u64 = 32 << 20;

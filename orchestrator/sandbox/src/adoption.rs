@@ -7,8 +7,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use aenv_common::describe;
+
 use crate::driver::{self, Operation};
-use crate::error::{Result, describe};
+use crate::error::Result;
 use crate::launcher::Legacy;
 use crate::lifecycle::Event;
 use crate::machine::Survivor;

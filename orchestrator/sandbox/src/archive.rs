@@ -12,17 +12,19 @@ mod uploads;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use aenv_cluster::Member;
+use aenv_common::lock;
 use aenv_store::{Snapshot, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::uploads::Uploads;
+use crate::blocking;
 use crate::error::Result;
 use crate::record_dir::RecordDir;
-use crate::{blocking, lock};
+use crate::turns::Turns;
 
 pub(crate) const PAUSED: &str = "paused";
 pub(crate) const VOLUMES: &str = "volumes";
@@ -70,8 +72,7 @@ struct Inner {
     receipts: RecordDir,
     store: Store,
     heads: Mutex<HashMap<String, Head>>,
-    /// One for each ID that is being worked on.
-    turns: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    turns: Turns<String, Mutex<()>>,
     last_revision: AtomicU64,
     uploads: Uploads,
     member: Option<Arc<Member>>,
@@ -96,7 +97,7 @@ impl Archive {
             receipts,
             store,
             heads: Mutex::default(),
-            turns: Mutex::default(),
+            turns: Turns::new(),
             last_revision: AtomicU64::new(0),
             uploads: Uploads::new(this.clone()),
             member,
@@ -114,7 +115,7 @@ impl Archive {
                 Err(error) => tracing::error!("skipping an unreadable record: {error}"),
             }
         }
-        inner.sweep()?;
+        inner.sweep(|_| true)?;
         inner.withhold_all();
         inner.resume_uploads()?;
         Ok((archive, records))
@@ -126,6 +127,11 @@ impl Archive {
 
     pub fn contains(&self, id: &str) -> bool {
         self.0.head(id).is_some()
+    }
+
+    /// Whether there is a record that could not be read when the node started.
+    pub fn is_unreadable(&self, id: &str) -> bool {
+        aenv_repo::is_name(id) && !self.contains(id) && self.0.records.contains(id)
     }
 
     async fn run<T: Send + 'static>(
@@ -237,12 +243,7 @@ impl Inner {
     }
 
     fn in_turn<T>(&self, id: &str, work: impl FnOnce() -> T) -> T {
-        let mut turns = lock(&self.turns);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let slot = turns.entry(id.to_owned()).or_default();
-        let turn = slot.upgrade().unwrap_or_default();
-        *slot = Arc::downgrade(&turn);
-        drop(turns);
+        let turn = self.turns.of(id.to_owned());
         let _held = lock(&turn);
         work()
     }
@@ -263,8 +264,11 @@ impl Inner {
 
     fn discard(&self, id: &str) -> Result<Head> {
         self.records.remove(id)?;
-        let head = lock(&self.heads).remove(id).unwrap_or_default();
         lock(&self.withheld).remove(id);
+        let Some(head) = lock(&self.heads).remove(id) else {
+            // An unreadable record does not say which snapshot is its own.
+            return self.sweep(|other| other == id).map(|()| Head::default());
+        };
         self.unpin(id, &head);
         Ok(head)
     }
@@ -279,13 +283,12 @@ impl Inner {
         }
     }
 
-    /// Deletes the snapshots that no record means. An unreadable record keeps all that it might.
-    fn sweep(&self) -> Result<()> {
+    /// Deletes the snapshots of some IDs that no record means. An unreadable record keeps all that it might.
+    fn sweep(&self, is_chosen: impl Fn(&str) -> bool) -> Result<()> {
         let prefix = format!("{}-", self.kind);
         for key in self.store.keys() {
-            let Some(id) = key.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()) else {
-                continue;
-            };
+            let id = key.strip_prefix(&prefix).and_then(|rest| rest.split('.').next());
+            let Some(id) = id.filter(|id| is_chosen(id)) else { continue };
             if self.head(id).map_or_else(|| !self.records.contains(id), |head| self.key(id, &head) != key) {
                 self.store.delete(&key)?;
             }

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use aenv_cluster::Member;
+use aenv_common::lock;
 use aenv_store::{MemoryMap, Snapshot, Store};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,6 @@ use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
 use crate::lifecycle::Kept;
 use crate::lineage::Lineage;
-use crate::lock;
 use crate::name::Name;
 use crate::record::{GuestSetup, Size, Time};
 use crate::startup::Startup;

@@ -3,9 +3,7 @@
 mod doubts;
 mod steward;
 
-use aenv_cluster::wire::hash;
 use aenv_cluster::{Deed, Kind, Member, Tag, Title};
-use tokio::sync::{Mutex, MutexGuard};
 
 pub(crate) use self::doubts::{Doubts, Subject};
 pub use self::steward::Membership;
@@ -15,31 +13,10 @@ use crate::record::Record;
 use crate::volume::Hold;
 use crate::{Node, Sandbox, driver};
 
-/// Whoever looks for a sandbox's title holds its turn, so that it gets one driver.
-pub(crate) struct Claims([Mutex<()>; 64]);
-
-impl Default for Claims {
-    fn default() -> Claims {
-        Claims(std::array::from_fn(|_| Mutex::new(())))
-    }
-}
-
-impl Claims {
-    async fn turn(&self, id: &str) -> MutexGuard<'_, ()> {
-        self.0[hash(id) as usize % self.0.len()].lock().await
-    }
-}
-
-/// The positions and IDs of the volumes that a sandbox writes.
-fn written_volumes(record: &Record) -> Vec<(usize, String)> {
-    let drives = record.guest.drives.iter().enumerate().filter(|(_, drive)| !drive.read_only);
-    drives.filter_map(|(at, drive)| Some((at, drive.volume.as_ref()?.id.clone()))).collect()
-}
-
 impl Node {
     /// Finds a sandbox that this node has no driver for. Must run to its end.
     pub(crate) async fn claim(&self, member: &Member, id: &str) -> Result<Sandbox> {
-        let _turn = self.0.claims.turn(id).await;
+        let _turn = self.0.claims.of(id.to_owned()).lock_owned().await;
         let unknown = || Error::NoSandbox { id: id.to_owned(), cause: None };
         loop {
             if let Ok(sandbox) = self.sandbox(id) {
@@ -59,6 +36,14 @@ impl Node {
         }
     }
 
+    /// Removes the title of a sandbox that is lost, unless its owner is back.
+    pub(crate) async fn write_off(&self, id: &str) -> Result<()> {
+        let member = self.member().ok_or(aenv_cluster::Error::NotEnrolled)?;
+        let deed = member.read(Kind::Sandbox, id).await?;
+        let Some(owner) = deed.title.as_ref().map(|title| title.node) else { return Ok(()) };
+        Ok(member.change(vec![(deed, None)], Some(owner)).await.map(drop)?)
+    }
+
     /// Tries to get the titles of a stored sandbox and its volumes from an owner that is gone.
     async fn take_over(&self, member: &Member, deed: Deed, owner: Tag) -> Result<()> {
         // Without a manifest, the only copy is the owner's, and must stay its own in case it comes back.
@@ -68,7 +53,7 @@ impl Node {
         };
         let record = stored.ok_or_else(|| Error::gone(&deed.id, Cause::Lost))?;
         let mut transfers = vec![deed.conveyed_to(member.tag)];
-        for (_, volume) in written_volumes(&record) {
+        for (_, volume) in record.guest.written_volumes() {
             let deed = member.read(Kind::Volume, &volume).await?;
             if let Some(title) = deed.title.as_ref().filter(|title| title.node == owner)
                 && self.0.volumes.archive.offered::<serde::de::IgnoredAny>(&volume, title).await?.is_some()
@@ -103,9 +88,10 @@ impl Node {
     /// Holds the volumes of a sandbox that has come from another node. Of one that somebody else has had
     /// since, it keeps a copy.
     async fn hold_volumes(&self, record: &mut Record) -> Result<Vec<Hold>> {
-        let (written, mut holds) = (written_volumes(record), Vec::new());
+        let (written, mut holds) = (record.guest.written_volumes(), Vec::new());
+        let disks =
+            if written.is_empty() { Vec::new() } else { self.0.paused.snapshot(&record.id).await?.disks };
         for (at, volume) in &written {
-            let disks = self.0.paused.snapshot(&record.id).await?.disks;
             let hold =
                 self.volumes().take_up(volume).await?.and_then(|volume| volume.hold_for(&record.id).ok());
             match hold.zip(disks.get(at + 1)) {

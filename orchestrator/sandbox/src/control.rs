@@ -1,23 +1,21 @@
 //! One request to the guest daemon's control port, and its reply.
 
 use std::io;
-use std::time::{SystemTime, UNIX_EPOCH};
 
+use aenv_common::{random_bytes, since_1970};
 use aenv_guest_protocol::{CONTROL_PORT, Init, MAX_LINE_BYTES, Reply, Request};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::drive::Drive;
 use crate::machine::Dialer;
 use crate::record::Record;
-use crate::secret::random_bytes;
 
 /// The most characters of a guest's complaint that are passed on.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// What a guest that is no sandbox is told.
 pub(crate) fn nobody() -> Init {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    Init { unix_time_ns: since_epoch.as_nanos() as u64, entropy: random_bytes(), ..Init::default() }
+    Init { unix_time_ns: since_1970().as_nanos() as u64, entropy: random_bytes(), ..Init::default() }
 }
 
 /// Tells a guest the time and who it is; one that is being made into a template is nobody.

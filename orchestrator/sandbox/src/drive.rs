@@ -90,6 +90,12 @@ impl GuestSetup {
         Ok(disks)
     }
 
+    /// The positions and IDs of the volumes that are written to.
+    pub(crate) fn written_volumes(&self) -> Vec<(usize, String)> {
+        let drives = self.drives.iter().enumerate().filter(|(_, drive)| !drive.read_only);
+        drives.filter_map(|(at, drive)| Some((at, drive.volume.as_ref()?.id.clone()))).collect()
+    }
+
     /// Which of the drives is the volume with this ID.
     pub(crate) fn position_of(&self, volume: &str) -> Option<usize> {
         self.drives.iter().position(|drive| drive.volume.as_ref().is_some_and(|own| own.id == volume))

@@ -13,13 +13,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_cluster::wire::HandOver;
+use aenv_common::describe;
 use aenv_store::Snapshot;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::admission::Seat;
 use crate::catalog::Entry;
 use crate::egress::Egress;
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
 use crate::idle;
 use crate::journal::Level;

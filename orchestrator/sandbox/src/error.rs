@@ -125,15 +125,3 @@ impl Error {
         move |source| Error::File { path: path.into(), source }
     }
 }
-
-/// An error's message, followed by those of its causes that it does not already repeat.
-pub fn describe(error: &dyn std::error::Error) -> String {
-    let mut message = error.to_string();
-    for cause in std::iter::successors(error.source(), |error| error.source()) {
-        let cause = cause.to_string();
-        if !message.contains(&cause) {
-            message = format!("{message}: {cause}");
-        }
-    }
-    message
-}

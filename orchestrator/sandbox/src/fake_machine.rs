@@ -3,14 +3,13 @@
 use std::io;
 use std::sync::{Arc, Mutex, Weak};
 
+use aenv_common::lock;
 use aenv_guest_protocol::{CONTROL_PORT, Init, Reply, Request};
 pub use aenv_machine::{AfterCapture, Attachments, BootSpec, Shape};
 use aenv_store::Snapshot;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
-
-use crate::lock;
 
 #[derive(Debug, thiserror::Error)]
 #[error("an injected fault")]
@@ -112,7 +111,7 @@ impl Host {
         std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect()
     }
 
-    pub async fn cpu(&self) -> Result<aenv_machine::Cpu, Error> {
+    pub async fn cpu(&self, _: Shape) -> Result<aenv_machine::Cpu, Error> {
         Ok(lock(&self.0).cpu.clone())
     }
 

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use aenv_common::describe;
 use aenv_network::Uplink;
 use bytes::Bytes;
 use http_body_util::Full;
@@ -12,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::http::{self, BoxError};
 use crate::record::Record;
 use crate::secret::new_id;

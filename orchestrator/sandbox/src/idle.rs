@@ -4,8 +4,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_common::lock;
+
 use crate::error::{Error, Result};
-use crate::lock;
 
 /// A VMM takes a few streams more, which stay for the server's own requests.
 const MAX_VISITS: usize = 4000;

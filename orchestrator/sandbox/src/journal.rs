@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use aenv_common::lock;
 use chrono::TimeDelta;
 
-use crate::lock;
 use crate::record::{Time, now};
 
 const MAX_ENTRIES: usize = 1000;

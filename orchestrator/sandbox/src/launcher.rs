@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_common::processors;
 use aenv_guest_protocol::Request;
 use aenv_machine::{Cpu, IoLimits};
 use aenv_network::{Network, Uplink};
@@ -106,7 +107,7 @@ pub(crate) struct Legacy<R> {
 
 impl Launcher {
     pub fn new(host: Host, host_cpu: Cpu, config: &Config) -> Launcher {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = processors();
         let warm_sizes = WarmSizes::new(host.clone(), config.default_size, config.warm_pool);
         Launcher {
             host,

@@ -43,6 +43,7 @@ mod startup;
 mod statistics;
 mod templates;
 mod timings;
+mod turns;
 mod volume;
 mod warm_sizes;
 mod workshop;
@@ -64,7 +65,7 @@ pub use cluster::Membership;
 pub use command::Output;
 pub use drive::{Drive, VolumeRef};
 pub use egress::Egress;
-pub use error::{Error, Result, describe};
+pub use error::{Error, Result};
 pub use hooks::{ExtensionParams, Hooks};
 pub use host_memory::HostMemory;
 pub use journal::{Journal, Level, LogEntry};
@@ -102,9 +103,4 @@ async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
         // Only a runtime that is shutting down cancels the task, and it drops this one next.
         Err(Err(_)) => std::future::pending().await,
     }
-}
-
-/// Locks data that no holder leaves half-changed, so that one panic does not spread.
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

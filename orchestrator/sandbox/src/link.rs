@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_common::describe;
 use aenv_guest_protocol::{ENVD_PORT, TUNNEL_OPEN, TUNNEL_PORT};
 use bytes::Bytes;
 use http_body_util::Full;
@@ -15,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::http::{self, BoxError};
 use crate::idle::Visit;
 use crate::lifecycle::Cause;

@@ -5,12 +5,12 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use aenv_common::lock;
 use chrono::TimeDelta;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::lock;
 use crate::record::{Time, now};
 use crate::secret::Secret;
 

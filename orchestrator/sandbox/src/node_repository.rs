@@ -1,7 +1,5 @@
 //! What a node does with its repository, beyond the uploads that its archives make by themselves.
 
-use std::sync::Mutex;
-
 use aenv_store::Store;
 
 use crate::archive::{Archive, Durability};
@@ -9,16 +7,12 @@ use crate::error::{Error, Result};
 use crate::lifecycle::Cause;
 use crate::node::Services;
 use crate::record::Record;
-use crate::{Node, Sandbox, driver, lock};
-
-/// Two requests for one sandbox must not both give it a driver.
-static TAKING_UP: Mutex<()> = Mutex::new(());
+use crate::{Node, Sandbox, driver};
 
 impl Services {
     pub async fn wait_paused_stored(&self, record: &Record) -> Result<()> {
-        let written = record.guest.drives.iter().filter(|drive| !drive.read_only);
-        for volume in written.filter_map(|drive| self.volumes.get(&drive.volume.as_ref()?.id).ok()) {
-            self.volumes.archive.wait_stored(&volume.record.id).await?;
+        for (_, id) in record.guest.written_volumes().iter().filter(|(_, id)| self.volumes.get(id).is_ok()) {
+            self.volumes.archive.wait_stored(id).await?;
         }
         self.paused.wait_stored(&record.id).await
     }
@@ -42,7 +36,7 @@ impl Node {
         }
         crate::to_the_end(async move {
             let record = node.0.paused.find::<Record>(&id).await?;
-            let _turn = lock(&TAKING_UP);
+            let _turn = node.0.claims.of(id.clone()).lock_owned().await;
             match (node.sandbox(&id), record) {
                 (Err(Error::NoSandbox { cause: None, .. }), Some(record)) => {
                     let holds = node.0.volumes.hold_again(&record);
@@ -52,6 +46,23 @@ impl Node {
             }
         })
         .await
+    }
+
+    /// Destroys the sandbox with this ID. Of one that is unreadable or lost, what is left is removed.
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        match self.find_sandbox(id).await {
+            Ok(sandbox) => sandbox.kill().await.map(drop),
+            Err(Error::File { .. } | Error::NoSandbox { cause: None, .. })
+                if self.0.paused.is_unreadable(id) =>
+            {
+                self.0.paused.remove(id).await
+            }
+            // It may be running still, so the answer is not that nothing is left.
+            Err(lost @ Error::NoSandbox { cause: Some(Cause::Lost), .. }) => {
+                self.write_off(id).await.and(Err(lost))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// What a paused sandbox would survive.

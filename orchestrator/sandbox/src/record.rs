@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use aenv_machine::Cpu;
+use aenv_machine::{Cpu, Shape};
 use aenv_store::Snapshot;
 use chrono::SubsecRound;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,11 @@ impl Size {
             }
         }
         Ok(Size { vcpus: vcpus as u8, memory_mib })
+    }
+
+    /// That of a VMM for a guest of this size without further drives.
+    pub(crate) fn shape(self) -> Shape {
+        Shape { vcpus: self.vcpus, memory_bytes: self.memory_bytes(), drives: 1 }
     }
 
     /// The memory, in bytes.

@@ -4,10 +4,10 @@
 //! only their owner can read them.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io;
 use std::path::PathBuf;
 
+use aenv_common::{create_private_dir, replace_file};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ pub struct RecordDir(PathBuf);
 impl RecordDir {
     /// Opens the directory, creating it if need be.
     pub fn open(dir: PathBuf) -> Result<RecordDir> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).map_err(Error::file(&dir))?;
+        create_private_dir(&dir).map_err(Error::file(&dir))?;
         Ok(RecordDir(dir))
     }
 
@@ -81,18 +81,9 @@ impl RecordDir {
         sync: bool,
     ) -> Result<()> {
         let path = self.path(key);
-        let draft = path.with_extension("draft");
-        let write = || -> io::Result<()> {
-            let json = serde_json::to_vec(&Versioned { version: VERSION, head, record })?;
-            let mut file =
-                fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            file.write_all(&json)?;
-            if sync {
-                file.sync_all()?;
-            }
-            fs::rename(&draft, &path)
-        };
-        write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(Error::file(&path))
+        let json = serde_json::to_vec(&Versioned { version: VERSION, head, record }).map_err(io::Error::from);
+        json.and_then(|json| replace_file(&path.with_extension("draft"), &path, &json, sync))
+            .map_err(Error::file(&path))
     }
 
     /// Removes a record, if it is there.

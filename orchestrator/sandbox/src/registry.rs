@@ -4,10 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_common::lock;
+
 use crate::error::{Error, Result};
 use crate::journal::Journal;
 use crate::lifecycle::Cause;
-use crate::lock;
 use crate::sandbox::{Sandbox, Shared};
 
 const GRAVE_LIFETIME: Duration = Duration::from_secs(3600);

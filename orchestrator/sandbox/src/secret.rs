@@ -2,19 +2,12 @@
 
 use std::fmt;
 
+use aenv_common::{random_bytes, random_hex};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
 /// The length of a sandbox's or a snapshot's ID.
 pub const ID_LEN: usize = 20;
-
-pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
-    const { assert!(N <= 256, "the kernel fills only this much at once") };
-    let mut bytes = [0; N];
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
-        .expect("every supported kernel has getrandom");
-    bytes
-}
 
 /// A new ID with 100 random bits, fit to be part of a host name.
 pub fn new_id() -> String {
@@ -30,7 +23,7 @@ pub struct Secret(String);
 impl Secret {
     /// A new token of 40 hex digits.
     pub fn generate() -> Secret {
-        Secret(random_bytes::<20>().iter().map(|byte| format!("{byte:02x}")).collect())
+        Secret(random_hex::<20>())
     }
 
     /// Whether `offered` is this token.

@@ -1,18 +1,19 @@
 //! The snapshots that the node makes by booting a disk: `base`, built templates, and any entry at another size.
 
-use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
+use aenv_common::describe;
 use aenv_guest_protocol::Request;
 use aenv_store::{Snapshot, Store, WorkingSet};
 use http_body_util::Full;
 use hyper::header::CONTENT_TYPE;
 
 use crate::admission::Seat;
+use crate::blocking;
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::command::Output;
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::launcher::Instance;
 use crate::lifecycle::Kept;
 use crate::link::{Ending, Link};
@@ -21,7 +22,6 @@ use crate::name::Name;
 use crate::node::{Config, Services};
 use crate::record::{Size, disks_only, now};
 use crate::timings::Timings;
-use crate::{blocking, lock};
 
 /// The name of the template that every node has.
 pub(crate) const BASE: &str = "base";
@@ -161,23 +161,6 @@ async fn warm_up(link: &Link) -> Result<()> {
     link.ask_daemon(request, None).await.map(drop)
 }
 
-type Turn = tokio::sync::Mutex<()>;
-
-/// The boots at other sizes that are under way, so that a burst of creates causes one.
-#[derive(Default)]
-pub(crate) struct Resizer(Mutex<HashMap<(String, Size), Weak<Turn>>>);
-
-impl Resizer {
-    fn turn(&self, origin: &str, size: Size) -> Arc<Turn> {
-        let mut turns = lock(&self.0);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let slot = turns.entry((origin.to_owned(), size)).or_default();
-        let turn = slot.upgrade().unwrap_or_default();
-        *slot = Arc::downgrade(&turn);
-        turn
-    }
-}
-
 /// The disks of `origin` booted at `size`: cached, or made now for this caller and the next.
 pub(crate) async fn resized(
     services: &Arc<Services>,
@@ -190,7 +173,7 @@ pub(crate) async fn resized(
     if let Some(entry) = cached() {
         return Ok(entry);
     }
-    let turn = services.resizer.turn(&origin.record.id, size).lock_owned().await;
+    let turn = services.resizing.of((origin.record.id.clone(), size)).lock_owned().await;
     if let Some(entry) = cached() {
         return Ok(entry);
     }

@@ -10,6 +10,7 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_store::{MemoryBacking, RemoteConfig, Store, StoreConfig};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -363,6 +364,20 @@ async fn a_restart_keeps_sandboxes_and_snapshots_and_leaves_unreadable_records_a
                 && old.record().ingress.access_token.as_ref().unwrap().matches(token.as_bytes())
         );
     }
+}
+
+#[tokio::test]
+async fn a_sandbox_whose_record_is_unreadable_can_be_killed() {
+    let mut rig = Rig::new().await;
+    let id = rig.holding(3).await.pause(Kept::Everything, false).await.unwrap().record.id.clone();
+    let path = rig.config.data_dir.join(format!("paused/{id}.json"));
+    fs::write(&path, "{").unwrap();
+    rig.restart().await;
+    let is_pinned = || rig.store.keys().iter().any(|key| key.contains(&id));
+    assert!(rig.node.find_sandbox(&id).await.is_err() && is_pinned());
+    rig.node.kill(&id).await.unwrap();
+    assert!(!path.exists() && !is_pinned());
+    assert!(matches!(rig.node.kill(&id).await, Err(Error::NoSandbox { .. })));
 }
 
 #[test]

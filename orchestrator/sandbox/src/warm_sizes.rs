@@ -3,10 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use aenv_machine::Shape;
+use aenv_common::lock;
 
 use crate::error::Result;
-use crate::lock;
 use crate::machine::Host;
 use crate::record::Size;
 
@@ -29,8 +28,7 @@ impl WarmSizes {
     /// Fills or empties the pool of one size, as is due now.
     pub async fn adjust(&self, size: Size) -> Result<()> {
         let is_warm = size == self.default || lock(&self.others).contains(&size);
-        let shape = Shape { vcpus: size.vcpus, memory_bytes: size.memory_bytes(), drives: 1 };
-        Ok(self.host.keep_warm(shape, if is_warm { self.count } else { 0 }).await?)
+        Ok(self.host.keep_warm(size.shape(), if is_warm { self.count } else { 0 }).await?)
     }
 
     /// Takes note that a sandbox of this size has started.

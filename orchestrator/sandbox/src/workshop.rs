@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use aenv_common::describe;
 use aenv_guest_protocol::{ENVD_PORT, Request};
 use aenv_store::{Snapshot, Stack};
 use bytes::Bytes;
@@ -13,7 +14,7 @@ use hyper::header::HOST;
 
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::command::{self, Output};
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::http::BoxError;
 use crate::launcher::Instance;
 use crate::lifecycle::Kept;

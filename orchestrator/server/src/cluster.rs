@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_cluster::{Change, ClusterSecret, Etcd, EtcdConfig, Home, Key, Member, Pair, Tag};
+use aenv_common::file_or_text;
 use aenv_sandbox::RecordDir;
 use aenv_storage::Roster;
 use anyhow::{Context, Result, bail, ensure};
@@ -61,15 +62,9 @@ fn parse_advertised(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// What a setting holds that may be a file's path. The error leaves the setting out, since it may be a secret.
-fn file_or_text(flag: &str, setting: Option<&str>) -> Result<Option<String>> {
-    let Some(setting) = setting.map(str::trim).filter(|setting| !setting.is_empty()) else { return Ok(None) };
-    let text = match setting.starts_with(['/', '.']) || Path::new(setting).is_file() {
-        true => {
-            std::fs::read_to_string(setting).with_context(|| format!("cannot read the file of {flag}"))?
-        }
-        false => setting.to_owned(),
-    };
-    Ok(Some(text.trim_start_matches('\u{feff}').trim().lines().map(str::trim).collect::<Vec<_>>().join("\n")))
+fn read(flag: &str, setting: Option<&str>) -> Result<Option<String>> {
+    let text = setting.filter(|setting| !setting.trim().is_empty()).map(file_or_text);
+    text.transpose().with_context(|| format!("cannot read the file of {flag}"))
 }
 
 impl ClusterSettings {
@@ -79,17 +74,17 @@ impl ClusterSettings {
         if endpoints.is_empty() {
             return Ok(None);
         }
-        let secret = file_or_text("--cluster-secret", self.cluster_secret.as_deref())?;
+        let secret = read("--cluster-secret", self.cluster_secret.as_deref())?;
         let secret = ClusterSecret::new(&secret.context("--etcd needs --cluster-secret")?)?;
         let split =
             |text: String| text.split_once(':').map(|(name, password)| (name.into(), password.into()));
-        let account = file_or_text("--etcd-user", self.etcd_user.as_deref())?.map(split);
+        let account = read("--etcd-user", self.etcd_user.as_deref())?.map(split);
         let config = EtcdConfig {
             endpoints,
             cluster: self.cluster_id.trim().into(),
-            authority: file_or_text("--etcd-ca", self.etcd_ca.as_deref())?,
-            identity: file_or_text("--etcd-cert", self.etcd_cert.as_deref())?
-                .zip(file_or_text("--etcd-key", self.etcd_key.as_deref())?),
+            authority: read("--etcd-ca", self.etcd_ca.as_deref())?,
+            identity: read("--etcd-cert", self.etcd_cert.as_deref())?
+                .zip(read("--etcd-key", self.etcd_key.as_deref())?),
             account: account.map(|account| account.context("--etcd-user is NAME:PASSWORD")).transpose()?,
         };
         Ok(Some((Etcd::new(config)?, secret)))

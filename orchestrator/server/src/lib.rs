@@ -13,6 +13,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use aenv_common::describe;
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 
@@ -48,5 +49,5 @@ fn sibling(program: &str) -> Result<PathBuf> {
 }
 
 fn complain(error: &anyhow::Error) {
-    eprintln!("aenv-server: {}", aenv_sandbox::describe(&**error));
+    eprintln!("aenv-server: {}", describe(&**error));
 }

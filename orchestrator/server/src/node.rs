@@ -5,15 +5,16 @@
 //! killed, they run on and the next server adopts them.
 
 use std::any::Any;
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::{Api, GatewayDoor, Keys};
 use aenv_build::Builder;
+use aenv_common::create_private_dir;
 use aenv_machine::{Host, HostConfig};
 use aenv_network::Network;
 use aenv_sandbox::Node;
@@ -120,7 +121,7 @@ async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Resul
 /// Makes the data directory this process's own, for as long as the file stays open. The file holds its ID.
 fn claim(data_dir: &Path) -> Result<File> {
     let unusable = || format!("cannot use the data directory {}", data_dir.display());
-    DirBuilder::new().recursive(true).mode(0o700).create(data_dir).with_context(unusable)?;
+    create_private_dir(data_dir).with_context(unusable)?;
     let mut lock =
         File::options().append(true).create(true).open(data_dir.join("server.pid")).with_context(unusable)?;
     match lock.try_lock() {

@@ -10,11 +10,12 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use aenv_common::lock;
 use aenv_overlaybd::{Error, Source};
 
 use crate::fetch::{RUN, fetch_run};
 use crate::files::Files;
-use crate::{CHUNK, Origin, Remote, lock};
+use crate::{CHUNK, Origin, Remote};
 
 /// The most requests at once for one layer.
 const WORKERS: usize = 32;

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{CHUNK, Origin, lock};
+use aenv_common::in_parallel;
+
+use crate::{CHUNK, Origin};
 
 /// The most chunks in one request.
 pub const RUN: u64 = 16;
@@ -69,36 +70,4 @@ pub fn download(origin: &dyn Origin, size: u64, patience: Duration, out: &File) 
         Ok(())
     };
     in_parallel((0..chunks).step_by(RUN as usize), 8, fetch).map(drop)
-}
-
-/// Does `work` for each item on up to `threads` threads, and gives the results in order. After a
-/// failure no more items are begun.
-pub fn in_parallel<T: Send, R: Send, E: Send>(
-    items: impl IntoIterator<Item = T>,
-    threads: usize,
-    work: impl Fn(T) -> Result<R, E> + Sync,
-) -> Result<Vec<R>, E> {
-    let items: Vec<T> = items.into_iter().collect();
-    let threads = threads.min(items.len());
-    let (queue, results) = (Mutex::new(items.into_iter().enumerate()), Mutex::new(Vec::new()));
-    let next = || lock(&queue).next();
-    let drain = || {
-        while let Some((place, item)) = next() {
-            let result = work(item);
-            if result.is_err() {
-                lock(&queue).by_ref().for_each(drop);
-            }
-            lock(&results).push((place, result));
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // Without another thread, the others do its share.
-            let _ = thread::Builder::new().spawn_scoped(scope, drain);
-        }
-        drain();
-    });
-    let mut results = std::mem::take(&mut *lock(&results));
-    results.sort_by_key(|(place, _)| *place);
-    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -2,16 +2,15 @@
 //!
 //! Nothing is synced or renamed: a file that is torn fails its read or its blocks' CRCs, like any damage.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use aenv_common::{create_private_dir, lock};
 use aenv_overlaybd::PAGE;
 use lru::LruCache;
-
-use crate::lock;
 
 pub struct Files {
     dir: PathBuf,
@@ -27,7 +26,7 @@ struct Ledger {
 
 impl Files {
     pub fn open(dir: PathBuf, capacity: u64) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+        create_private_dir(&dir)?;
         let mut found = Vec::new();
         for entry in fs::read_dir(&dir)? {
             let entry = entry?;

@@ -15,11 +15,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_common::lock;
 use aenv_overlaybd::{Error, Layer, Source, Window};
 use serde::{Deserialize, Serialize};
 
 use self::blob::Blob;
-pub use self::fetch::{download, in_parallel};
+pub use self::fetch::download;
 use self::files::Files;
 pub use self::remote::{Origin, Origins, Remote, Stub};
 
@@ -102,9 +103,4 @@ pub fn with_checksums(layer: Layer) -> Result<Layer, Error> {
         Some(options) if options.checksums => Ok(layer),
         _ => Err(Error::Unsupported("without a CRC for each block, it cannot be read on demand".into())),
     }
-}
-
-/// Locks a mutex whose contents stay consistent even if a holder panics.
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use aenv_common::parse_versioned;
 use serde::{Deserialize, Serialize};
 
 const STUB_VERSION: u32 = 1;
@@ -68,13 +69,7 @@ impl Stub {
 
     /// Reads the stub of the layer at `layer`.
     pub fn read(layer: &Path) -> io::Result<Self> {
-        let json: serde_json::Value = serde_json::from_slice(&fs::read(Self::beside(layer))?)?;
-        if json["version"] != STUB_VERSION {
-            let version = &json["version"];
-            return Err(io::Error::other(format!(
-                "its stub has format version {version}, and this release reads version {STUB_VERSION}"
-            )));
-        }
-        Ok(serde_json::from_value(json)?)
+        let stub = parse_versioned(&fs::read(Self::beside(layer))?, STUB_VERSION);
+        stub.map_err(|problem| io::Error::other(format!("its stub {problem}")))
     }
 }

@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_cache::{CHUNK, Remote};
+use aenv_common::lock;
 use iroh::endpoint::{Connection, Incoming, RecvStream, SendStream, presets};
 use iroh::{Endpoint, EndpointAddr, PublicKey, RelayMode, SecretKey};
 use sha2::{Digest, Sha256};
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
-use crate::{Roster, Source, lock};
+use crate::{Roster, Source};
 
 /// The part of a layer that has one steward, and the most that one request asks for.
 pub const STRIPE: u64 = 16 * CHUNK;

@@ -15,9 +15,10 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use aenv_cache::{Origins, Remote};
+use aenv_common::lock;
 use serde::{Deserialize, Serialize};
 
 use self::exchange::{Exchange, Peer};
@@ -81,8 +82,4 @@ impl Peers {
     pub fn public_key(secret: &[u8; 32]) -> [u8; 32] {
         *iroh::SecretKey::from_bytes(secret).public().as_bytes()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

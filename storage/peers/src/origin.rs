@@ -4,7 +4,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use aenv_cache::{CHUNK, Origin, Remote, in_parallel};
+use aenv_cache::{CHUNK, Origin, Remote};
+use aenv_common::in_parallel;
 
 use crate::Peers;
 use crate::exchange::STRIPE;

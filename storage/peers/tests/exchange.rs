@@ -1,30 +1,20 @@
 //! Real endpoints on loopback, in front of a repository that counts what it sends.
 #![allow(clippy::unwrap_used)]
 
+mod counted;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::UdpSocket;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aenv_cache::{Cache, CacheConfig, Origin, Origins, Remote};
+use aenv_cache::{Cache, CacheConfig, Origins, Remote};
 use aenv_overlaybd::LayerWriter;
 use aenv_peers::{Peers, Roster, Source};
 use aenv_repo::{Directory, Repository};
 
-struct Counted(Arc<dyn Origin>, Arc<AtomicU64>);
-
-impl Origin for Counted {
-    fn fetch(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        self.1.fetch_add(range.end - range.start, Ordering::Relaxed);
-        self.0.fetch(range)
-    }
-
-    fn verify(&self, chunk: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.verify(chunk, bytes)
-    }
-}
+use self::counted::Counted;
 
 struct Site {
     dir: tempfile::TempDir,

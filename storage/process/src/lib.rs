@@ -6,11 +6,12 @@ mod program;
 use std::fs;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_cache::{Origin, Origins, Remote};
+use aenv_common::create_private_dir;
 use aenv_image::{Registries, RemoteBlob};
 pub use aenv_peers::Roster;
 use aenv_repo::{Directory, Repository};
@@ -59,7 +60,7 @@ fn save(store_dir: &Path, name: &str, json: Vec<u8>) -> io::Result<()> {
     if fs::read(&path).is_ok_and(|old| old == json) {
         return Ok(());
     }
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(store_dir)?;
+    create_private_dir(store_dir)?;
     fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(&json)
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 
-use aenv_cache::{CHUNK, in_parallel};
+use aenv_cache::CHUNK;
+use aenv_common::in_parallel;
 
 use crate::layers::{LAYERS, layer_of};
 use crate::records::RECORDS;

@@ -9,16 +9,17 @@
 //! meanwhile from a writer to its manifest, and one that passes from a manifest to a reader.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
-use aenv_cache::{Remote, in_parallel};
+use aenv_cache::Remote;
+use aenv_common::{in_parallel, random_hex, since_1970};
 use aenv_failpoint::reach;
 use serde::{Deserialize, Serialize};
 
 use crate::holds::HOLDS;
 use crate::layers::LAYERS;
 use crate::records::RECORDS;
-use crate::{Error, Listed, PARALLEL, Repository, Result, VERSION, nonce};
+use crate::{Error, Listed, PARALLEL, Repository, Result, VERSION};
 
 const SWEEPS: &str = "sweeps/";
 /// A collection deletes nothing later than this after its announcement.
@@ -34,10 +35,6 @@ struct Sweep {
     /// In seconds since 1970.
     began: u64,
     layers: HashSet<String>,
-}
-
-fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
 /// What a collection did, or would do.
@@ -80,7 +77,7 @@ impl Repository {
         }
         reach("collect.chosen");
         if !garbage.is_empty() {
-            let key = format!("{SWEEPS}{}", nonce().map_err(self.failed("write", SWEEPS))?);
+            let key = format!("{SWEEPS}{}", random_hex::<8>());
             garbage = self.sweep(&key, garbage)?;
         }
         for (key, _) in self.sweeps()?.iter().filter(|(_, sweep)| !sweep.is_heeded()) {
@@ -93,7 +90,7 @@ impl Repository {
     /// If this fails, the sweep stays until it expires: a deletion that timed out may yet happen.
     fn sweep(&self, key: &str, mut garbage: Vec<Listed>) -> Result<Vec<Listed>> {
         let layers = garbage.iter().map(|layer| layer.key.clone()).collect();
-        let sweep = Sweep { version: VERSION, began: now(), layers };
+        let sweep = Sweep { version: VERSION, began: since_1970().as_secs(), layers };
         self.put(key, &serde_json::to_vec(&sweep).map_err(|error| self.failed("write", key)(error.into()))?)?;
         reach("collect.announced");
         let mut used: HashSet<String> = self.holds()?.into_iter().map(|(_, key)| key).collect();
@@ -102,7 +99,7 @@ impl Repository {
         garbage.retain(|layer| !used.contains(&layer.key));
         reach("collect.confirmed");
         let delete = |layer: Listed| {
-            if now() > sweep.began + WORKING_SECONDS {
+            if since_1970().as_secs() > sweep.began + WORKING_SECONDS {
                 return Ok(None);
             }
             self.delete(&layer.key)?;
@@ -151,6 +148,6 @@ impl Repository {
 
 impl Sweep {
     fn is_heeded(&self) -> bool {
-        now() < self.began.saturating_add(HEEDED_SECONDS)
+        since_1970().as_secs() < self.began.saturating_add(HEEDED_SECONDS)
     }
 }

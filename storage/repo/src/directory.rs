@@ -3,14 +3,16 @@
 //! An object is written in `drafts/`, synced, and renamed. A conditional write compares and renames under
 //! a lock on the file `lock`, which the file system must honour between nodes, as NFS 4 does.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, Write};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Backend, Listed, Object, found, nonce, sha256};
+use aenv_common::{create_private_dir, random_hex, sha256};
+
+use crate::{Backend, Listed, Object, found};
 
 /// A directory of objects, which only its owner can read. It is created at the first write.
 pub struct Directory(pub PathBuf);
@@ -33,7 +35,7 @@ fn ensure_parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
     if !parent.exists() {
         let above = ensure_parent(parent)?;
-        DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+        create_private_dir(parent)?;
         sync(above)?;
     }
     Ok(parent)
@@ -46,7 +48,7 @@ fn create(path: &Path) -> io::Result<File> {
 
 impl Directory {
     fn draft(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<Draft> {
-        let draft = Draft(self.0.join("drafts").join(nonce()?));
+        let draft = Draft(self.0.join("drafts").join(random_hex::<8>()));
         let mut file = create(&draft.0)?;
         fill(&mut file)?;
         file.sync_all()?;

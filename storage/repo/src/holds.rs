@@ -4,13 +4,14 @@
 //! used once, so a release that arrives late cannot undo a new hold on the same layer.
 
 use std::collections::HashSet;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use aenv_cache::{Remote, in_parallel};
+use aenv_cache::Remote;
+use aenv_common::{in_parallel, lock, random_hex};
 
 use crate::records::key;
-use crate::{PARALLEL, Repository, Result, nonce};
+use crate::{PARALLEL, Repository, Result};
 
 pub(crate) const HOLDS: &str = "holds/";
 
@@ -29,14 +30,10 @@ impl Holder {
         Ok(Self { repository, folder, needed: Mutex::default(), has_surplus: AtomicBool::new(true) })
     }
 
-    fn needed(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.needed.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Holds a layer, and gives the hold's name.
     pub fn take(&self, layer: &Remote) -> Result<String> {
-        let name = layer.hex().and_then(|hex| Ok(format!("{hex}.{}", nonce()?)));
-        let name = name.map_err(self.repository.failed("write", &self.folder))?;
+        let hex = layer.hex().map_err(self.repository.failed("write", &self.folder))?;
+        let name = format!("{hex}.{}", random_hex::<8>());
         self.keep(&name);
         self.repository.put(&format!("{}{name}", self.folder), &[]).inspect_err(|_| self.let_go(&name))?;
         Ok(name)
@@ -44,12 +41,12 @@ impl Holder {
 
     /// Says that a hold is still needed.
     pub fn keep(&self, name: &str) {
-        self.needed().insert(name.to_owned());
+        lock(&self.needed).insert(name.to_owned());
     }
 
     /// Says that it is not, without a request.
     pub fn let_go(&self, name: &str) {
-        self.needed().remove(name);
+        lock(&self.needed).remove(name);
         self.has_surplus.store(true, Ordering::SeqCst);
     }
 
@@ -60,7 +57,7 @@ impl Holder {
         }
         let release = || {
             let mut holds = self.repository.list(&self.folder)?;
-            holds.retain(|hold| !self.needed().contains(&hold.key[self.folder.len()..]));
+            holds.retain(|hold| !lock(&self.needed).contains(&hold.key[self.folder.len()..]));
             in_parallel(holds, PARALLEL, |hold| self.repository.delete(&hold.key)).map(drop)
         };
         release().inspect_err(|_| self.has_surplus.store(true, Ordering::SeqCst))

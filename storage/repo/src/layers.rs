@@ -8,15 +8,16 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
 use aenv_cache::{CHUNK, Origin, Remote};
+use aenv_common::{check_version, lock, sha256};
 use aenv_overlaybd::Source;
 use aenv_overlaybd::zfile::{self, Algorithm, Options};
 use sha2::{Digest, Sha256};
 
-use crate::{Listed, Repository, Result, VERSION, check_version, found, sha256};
+use crate::{Listed, Repository, Result, VERSION, found};
 
 pub(crate) const LAYERS: &str = "layers/";
 const MAGIC: &[u8; 8] = b"AENVHASH";
@@ -104,13 +105,13 @@ impl Stored {
     }
 
     fn hashes(&self) -> io::Result<&[u8]> {
-        let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = lock(&self.loading);
         if let Some(hashes) = self.hashes.get() {
             return Ok(hashes);
         }
         let list = self.read(self.bytes..object_bytes(self.bytes))?;
         if let Some(version) = list.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk()) {
-            check_version(u32::from_le_bytes(*version)).map_err(|problem| self.damaged(problem))?;
+            check_version(u32::from_le_bytes(*version), VERSION).map_err(|problem| self.damaged(problem))?;
         }
         if !self.key.ends_with(&sha256(&list)) {
             return Err(self.damaged("is damaged: its hash list does not match its name".into()));

@@ -25,9 +25,9 @@ mod records;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
+use aenv_common::{parse_versioned, random_hex};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 pub use self::backend::{Backend, Listed, Object};
 pub use self::check::{Checked, Damage};
@@ -85,7 +85,7 @@ impl Repository {
     /// Gives it an identity, unless another node has.
     pub fn initialize(&self) -> Result<()> {
         let create = || {
-            let identity = serde_json::to_vec(&Identity { version: VERSION, id: nonce()? })?;
+            let identity = serde_json::to_vec(&Identity { version: VERSION, id: random_hex::<8>() })?;
             self.backend.put_if(IDENTITY, &identity, None)
         };
         create().map(drop).map_err(self.failed("write", IDENTITY))
@@ -112,24 +112,8 @@ impl Repository {
     }
 
     fn read_json<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
         let Some(Object { bytes, .. }) = self.get(key)? else { return Ok(None) };
-        let corrupt = |error: serde_json::Error| format!("is corrupt: {error}");
-        let parse = || {
-            check_version(serde_json::from_slice::<Versioned>(&bytes).map_err(corrupt)?.version)?;
-            serde_json::from_slice(&bytes).map_err(corrupt)
-        };
-        parse().map_err(Error::unreadable(key))
-    }
-}
-
-fn check_version(version: u32) -> Result<(), String> {
-    match version {
-        VERSION => Ok(()),
-        _ => Err(format!("has format version {version}, and this release reads version {VERSION}")),
+        parse_versioned(&bytes, VERSION).map_err(Error::unreadable(key))
     }
 }
 
@@ -138,15 +122,4 @@ fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    format!("{:x}", Sha256::digest(bytes))
-}
-
-/// Sixteen random hexadecimal digits.
-pub fn nonce() -> io::Result<String> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
 }

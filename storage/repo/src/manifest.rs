@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 
 use aenv_cache::Remote;
+use aenv_common::check_version;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{VERSION, check_version};
+use crate::VERSION;
 
 const MAGIC: &[u8; 8] = b"AENVREPO";
 
@@ -53,7 +54,7 @@ impl Manifest {
         let (checked, hash) = bytes.split_last_chunk::<32>().ok_or(TRUNCATED)?;
         let rest = checked.strip_prefix(MAGIC).ok_or("is damaged: it does not begin like a manifest")?;
         let (version, rest) = rest.split_first_chunk().ok_or(TRUNCATED)?;
-        check_version(u32::from_le_bytes(*version))?;
+        check_version(u32::from_le_bytes(*version), VERSION)?;
         if Sha256::digest(checked)[..] != hash[..] {
             return Err("is damaged: it does not match its hash".into());
         }

@@ -11,6 +11,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::Duration;
 
+use aenv_common::describe;
 use aenv_repo::{Backend, Listed, Object};
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
@@ -40,15 +41,11 @@ fn explain<E: ProvideErrorMetadata + std::error::Error + 'static>(
     let words = match status(&error).filter(|status| *status >= 300) {
         Some(status) => {
             let said = [error.code(), error.message()].into_iter().flatten().map(str::to_owned);
-            std::iter::once(format!("S3 answered {status}")).chain(said).collect()
+            std::iter::once(format!("S3 answered {status}")).chain(said).collect::<Vec<_>>().join(": ")
         }
-        None => causes(&error),
+        None => describe(&error),
     };
-    io::Error::new(kind, words.join(": "))
-}
-
-fn causes(error: &(dyn std::error::Error + 'static)) -> Vec<String> {
-    std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect()
+    io::Error::new(kind, words)
 }
 
 impl S3 {
@@ -63,7 +60,7 @@ impl S3 {
                     Ok(body) => {
                         return Ok(Object { bytes: body.to_vec(), tag: answer.e_tag.unwrap_or_default() });
                     }
-                    Err(error) => broken = causes(&error).join(": "),
+                    Err(error) => broken = describe(&error),
                 }
             }
             Err(io::Error::other(broken))

@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 
+use aenv_common::lock;
+
 use crate::error::in_layer;
 use crate::home::Home;
 use crate::layer::{WeakLayer, ids};
-use crate::{Layer, LayerId, PendingLayer, Result, Stack, lock};
+use crate::{Layer, LayerId, PendingLayer, Result, Stack};
 
 /// The depth at which a stack is compacted.
 const DEEP: usize = 16;

@@ -13,19 +13,19 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use aenv_common::{create_private_dir, lock};
 use aenv_ublk::Storage;
 
 use crate::background::Background;
 use crate::error::failed;
 use crate::layer::WeakLayer;
 use crate::link::Link;
-use crate::{Error, Layer, LayerId, RemoteConfig, Result, StoreConfig, lock};
+use crate::{Error, Layer, LayerId, RemoteConfig, Result, StoreConfig};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const MAX_NAME_BYTES: usize = 240;
@@ -50,7 +50,7 @@ impl Home {
         let [layers, pending, snapshots] = ["layers", "pending", "snapshots"].map(|name| dir.join(name));
         fs::create_dir_all(&dir).map_err(failed("create", &dir))?;
         for path in [&layers, &pending, &snapshots] {
-            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed("create", path))?;
+            create_private_dir(path).map_err(failed("create", path))?;
         }
         let _lock = lock_dir(&dir)?;
         let boot = fs::read_to_string(BOOT_ID).map_err(failed("read", Path::new(BOOT_ID)))?.trim().to_owned();
@@ -102,14 +102,6 @@ impl Home {
         }
         self.background.close(file);
     }
-}
-
-/// Replaces a file by way of `draft`, and waits until that would survive a power cut.
-pub fn write_durably(draft: &Path, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    fs::write(draft, bytes)?;
-    File::open(draft)?.sync_all()?;
-    fs::rename(draft, path)?;
-    File::open(path.with_file_name("."))?.sync_all()
 }
 
 /// The key of the manifest with this file name.

@@ -12,12 +12,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use aenv_common::{lock, random_bytes};
 use aenv_overlaybd::{LayerIndex, Source, Window};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{failed, in_layer};
 use crate::home::Home;
-use crate::{Error, LayerNote, Result, compact, lock, memory};
+use crate::{Error, LayerNote, Result, compact, memory};
 
 /// Layers, lowest first.
 pub type Stack = Vec<Layer>;
@@ -28,10 +29,8 @@ pub type Stack = Vec<Layer>;
 pub struct LayerId(u128);
 
 impl LayerId {
-    pub(crate) fn random() -> std::io::Result<Self> {
-        let mut bytes = [0; 16];
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-        Ok(Self(u128::from_le_bytes(bytes)))
+    pub(crate) fn random() -> Self {
+        Self(u128::from_le_bytes(random_bytes()))
     }
 
     pub(crate) fn of_digest(hex: &str) -> Self {

@@ -23,7 +23,7 @@ mod pending;
 mod recover;
 mod store;
 
-pub use aenv_cache::{CacheConfig, Remote, in_parallel};
+pub use aenv_cache::{CacheConfig, Remote};
 pub use error::Error;
 pub use layer::{Layer, LayerId, Stack};
 pub use link::RemoteConfig;
@@ -34,8 +34,3 @@ pub use store::{Store, StoreConfig};
 
 /// The result of the store's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// Locks a mutex whose contents stay consistent even if a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -9,12 +9,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_cache::{CacheConfig, Origins};
+use aenv_common::{lock, parse_versioned, random_hex, write_durably};
 use aenv_repo::{Holder, Repository};
 use serde::{Deserialize, Serialize};
 
 use crate::error::failed;
-use crate::home::write_durably;
-use crate::{Error, Result, StoreConfig, lock};
+use crate::{Error, Result, StoreConfig};
 
 const VERSION: u32 = 1;
 
@@ -60,23 +60,11 @@ fn load_or_create(path: &Path, node: &str) -> io::Result<Saved> {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let stem: String =
                 node.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(64).collect();
-            let saved = Saved {
-                version: VERSION,
-                holder: format!("{stem}_{}", aenv_repo::nonce()?),
-                repository: None,
-            };
+            let saved =
+                Saved { version: VERSION, holder: format!("{stem}_{}", random_hex::<8>()), repository: None };
             save(path, &saved).map(|()| saved)
         }
-        json => {
-            let json: serde_json::Value = serde_json::from_slice(&json?)?;
-            if json["version"] != VERSION {
-                let version = &json["version"];
-                return Err(io::Error::other(format!(
-                    "it has format version {version}, and this release reads version {VERSION}"
-                )));
-            }
-            Ok(serde_json::from_value(json)?)
-        }
+        json => parse_versioned(&json?, VERSION).map_err(|problem| io::Error::other(format!("it {problem}"))),
     }
 }
 

@@ -7,6 +7,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use aenv_common::check_version;
 use serde::{Deserialize, Serialize};
 
 use crate::error::failed;
@@ -148,10 +149,7 @@ impl Manifest {
         let (checked, crc) = bytes.split_last_chunk().ok_or(TRUNCATED)?;
         let rest = checked.strip_prefix(MAGIC).ok_or("is corrupt: it does not begin like a manifest")?;
         let (version, rest) = rest.split_first_chunk().ok_or(TRUNCATED)?;
-        let version = u32::from_le_bytes(*version);
-        if version != VERSION {
-            return Err(format!("has format version {version}, and this release reads version {VERSION}"));
-        }
+        check_version(u32::from_le_bytes(*version), VERSION)?;
         if crc32c::crc32c(checked) != u32::from_le_bytes(*crc) {
             return Err("is corrupt or truncated: it fails its checksum".into());
         }

@@ -30,7 +30,7 @@ pub struct PendingLayer {
 
 impl PendingLayer {
     pub(crate) fn create(home: &Arc<Home>) -> Result<Self> {
-        let id = LayerId::random().map_err(failed("name a layer in", &home.pending))?;
+        let id = LayerId::random();
         let path = home.pending_path(id);
         File::options()
             .write(true)

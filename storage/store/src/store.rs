@@ -10,14 +10,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use self::leftovers::Leftovers;
+use aenv_common::lock;
+
 use crate::error::{failed, in_layer};
 use crate::home::Home;
 use crate::layer::{Pins, Stamp, WeakLayer};
 use crate::manifest::Manifest;
 use crate::memory::Mapper;
-use crate::{
-    Error, Layer, MemoryBacking, MemoryMap, PendingLayer, RemoteConfig, Result, Snapshot, Stack, lock,
-};
+use crate::{Error, Layer, MemoryBacking, MemoryMap, PendingLayer, RemoteConfig, Result, Snapshot, Stack};
 
 /// Where a store keeps its files, and how it serves guest memory.
 #[derive(Clone, Debug)]

@@ -1,17 +1,16 @@
 //! Asking the storage process for devices.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rustix::rand::{GetRandomFlags, getrandom};
+use aenv_common::{create_private_dir, random_bytes};
 
 use crate::process::records::Records;
 use crate::protocol::{Reply, Request, Spec, Token};
@@ -63,7 +62,7 @@ impl Storage {
     }
 
     fn launch(binary: &Path, dir: &Path) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        create_private_dir(dir)?;
         let socket = Arc::new(Socket { dir: File::open(dir)? });
         // The new process waits until the old one has gone.
         let _ = socket.send(&Request::Yield);
@@ -101,9 +100,7 @@ impl Storage {
 
     /// Makes a new read-only block device.
     pub fn attach(&self, spec: Spec) -> Result<Device, Error> {
-        let mut random = [0; 8];
-        getrandom(&mut random, GetRandomFlags::empty()).map_err(|error| Error::Refused(error.to_string()))?;
-        self.claim(Token::from_ne_bytes(random), spec)
+        self.claim(Token::from_ne_bytes(random_bytes()), spec)
     }
 
     fn claim(&self, token: Token, spec: Spec) -> Result<Device, Error> {

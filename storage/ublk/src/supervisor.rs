@@ -8,9 +8,11 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+use aenv_common::lock;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -53,7 +55,7 @@ impl Supervisor {
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        *self.lifeline.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.lifeline) = None;
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -77,7 +79,7 @@ impl Launcher {
 }
 
 fn watch(launcher: &Launcher, mut child: Child, lifeline: &Lifeline) {
-    let lifeline = || lifeline.lock().unwrap_or_else(PoisonError::into_inner);
+    let lifeline = || lock(lifeline);
     loop {
         let mut cause = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
         let mut pause = SHORTEST_PAUSE;

@@ -14,6 +14,7 @@ mod wiring;
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 
+use aenv_common::lock;
 use aenv_vmm_protocol::{Backends, Descriptors, MAX_DRIVES, StopReason};
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +33,6 @@ pub use self::wiring::Wiring;
 use crate::arch::layout;
 use crate::error::{Context, Error};
 use crate::memory::Ram;
-use crate::process::lock;
 
 const RNG_SLOT: u8 = 0;
 const VSOCK_SLOT: u8 = 1;

@@ -9,13 +9,14 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
 
+use aenv_common::lock;
 use aenv_seccomp::{Filter, Role};
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::Devices;
 use crate::error::{Context, Error};
-use crate::process::{Confining, exit_now, lock};
+use crate::process::{Confining, exit_now};
 
 /// Work to do whenever any of some descriptors becomes readable.
 struct Watch {

@@ -2,7 +2,8 @@
 //! a missing sandbox is 502, since 404 would read as a missing file.
 
 use aenv_cluster::wire::Hint;
-use aenv_sandbox::{Cause, Ending, Error, describe};
+use aenv_common::describe;
+use aenv_sandbox::{Cause, Ending, Error};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};

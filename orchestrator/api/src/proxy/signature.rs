@@ -4,10 +4,9 @@
 //! With one base URL for all sandboxes such a URL names none, so the signature is tried against each
 //! sandbox's token. That is work which anyone can ask for, so it has a budget.
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use aenv_sandbox::{Sandbox, Secret, blocking, lock};
+use aenv_sandbox::{Sandbox, Secret, blocking};
 use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
@@ -17,8 +16,8 @@ use subtle::ConstantTimeEq;
 use super::refusal::Refusal;
 use crate::Context;
 
-/// About a tenth of one core.
-const HASHES_A_SECOND: usize = 300_000;
+/// In hashes: about a tenth of one core.
+pub(crate) type ScanBudget = crate::Budget<300_000>;
 const INVALID: Refusal = Refusal::Unauthenticated("invalid signature");
 
 /// A request's signature, and the hash of what it signs up to the token.
@@ -73,22 +72,6 @@ impl Signed {
     }
 }
 
-/// When the present second began, and the hashes spent in it.
-#[derive(Default)]
-pub(crate) struct ScanBudget(Mutex<Option<(Instant, usize)>>);
-
-impl ScanBudget {
-    /// Spends `hashes`, unless the second's budget is gone.
-    fn spend(&self, hashes: usize, now: Instant) -> bool {
-        let mut window = lock(&self.0);
-        window.take_if(|(began, _)| now.duration_since(*began) >= Duration::from_secs(1));
-        let (_, spent) = window.get_or_insert((now, 0));
-        let has_room = *spent < HASHES_A_SECOND;
-        *spent = spent.saturating_add(hashes);
-        has_room
-    }
-}
-
 /// The sandbox whose token signed this URL.
 pub(crate) async fn find_signer(context: &Context, uri: &Uri, method: Method) -> Result<Sandbox, Refusal> {
     let signed = Signed::read(&method, uri)
@@ -133,13 +116,5 @@ mod tests {
             Method::GET,
             url(&format!("{text}:{far}"), &format!("path=a+b&username=user&signature_expiration={far}"))
         ));
-    }
-
-    #[test]
-    fn the_budget_runs_out_and_comes_back() {
-        let (budget, start) = (ScanBudget::default(), Instant::now());
-        assert!(budget.spend(HASHES_A_SECOND, start));
-        assert!(!budget.spend(1, start + Duration::from_millis(999)));
-        assert!(budget.spend(1, start + Duration::from_secs(1)));
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use aenv_cluster::wire::{HandOver, Relay, Status};
+use aenv_common::processors;
 use aenv_sandbox::{HostMemory, Record};
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
@@ -45,7 +46,7 @@ async fn status(State(context): Shared) -> Json<Status> {
         room,
         memory_bytes: memory.total_bytes,
         available_bytes: memory.available_bytes,
-        processors: std::thread::available_parallelism().map_or(1, |count| count.get() as u64),
+        processors: processors() as u64,
         cpu_percent: context.cpu_meter.percent(),
         cpu: cpu.clone(),
         cached: context.recents.all(),

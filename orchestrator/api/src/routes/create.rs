@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use aenv_cluster::wire::{Hint, Relay};
+use aenv_common::sha256;
 use aenv_sandbox::{ExtensionParams, Kept, NewSandbox, OnTimeout, Secret, Timings};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -18,7 +19,6 @@ use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, serve
 use crate::Context;
 use crate::error::{ApiError, ApiResult, hint_header};
 use crate::extract::{Body, Domain, Found, Shared};
-use crate::idempotency::fingerprint;
 
 const MAX_FORKS: usize = 100;
 
@@ -157,7 +157,7 @@ async fn create_once(
     let mut timings = Timings::start();
     let mut replay = None;
     if let Some(key) = headers.get("idempotency-key").filter(|key| !key.is_empty()) {
-        let asked = fingerprint(&serde_json::to_vec(&request).unwrap_or_default());
+        let asked = sha256(serde_json::to_vec(&request).unwrap_or_default());
         let slot = context.replays.turn(key.as_bytes()).await;
         match &*slot {
             Some((first, sandbox)) if *first == asked => return Ok(created(sandbox.clone(), &timings)),

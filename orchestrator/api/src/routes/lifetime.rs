@@ -12,13 +12,13 @@ use super::repository::Wait;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Domain, Found, Query, Shared};
+use crate::extract::{Body, Domain, Found, PathId, Query, Shared};
 
 /// Kill a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{sandboxID}", params(SandboxPath),
     responses((status = 204, description = "Nothing is left of it")))]
-pub async fn kill(Found(sandbox): Found) -> ApiResult<StatusCode> {
-    sandbox.kill().await?;
+pub async fn kill(State(context): Shared, PathId(id): PathId) -> ApiResult<StatusCode> {
+    context.node.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_common::processors;
 use aenv_sandbox::{HostMemory, Kind, blocking};
 use axum::Json;
 use axum::extract::State;
@@ -96,7 +97,7 @@ fn describe(context: &Context) -> NodeInfo {
             allocated_memory_bytes,
             paused_allocated_cpu,
             paused_allocated_memory_bytes,
-            cpu_count: std::thread::available_parallelism().map_or(1, usize::from),
+            cpu_count: processors(),
             cpu_percent: context.cpu_meter.percent(),
             memory_used_bytes: memory.total_bytes.saturating_sub(memory.available_bytes),
             memory_total_bytes: memory.total_bytes,

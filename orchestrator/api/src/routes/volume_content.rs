@@ -4,6 +4,7 @@
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Request, State};
+use axum::http::HeaderMap;
 use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use axum::response::{IntoResponse, Response};
@@ -59,10 +60,7 @@ macro_rules! content_routes {
             security(("volumeToken" = []), ("apiKey" = [])),
             responses(($($answer)*), (status = "default", description = "The request failed", body = ContentError)))]
         pub async fn $name(State(context): Shared, PathId(id): PathId, request: Request) -> Response {
-            forward(&context, &id, request).await.unwrap_or_else(|error| {
-                let (status, code) = (error.status(), error.code.to_string());
-                (status, hint_header(error.hint.as_deref()), Json(ContentError { code, message: error.message })).into_response()
-            })
+            forward(&context, &id, request).await.unwrap_or_else(content_refusal)
         }
     )*};
 }
@@ -86,23 +84,39 @@ content_routes! {
     remove_path(delete "/volumecontent/{volumeID}/path", [], status = 204, description = "It is gone");
 }
 
+/// The bearer token that a request offers.
+pub fn volume_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+/// What a request gets that has neither that nor a key.
+pub fn wrong_volume_token() -> ApiError {
+    ApiError::new(
+        StatusCode::UNAUTHORIZED,
+        "the bearer token is missing, or is not that of a volume with this ID",
+    )
+}
+
+/// An error in this API's shape.
+pub fn content_refusal(error: ApiError) -> Response {
+    let (status, code) = (error.status(), error.code.to_string());
+    (status, hint_header(error.hint.as_deref()), Json(ContentError { code, message: error.message }))
+        .into_response()
+}
+
 async fn forward(context: &Context, id: &str, request: Request) -> ApiResult<Response> {
     let (head, body) = request.into_parts();
     let volumes = context.node.volumes();
     // A gateway checks the token too, and vouches for it. A stranger must not make a volume change hands.
     let is_admitted = context.admits(&head.headers, &head.extensions);
     let volume = if is_admitted { volumes.find(id).await } else { volumes.get(id) };
-    let token = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token =
-        token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    let token = volume_token(&head.headers);
     let is_its_own = volume
         .as_ref()
         .is_ok_and(|volume| token.is_some_and(|token| volume.record.token.matches(token.as_bytes())));
     if !is_its_own && !is_admitted {
-        return Err(ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "the bearer token is missing, or is not that of a volume with this ID",
-        ));
+        return Err(wrong_volume_token());
     }
 
     let resource = head.uri.path().rsplit('/').next().unwrap_or_default();

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, io};
 
+use aenv_common::lock;
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
 use super::{nft, openings};
-use crate::lock;
 use crate::netlink::nftables::Changes;
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";

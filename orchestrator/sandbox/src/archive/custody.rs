@@ -6,13 +6,14 @@
 use std::sync::Arc;
 
 use aenv_cluster::{Key, Kind, Member, Title};
+use aenv_common::lock;
 use aenv_store::Snapshot;
 use serde::de::DeserializeOwned;
 
 use super::{Archive, Head, Inner, PAUSED, VOLUMES};
+use crate::blocking;
 use crate::error::{Error, Result};
 use crate::lifecycle::Cause;
-use crate::{blocking, lock};
 
 /// Whether a manifest of `epoch` holds the state that `title` offers.
 pub(super) fn covers(title: &Title, epoch: u64) -> bool {

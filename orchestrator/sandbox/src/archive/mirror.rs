@@ -5,15 +5,15 @@
 //! receipt is sent, and a receipt without a record is withdrawn, and meanwhile hides the repository's copy.
 
 use aenv_cluster::Title;
+use aenv_common::{describe, in_parallel, lock};
 use aenv_failpoint::reach;
 use aenv_repo::{Manifest, is_name};
-use aenv_store::in_parallel;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::custody::covers;
 use super::{Filing, Head, Inner};
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 
 const RECORDS_AT_ONCE: usize = 16;
 /// A receipt that says that the repository has been searched. No ID has a dot.
@@ -36,7 +36,7 @@ impl Receipt {
 impl Inner {
     /// Queues what an earlier process left undone.
     pub(super) fn resume_uploads(&self) -> Result<()> {
-        let mut heads = crate::lock(&self.heads).clone();
+        let mut heads = lock(&self.heads).clone();
         for id in self.receipts.keys()?.into_iter().filter(|id| id != RESTORED) {
             let receipt = self.receipts.load::<Receipt>(&id).ok();
             let revision = receipt.as_ref().map_or(0, |receipt| receipt.revision);

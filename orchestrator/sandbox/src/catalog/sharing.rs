@@ -6,12 +6,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_common::{describe, lock};
 use tokio::time::{Instant, timeout};
 
 use super::{Catalog, Entry};
 use crate::archive::Durability;
-use crate::error::{Result, describe};
-use crate::lock;
+use crate::error::Result;
 use crate::templates::BASE;
 
 /// How long a look-up that has an answer here waits for the repository's.

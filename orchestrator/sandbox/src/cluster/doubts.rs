@@ -8,12 +8,13 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_cluster::{Kind, Member, Title};
+use aenv_common::{describe, lock};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use crate::Node;
 use crate::driver::Operation;
-use crate::error::{Error, Result, describe};
-use crate::{Node, lock};
+use crate::error::{Error, Result};
 
 const AT_ONCE: usize = 16;
 const PAUSE: Duration = Duration::from_secs(1);

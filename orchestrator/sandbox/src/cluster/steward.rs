@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_cluster::{Change, Deed, Home, Key, Kind, Member, Pair, Tag, Title};
+use aenv_common::{describe, lock};
 use tokio::task::JoinSet;
 
 use super::Subject;
-use crate::error::{Error, Result, describe};
-use crate::{Node, blocking, lock};
+use crate::error::{Error, Result};
+use crate::{Node, blocking};
 
 const PAUSE: Duration = Duration::from_secs(1);
 

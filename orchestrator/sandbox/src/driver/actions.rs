@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_common::describe;
 use aenv_guest_protocol::Request;
 use aenv_store::Snapshot;
 
@@ -9,7 +10,7 @@ use super::{Driver, Operation};
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::cluster::Subject;
 use crate::egress::Egress;
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::journal::Level;
 use crate::launcher::{Instance, Source};
 use crate::lifecycle::{Action, Cause, Kept, OnTimeout, State, Step};

@@ -2,9 +2,10 @@
 
 use aenv_cluster::Kind;
 use aenv_cluster::wire::HandOver;
+use aenv_common::describe;
 
 use super::{Driver, Operation};
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::journal::Level;
 use crate::lifecycle::{Cause, Event, Kept, State};
 use crate::sandbox::Outcome;

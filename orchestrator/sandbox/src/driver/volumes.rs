@@ -5,12 +5,13 @@
 
 use std::time::{Duration, Instant};
 
+use aenv_common::describe;
 use aenv_guest_protocol::Request;
 use aenv_store::{Snapshot, Stack};
 
 use super::Driver;
 use crate::drive::Drive;
-use crate::error::{Result, describe};
+use crate::error::Result;
 use crate::journal::Level;
 use crate::lifecycle::{Cause, Kept};
 use crate::machine::AfterCapture;

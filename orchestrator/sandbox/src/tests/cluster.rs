@@ -197,6 +197,26 @@ async fn only_what_is_stored_is_taken_from_a_node_that_is_cut_off() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn killing_a_lost_sandbox_removes_its_title() {
+    let site = Site::new();
+    let (mut a, b) = site.pair().await;
+    let sandbox = a.holding(1).await;
+    let id = a.store(&sandbox).await;
+    sandbox.connect(CONNECT).await.unwrap();
+    assert_eq!(cause(b.node.kill(&id).await), Some(Cause::Moved));
+    a.cut_off().await;
+    assert_eq!(b.member.etcd.list("held/").await.unwrap().0.len(), 1);
+    assert_eq!(cause(b.node.kill(&id).await), Some(Cause::Lost));
+    for folder in ["held/", "routes/sandboxes/"] {
+        assert!(b.member.etcd.list(folder).await.unwrap().0.is_empty());
+    }
+    // A node that returns with it can still store it, and end it.
+    a.join().await;
+    a.store(&sandbox).await;
+    a.node.kill(&id).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn of_an_owner_and_an_heir_that_race_exactly_one_runs_it() {
     let site = Site::new();
     let (mut a, b) = site.pair().await;

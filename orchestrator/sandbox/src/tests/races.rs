@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use aenv_common::describe;
 use proptest::prelude::*;
 
 use super::*;

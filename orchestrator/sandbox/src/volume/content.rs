@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use aenv_common::describe;
 use aenv_guest_protocol::{ENVD_PORT, Init, Mount, Request as Control};
 use bytes::Bytes;
 use hyper::body::{Body, Incoming};
@@ -17,7 +18,7 @@ use hyper::{Method, Request, Response};
 use super::{User, Volume, Volumes};
 use crate::driver::Operation;
 use crate::egress::Egress;
-use crate::error::{Error, Result, describe};
+use crate::error::{Error, Result};
 use crate::http::BoxError;
 use crate::launcher::Instance;
 use crate::lifecycle::Kept;

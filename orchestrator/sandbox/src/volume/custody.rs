@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use aenv_cluster::wire::digest;
 use aenv_cluster::{Deed, Kind, Member, Tag, Title, VolumeTitle};
+use aenv_common::{lock, sha256};
 use aenv_store::{Layer, Stack};
 
 use super::{Hold, User, Volume, VolumeMode, VolumeRecord, Volumes};
@@ -14,7 +14,7 @@ use crate::drive::{Drive, VolumeRef};
 use crate::driver::Operation;
 use crate::error::{Error, Result};
 use crate::node::Node;
-use crate::{lock, to_the_end};
+use crate::to_the_end;
 
 impl VolumeRecord {
     pub(crate) fn title(&self, node: Tag, epoch: u64) -> Title {
@@ -23,7 +23,7 @@ impl VolumeRecord {
             is_read_only: self.mode == VolumeMode::ReadOnly,
             bytes: self.bytes,
             created_at: self.created_at.timestamp_micros(),
-            token_digest: digest(self.token.expose().as_bytes()),
+            token_digest: sha256(self.token.expose()),
         };
         // Any manifest of a volume holds a state that it has had.
         Title { node, epoch, since: Some(0), volume: Some(volume.into()) }

@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, SystemTime};
 
+use aenv_common::lock;
 use serde_json::Value;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -217,7 +218,7 @@ impl Repository {
         let is_location = call.target.contains("://");
         let url =
             parse_url(&if is_location { call.target.to_owned() } else { format!("{home}{}", call.target) })?;
-        let authorization = || endpoint.authorization.lock().unwrap_or_else(PoisonError::into_inner);
+        let authorization = || lock(&endpoint.authorization);
         let send = || {
             let authorization = authorization().clone();
             call.send(url.clone(), &home, authorization.as_deref())

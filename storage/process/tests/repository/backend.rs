@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
-use aenv_cache::in_parallel;
+use aenv_common::in_parallel;
 
 use crate::common::noise;
 use crate::{Place, keys};

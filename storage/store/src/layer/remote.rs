@@ -9,18 +9,17 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use aenv_cache::{Remote, Stub};
+use aenv_common::{lock, since_1970, write_durably};
 use aenv_failpoint::reach;
 use aenv_overlaybd::{LayerIndex, MARGIN, Window};
 use aenv_ublk::{Content, Device, Spec, Storage};
 
 use super::{Inner, Layer};
 use crate::error::{failed, in_layer};
-use crate::home::write_durably;
 use crate::link::Link;
-use crate::{PendingLayer, Result, lock};
+use crate::{PendingLayer, Result};
 
 /// Blocks of zeros this long stay holes in a layer that is fetched whole.
 const BLOCK: u64 = 64 << 10;
@@ -110,7 +109,7 @@ impl Layer {
     }
 
     pub(super) fn note_use(&self) {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let now = since_1970().as_secs();
         self.0.elsewhere.used.store(now, Ordering::Relaxed);
     }
 

@@ -7,6 +7,7 @@ mod view_file;
 use std::fs::File;
 use std::sync::{Arc, Weak};
 
+use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 
 use self::plan::{BUDGET, Plan};
@@ -14,7 +15,7 @@ use self::sources::{Devices, Sources};
 use crate::error::in_layer;
 use crate::home::Home;
 use crate::layer::ids;
-use crate::{Layer, LayerId, Result, Stack, StoreConfig, lock};
+use crate::{Layer, LayerId, Result, Stack, StoreConfig};
 
 /// What guest memory is mapped from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

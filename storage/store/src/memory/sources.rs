@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use aenv_common::lock;
 use aenv_overlaybd::{MARGIN, Piece};
 use aenv_ublk::{Content, Device, Spec, Storage};
 
 use super::{MemoryBacking, view_file};
 use crate::error::failed;
 use crate::home::Home;
-use crate::{Layer, Result, StoreConfig, lock};
+use crate::{Layer, Result, StoreConfig};
 
 /// Something to map, whose content begins at `start`.
 pub struct Source {

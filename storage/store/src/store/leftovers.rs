@@ -7,11 +7,12 @@ use std::any::Any;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use aenv_common::lock;
 use aenv_ublk::{Content, Device};
 
 use super::Store;
 use crate::layer::Pins;
-use crate::{Error, Layer, LayerId, LayerNote, PendingLayer, Result, lock};
+use crate::{Error, Layer, LayerId, LayerNote, PendingLayer, Result};
 
 #[derive(Default)]
 pub(crate) struct Leftovers {

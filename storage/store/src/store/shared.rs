@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use aenv_cache::{Remote, in_parallel};
+use aenv_cache::Remote;
+use aenv_common::in_parallel;
 use aenv_failpoint::reach;
 use aenv_overlaybd::{PAGE, Place, flatten};
 use aenv_repo::{Collected, Repository};

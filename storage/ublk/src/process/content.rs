@@ -3,7 +3,8 @@
 use std::io;
 use std::sync::OnceLock;
 
-use aenv_cache::{Stub, in_parallel};
+use aenv_cache::Stub;
+use aenv_common::in_parallel;
 use aenv_overlaybd::{Error, Layer, Source, Stack};
 
 use super::remote::open_layer;

@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, mpsc};
+use std::sync::{Mutex, PoisonError, RwLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use aenv_common::lock;
 
 use super::content::Padded;
 use super::records::Records;
@@ -32,7 +34,7 @@ impl Devices {
         let devices = Self { records: Records::new(dir), served: Mutex::default(), open: RwLock::new(true) };
         let recorded = devices.records.tokens()?;
         let existing = Control::open()?.list()?;
-        in_parallel(existing.iter().filter(|info| recorded.contains(&info.token)), |info| {
+        all_at_once(existing.iter().filter(|info| recorded.contains(&info.token)), |info| {
             if info.is_started() {
                 match devices.recover(info.token, info.id) {
                     Ok(()) => return Ok(()),
@@ -41,7 +43,7 @@ impl Devices {
             }
             Control::open()?.delete(info.id)
         });
-        for &token in recorded.iter().filter(|token| !devices.served().contains_key(token)) {
+        for &token in recorded.iter().filter(|token| !lock(&devices.served).contains_key(token)) {
             devices.records.remove(token);
         }
         Ok(devices)
@@ -53,7 +55,7 @@ impl Devices {
         if !*open {
             return Err(io::Error::other("the storage process is exiting"));
         }
-        if let Some(served) = self.served().get(&token) {
+        if let Some(served) = lock(&self.served).get(&token) {
             return Ok(served.id);
         }
         let content = Padded::open(spec)?;
@@ -69,7 +71,7 @@ impl Devices {
                 self.records.remove(token);
             }
         })?;
-        self.served().insert(token, Served { id, thread });
+        lock(&self.served).insert(token, Served { id, thread });
         Ok(id)
     }
 
@@ -79,19 +81,19 @@ impl Devices {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.served().is_empty()
+        lock(&self.served).is_empty()
     }
 
     /// Deletes every device, and takes no more.
     pub fn close(&self) {
         *self.open.write().unwrap_or_else(PoisonError::into_inner) = false;
-        let tokens: Vec<Token> = self.served().keys().copied().collect();
-        in_parallel(tokens, |token| self.delete(token));
+        let tokens: Vec<Token> = lock(&self.served).keys().copied().collect();
+        all_at_once(tokens, |token| self.delete(token));
     }
 
     fn delete(&self, token: Token) -> io::Result<()> {
         let mut control = Control::open()?;
-        let Some(Served { id, thread }) = self.served().remove(&token) else { return Ok(()) };
+        let Some(Served { id, thread }) = lock(&self.served).remove(&token) else { return Ok(()) };
         control.stop(id)?;
         let _ = thread.join();
         control.delete(id)?;
@@ -112,12 +114,8 @@ impl Devices {
         aenv_failpoint::reach("recovery.begun");
         let thread = serve(id, content)?;
         control.end_recovery(id)?;
-        self.served().insert(token, Served { id, thread });
+        lock(&self.served).insert(token, Served { id, thread });
         Ok(())
-    }
-
-    fn served(&self) -> MutexGuard<'_, HashMap<Token, Served>> {
-        self.served.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -139,7 +137,7 @@ fn serve(id: u32, content: Padded) -> io::Result<JoinHandle<()>> {
 }
 
 /// The driver's commands mostly wait for grace periods, which many can share.
-fn in_parallel<T: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> io::Result<()> + Sync) {
+fn all_at_once<T: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> io::Result<()> + Sync) {
     thread::scope(|scope| {
         for item in items {
             scope.spawn(|| {

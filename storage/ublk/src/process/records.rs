@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use aenv_common::parse_versioned;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Spec, Token};
@@ -38,12 +39,8 @@ impl Records {
     }
 
     pub fn read(&self, token: Token) -> io::Result<Spec> {
-        match serde_json::from_slice(&fs::read(self.path(token))?)? {
-            Record { version: VERSION, spec } => Ok(spec),
-            Record { version, .. } => {
-                Err(io::Error::other(format!("its record has the unknown version {version}")))
-            }
-        }
+        let record = parse_versioned::<Record>(&fs::read(self.path(token))?, VERSION);
+        Ok(record.map_err(|problem| io::Error::other(format!("its record {problem}")))?.spec)
     }
 
     pub fn remove(&self, token: Token) {

@@ -2,9 +2,10 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use aenv_cache::{Cache, CacheConfig, Origins, Stub};
+use aenv_common::{create_private_dir, lock};
 use aenv_overlaybd::{Error, Layer};
 use serde::{Deserialize, Serialize};
 
@@ -29,13 +30,12 @@ struct Settings {
 
 /// Tells the storage processes of `dir` where remote layers come from.
 pub fn configure_fetching(dir: &Path, repository: &str, cache: CacheConfig) -> io::Result<()> {
-    use std::os::unix::fs::DirBuilderExt;
     let json = serde_json::to_vec(&Settings { version: VERSION, repository: repository.into(), cache })?;
     // A node must start on a full disk too.
     if std::fs::read(dir.join(FILE)).is_ok_and(|old| old == json) {
         return Ok(());
     }
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    create_private_dir(dir)?;
     std::fs::write(dir.join(FILE), json)
 }
 
@@ -46,7 +46,7 @@ pub fn enable_fetching(dir: &Path, connect: Connect) {
 
 /// This process's cache.
 pub fn cache() -> io::Result<Arc<Cache>> {
-    let mut slot = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut slot = lock(&CACHE);
     if let Some(cache) = &*slot {
         return Ok(cache.clone());
     }

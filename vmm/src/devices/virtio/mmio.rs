@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Condvar, Mutex};
 
+use aenv_common::lock;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK,
@@ -23,7 +24,6 @@ use super::{Device, Fault, Queue, Window, feature_mask};
 use crate::devices::interrupt::Line;
 use crate::error::Error;
 use crate::memory::GuestMemory;
-use crate::process::lock;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Registers {
