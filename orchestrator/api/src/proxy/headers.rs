@@ -25,8 +25,10 @@ const HOP_BY_HOP: [&str; 8] = [
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
     let upgrade = headers.get(UPGRADE).filter(|_| keep_upgrade).cloned();
     let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed: Vec<String> =
-        listed.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
+    let mut listed: Vec<String> =
+        listed.flat_map(|names| names.split(',')).map(|name| name.trim().to_ascii_lowercase()).collect();
+    // A node must route a request as its gateway did, or traffic for a sandbox could become a call of its API.
+    listed.retain(|name| !ID_HEADERS.contains(&name.as_str()) && !PORT_HEADERS.contains(&name.as_str()));
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }
