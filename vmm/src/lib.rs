@@ -20,4 +20,6 @@ mod succession;
 mod vcpu;
 mod vm;
 
+#[cfg(feature = "fuzz")]
+pub use devices::fuzz;
 pub use program::main;

@@ -41,6 +41,8 @@ pub use extract::{Query, authority, parse_json};
 pub use keys::{Key, Keys};
 pub use listen::{Client, Front, GatewayDoor, bind, serve};
 pub use paging::Paging;
+#[cfg(feature = "fuzz")]
+pub use proxy::fuzz;
 pub use proxy::{Refusal, Route, pass_upgrade, route, strip_hop_by_hop};
 pub use recents::affinity;
 pub use routes::{KeyInfo, KeyRequest, OPEN_METRICS, content_refusal, volume_token, wrong_volume_token};

@@ -5,6 +5,8 @@
 
 mod access;
 mod frames;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod headers;
 mod refusal;
 mod signature;

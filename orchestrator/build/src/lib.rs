@@ -7,6 +7,8 @@
 mod build;
 mod copy;
 mod dockerfile;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod images;
 mod plan;
 mod run;

@@ -80,26 +80,33 @@ impl Resolver {
         transport: Transport,
         policy: &watch::Receiver<Policy>,
     ) -> Option<Vec<u8>> {
-        let packet = Packet::parse(query).ok().filter(|packet| !packet.has_flags(PacketFlag::RESPONSE))?;
-        // Nothing but one plain question: the node's servers may trust it with updates and transfers.
-        let allowed = matches!(packet.questions.as_slice(), [question] if {
-            let name = Name::from_labels(question.qname.as_bytes());
-            packet.opcode() == OPCODE::StandardQuery
-                && !matches!(question.qtype, simple_dns::QTYPE::AXFR | simple_dns::QTYPE::IXFR)
-                && policy.borrow().allows_lookup(name.as_ref())
-        });
-        let mut refusal = Packet::new_reply(packet.id());
-        refusal.set_flags(PacketFlag::RECURSION_AVAILABLE);
-        *refusal.rcode_mut() = RCODE::Refused;
-        if allowed {
-            match self.ask(query, transport).await {
-                Ok(answer) => return Some(answer),
-                Err(_) => *refusal.rcode_mut() = RCODE::ServerFailure,
-            }
+        let (packet, is_allowed) = screen(query, &policy.borrow())?;
+        if !is_allowed {
+            return refusal(packet, RCODE::Refused);
         }
-        refusal.questions = packet.questions;
-        refusal.build_bytes_vec().ok()
+        self.ask(query, transport).await.ok().or_else(|| refusal(packet, RCODE::ServerFailure))
     }
+}
+
+/// A guest's query, and whether it may be passed on.
+pub fn screen<'a>(query: &'a [u8], policy: &Policy) -> Option<(Packet<'a>, bool)> {
+    let packet = Packet::parse(query).ok().filter(|packet| !packet.has_flags(PacketFlag::RESPONSE))?;
+    // Nothing but one plain question: the node's servers may trust it with updates and transfers.
+    let is_allowed = matches!(packet.questions.as_slice(), [question] if {
+        let name = Name::from_labels(question.qname.as_bytes());
+        packet.opcode() == OPCODE::StandardQuery
+            && !matches!(question.qtype, simple_dns::QTYPE::AXFR | simple_dns::QTYPE::IXFR)
+            && policy.allows_lookup(name.as_ref())
+    });
+    Some((packet, is_allowed))
+}
+
+pub fn refusal(query: Packet, code: RCODE) -> Option<Vec<u8>> {
+    let mut refusal = Packet::new_reply(query.id());
+    refusal.set_flags(PacketFlag::RECURSION_AVAILABLE);
+    *refusal.rcode_mut() = code;
+    refusal.questions = query.questions;
+    refusal.build_bytes_vec().ok()
 }
 
 fn servers_in(resolv_conf: &str) -> Vec<SocketAddr> {

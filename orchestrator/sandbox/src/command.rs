@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, BytesMut};
 use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use serde_json::{Value, json};
 
@@ -35,8 +36,11 @@ pub(crate) async fn run(
         .header(CONTENT_TYPE, "application/connect+json")
         .header(AUTHORIZATION, format!("Basic {user}"))
         .body(Full::from([&[0][..], &(start.len() as u32).to_be_bytes(), start.as_bytes()].concat()))?;
-    let mut body = link.send(aenv_guest_protocol::ENVD_PORT as u16, request).await?.into_body();
+    follow(link.send(aenv_guest_protocol::ENVD_PORT as u16, request).await?.into_body(), output).await
+}
 
+/// Reads a command's events, up to its end.
+pub(crate) async fn follow(mut body: Incoming, output: Output<'_>) -> Result<(), BoxError> {
     let (mut received, mut unfinished) = (BytesMut::new(), [("stdout", Vec::new()), ("stderr", Vec::new())]);
     let emit = |line: &mut Vec<u8>| output(String::from_utf8_lossy(&std::mem::take(line)).trim_end());
     loop {

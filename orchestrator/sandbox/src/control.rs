@@ -4,7 +4,7 @@ use std::io;
 
 use aenv_common::{random_bytes, since_1970};
 use aenv_guest_protocol::{CONTROL_PORT, Init, MAX_LINE_BYTES, Reply, Request};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use crate::drive::Drive;
 use crate::machine::Dialer;
@@ -37,9 +37,15 @@ pub(crate) fn init(sandbox: Option<&Record>) -> Request {
 
 /// Succeeds if the daemon carried the request out.
 pub(crate) async fn ask(dialer: &Dialer, request: &Request) -> io::Result<()> {
+    ask_on(dialer.connect(CONTROL_PORT).await?, request).await
+}
+
+pub(crate) async fn ask_on(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: &Request,
+) -> io::Result<()> {
     let mut line = serde_json::to_vec(request)?;
     line.push(b'\n');
-    let mut stream = dialer.connect(CONTROL_PORT).await?;
     stream.write_all(&line).await?;
     line.clear();
     if BufReader::new(stream.take(MAX_LINE_BYTES as u64)).read_until(b'\n', &mut line).await? == 0 {

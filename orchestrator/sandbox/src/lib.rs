@@ -20,6 +20,8 @@ mod drive;
 mod driver;
 mod egress;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod hooks;
 mod host_memory;
 mod http;

@@ -13,6 +13,8 @@
 mod background;
 mod compact;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod home;
 mod layer;
 mod lease;

@@ -25,6 +25,8 @@ pub use self::virtio::Windows;
 use self::virtio::balloon::Balloon;
 use self::virtio::block::Block;
 pub use self::virtio::block::UpperFiles;
+#[cfg(feature = "fuzz")]
+pub use self::virtio::fuzz;
 use self::virtio::net::Net;
 use self::virtio::rng::Rng;
 use self::virtio::vsock::{Vsock, VsockState};

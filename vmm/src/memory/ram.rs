@@ -151,7 +151,7 @@ impl Ram {
     }
 
     /// One bit for each page freed since the last call.
-    pub(super) fn take_freed(&self) -> Vec<u64> {
+    pub fn take_freed(&self) -> Vec<u64> {
         self.0.freed.get_and_reset()
     }
 }

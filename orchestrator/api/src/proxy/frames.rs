@@ -20,7 +20,7 @@ const END_OF_STREAM: u8 = 0x02;
 const MAX_HELD_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-struct Framer {
+pub(super) struct Framer {
     /// The start of a frame.
     held: BytesMut,
     /// What is still to come of a long frame that has been begun.
@@ -30,7 +30,7 @@ struct Framer {
 
 impl Framer {
     /// Takes the stream's next bytes, and gives those that can be passed on.
-    fn push(&mut self, bytes: &[u8]) -> Bytes {
+    pub fn push(&mut self, bytes: &[u8]) -> Bytes {
         self.held.extend_from_slice(bytes);
         let mut ready = self.owed.min(self.held.len());
         self.owed -= ready;

@@ -5,7 +5,7 @@
 //! that the guest dialled is ignored, so an allowed name cannot be used to reach another host. And as no
 //! address is ever opened for a name, other sites that share one stay closed.
 
-mod sniff;
+pub mod sniff;
 
 use std::io;
 use std::net::Ipv4Addr;

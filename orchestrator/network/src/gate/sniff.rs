@@ -60,21 +60,11 @@ fn named(name: Option<&str>) -> Sniffed {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn client_hello(name: &str) -> Vec<u8> {
-        let sized = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
-        let server_name =
-            [&[0, 0], &sized(&sized(&[&[0], &sized(name.as_bytes())[..]].concat()))[..]].concat();
-        let extensions = sized(&[&server_name[..], &[0, 13, 0, 4, 0, 2, 4, 3]].concat());
-        let hello = [&[3, 3][..], &[7; 32], &[0, 0, 2, 0xC0, 0x2B, 1, 0], &extensions].concat();
-        let message = [&[1, 0], &sized(&hello)[..]].concat();
-        // In several records, as a client may send it.
-        message.chunks(30).flat_map(|part| [&[TLS_HANDSHAKE, 3, 1], &sized(part)[..]].concat()).collect()
-    }
+    use crate::fuzz::client_hello;
 
     #[test]
     fn finds_the_name_once_it_has_all_arrived() {
-        for opening in [client_hello("A.test"), b"GET / HTTP/1.1\r\nhOST: a.TEST:8080\r\n\r\n".to_vec()] {
+        for opening in [client_hello("A.test", 30), b"GET / HTTP/1.1\r\nhOST: a.TEST:8080\r\n\r\n".to_vec()] {
             assert_eq!(sniff(&opening), named(Some("a.test")));
             assert!((0..opening.len()).all(|len| sniff(&opening[..len]) == Sniffed::Incomplete));
         }
@@ -83,7 +73,7 @@ mod tests {
     #[test]
     fn an_absent_or_ambiguous_name_is_none() {
         for opening in [
-            &client_hello("192.0.2.1")[..],
+            &client_hello("192.0.2.1", 30)[..],
             b"SSH-2.0-OpenSSH\r\n",
             b"GET / HTTP/1.0\r\n\r\n",
             b"GET / HTTP/1.1\r\nHost: a.test\r\nHost: b.test\r\n\r\n",

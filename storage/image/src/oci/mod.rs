@@ -3,6 +3,8 @@
 mod bounded;
 mod digest;
 mod files;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod manifest;
 mod push;
 mod reference;

@@ -59,12 +59,3 @@ impl Device for Balloon {
 
     fn reset(&mut self) {}
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn noise() {
-        let ram = super::Ram::new(16 << 20).unwrap();
-        crate::devices::virtio::driver::survives_noise(|| super::Balloon::new(ram.clone()));
-    }
-}

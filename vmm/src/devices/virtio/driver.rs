@@ -1,4 +1,5 @@
 //! A virtio driver for tests, which works a device through its registers, with no KVM.
+#![allow(clippy::unwrap_used)]
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,15 +8,16 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::{Device, Mmio, TransportState, Windows};
+use super::{Device, Mmio, TransportState, Window};
 use crate::devices::interrupt::Line;
+use crate::error::Error;
 use crate::memory::Ram;
 
-const QUEUE_SIZE: u16 = 16;
+pub const QUEUE_SIZE: u16 = 16;
 /// Each queue has a page: its table, then its available ring, then its used ring.
-const AVAILABLE: u64 = 0x400;
-const USED: u64 = 0x800;
-const FIRST_BUFFER: u64 = 1 << 20;
+pub const AVAILABLE: u64 = 0x400;
+pub const USED: u64 = 0x800;
+pub const FIRST_BUFFER: u64 = 0x4000;
 
 /// An address, a length, and whether the device writes there.
 pub type Segment = (u64, u32, bool);
@@ -23,6 +25,7 @@ pub type Segment = (u64, u32, bool);
 pub struct Driver<D> {
     pub mmio: Mmio<D>,
     pub ram: Ram,
+    window: &'static Window,
     interrupts: Arc<AtomicUsize>,
     next_descriptor: [u16; 3],
     seen: [u16; 3],
@@ -32,44 +35,66 @@ pub struct Driver<D> {
 fn transport<D: Device>(
     device: D,
     ram: &Ram,
+    window: &'static Window,
     count: Arc<AtomicUsize>,
     saved: Option<&TransportState>,
-) -> Mmio<D> {
+) -> Result<Mmio<D>, Error> {
     let line = Line::new(move || _ = count.fetch_add(1, Ordering::SeqCst));
-    let (doorbell, window) = (EventFd::new(EFD_NONBLOCK).unwrap(), Windows::leak().of_slot(0));
-    Mmio::new(device, ram.guest().clone(), doorbell, line, window, saved).unwrap()
+    Mmio::new(device, ram.guest().clone(), EventFd::new(EFD_NONBLOCK).unwrap(), line, window, saved)
 }
 
-fn ring(queue: usize) -> u64 {
+/// Where a queue's page is.
+pub fn ring(queue: usize) -> u64 {
     0x1000 * (queue as u64 + 1)
 }
 
 impl<D: Device> Driver<D> {
     /// Brings the device up, taking all its own features.
+    #[cfg(test)]
     pub fn new(device: D) -> Self {
-        let (ram, interrupts) = (Ram::new(16 << 20).unwrap(), Arc::default());
-        let (features, queues) = (device.features() as u32, device.queue_sizes().len());
-        let mmio = transport(device, &ram, Arc::clone(&interrupts), None);
-        let driver =
-            Self { mmio, ram, interrupts, next_descriptor: [0; 3], seen: [0; 3], next_buffer: FIRST_BUFFER };
-        driver.set(VIRTIO_MMIO_DRIVER_FEATURES, features);
-        driver.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1);
-        driver.set(VIRTIO_MMIO_DRIVER_FEATURES, 1);
-        for queue in 0..queues {
-            driver.set(VIRTIO_MMIO_QUEUE_SEL, queue as u32);
-            driver.set(VIRTIO_MMIO_QUEUE_NUM, QUEUE_SIZE.into());
-            driver.set(VIRTIO_MMIO_QUEUE_DESC_LOW, ring(queue) as u32);
-            driver.set(VIRTIO_MMIO_QUEUE_AVAIL_LOW, (ring(queue) + AVAILABLE) as u32);
-            driver.set(VIRTIO_MMIO_QUEUE_USED_LOW, (ring(queue) + USED) as u32);
-            driver.set(VIRTIO_MMIO_QUEUE_READY, 1);
-        }
-        driver.set(VIRTIO_MMIO_STATUS, 15);
+        let features = device.features() as u32;
+        let mut driver = Self::on(device, Ram::new(16 << 20).unwrap(), super::Windows::leak().of_slot(0));
+        driver.bring_up(features, &[]);
         driver
+    }
+
+    /// A device that has yet to be brought up.
+    pub fn on(device: D, ram: Ram, window: &'static Window) -> Self {
+        let (interrupts, next_descriptor, seen) = Default::default();
+        let mmio = transport(device, &ram, window, Arc::clone(&interrupts), None).unwrap();
+        Self { mmio, ram, window, interrupts, next_descriptor, seen, next_buffer: FIRST_BUFFER }
+    }
+
+    /// Resets the device and starts it on empty queues. `last_words` go to its registers just before that.
+    pub fn bring_up(&mut self, features: u32, last_words: &[(u32, u32)]) {
+        self.set(VIRTIO_MMIO_STATUS, 0);
+        self.mmio.drain();
+        assert_eq!(self.status(), 0);
+        self.put(0, &[0; FIRST_BUFFER as usize]);
+        (self.next_descriptor, self.seen, self.next_buffer) = ([0; 3], [0; 3], FIRST_BUFFER);
+        self.set(VIRTIO_MMIO_DRIVER_FEATURES, features);
+        self.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1);
+        self.set(VIRTIO_MMIO_DRIVER_FEATURES, 1);
+        for queue in 0..self.mmio.with_device(|device| device.queue_sizes().len()) {
+            self.set(VIRTIO_MMIO_QUEUE_SEL, queue as u32);
+            self.set(VIRTIO_MMIO_QUEUE_NUM, QUEUE_SIZE.into());
+            self.set(VIRTIO_MMIO_QUEUE_DESC_LOW, ring(queue) as u32);
+            self.set(VIRTIO_MMIO_QUEUE_AVAIL_LOW, (ring(queue) + AVAILABLE) as u32);
+            self.set(VIRTIO_MMIO_QUEUE_USED_LOW, (ring(queue) + USED) as u32);
+            self.set(VIRTIO_MMIO_QUEUE_READY, 1);
+        }
+        last_words.iter().for_each(|&(register, value)| self.set(register, value));
+        self.set(VIRTIO_MMIO_STATUS, 15);
     }
 
     /// Carries on with `device` in place of the present one, as after a restore.
     pub fn restore(&mut self, device: D) {
-        self.mmio = transport(device, &self.ram, self.interrupts.clone(), Some(&self.mmio.save()));
+        self.restore_from(device, &self.mmio.save()).unwrap();
+    }
+
+    pub fn restore_from(&mut self, device: D, saved: &TransportState) -> Result<(), Error> {
+        self.mmio = transport(device, &self.ram, self.window, self.interrupts.clone(), Some(saved))?;
+        Ok(())
     }
 
     pub fn set(&self, register: u32, value: u32) {
@@ -84,6 +109,7 @@ impl<D: Device> Driver<D> {
         self.interrupts.load(Ordering::SeqCst)
     }
 
+    #[cfg(test)]
     pub fn refuse_interrupts(&self, queue: usize) {
         self.ram.guest().write_obj(1u16, GuestAddress(ring(queue) + AVAILABLE)).unwrap();
     }
@@ -98,8 +124,12 @@ impl<D: Device> Driver<D> {
     /// A new page-aligned buffer for the device to read.
     pub fn buffer(&mut self, bytes: &[u8]) -> Segment {
         let (address, len, _) = self.room(bytes.len());
-        self.ram.guest().write_slice(bytes, GuestAddress(address)).unwrap();
+        self.put(address, bytes);
         (address, len, false)
+    }
+
+    pub fn put(&self, address: u64, bytes: &[u8]) {
+        self.ram.guest().write_slice(bytes, GuestAddress(address)).unwrap();
     }
 
     pub fn bytes(&self, address: u64, len: usize) -> Vec<u8> {
@@ -108,8 +138,8 @@ impl<D: Device> Driver<D> {
         bytes
     }
 
-    /// Makes a chain available. Descriptors are reused in turn, so few may be outstanding.
-    pub fn offer(&mut self, queue: usize, chain: &[Segment]) {
+    /// Makes a chain available, and gives its head. Descriptors are reused in turn, so few may be outstanding.
+    pub fn offer(&mut self, queue: usize, chain: &[Segment]) -> u16 {
         let (memory, head) = (self.ram.guest(), self.next_descriptor[queue]);
         for (position, &(address, len, is_writable)) in chain.iter().enumerate() {
             let at = ring(queue) + 16 * u64::from(self.next_descriptor[queue]);
@@ -122,6 +152,7 @@ impl<D: Device> Driver<D> {
         let index: u16 = memory.read_obj(index_at).unwrap();
         memory.write_obj(head, GuestAddress(index_at.0 + 2 + 2 * u64::from(index % QUEUE_SIZE))).unwrap();
         memory.write_obj(index.wrapping_add(1), index_at).unwrap();
+        head
     }
 
     /// For each chain completed since the last call, as many bytes from its first buffer on as were written.
@@ -140,32 +171,4 @@ impl<D: Device> Driver<D> {
         self.seen[queue] = index;
         completed
     }
-}
-
-/// Whatever a guest puts in a device's rings and registers, the VMM neither panics nor hangs.
-pub fn survives_noise<D: Device>(device: impl Fn() -> D) {
-    use proptest::prelude::*;
-    let near = |base: u64| (0..3u64, 0..64u64).prop_map(move |(page, at)| base + page * 4096 + at);
-    let address = prop_oneof![8 => near(FIRST_BUFFER), 1 => near(0x1000), 1 => near((16 << 20) - 8192), 1 => any::<u64>()];
-    let len = prop_oneof![8 => 0..64u32, 4 => Just(4096), 1 => any::<u32>()];
-    let chain = (0..3usize, prop::collection::vec((address, len, any::<bool>()), 1..5));
-    let words = prop::collection::vec(prop_oneof![4 => 0..14u32, 1 => any::<u32>()], 24);
-    let writes =
-        prop::collection::vec(((0..0x44u32).prop_map(|n| n * 4), prop_oneof![0..16u32, any::<u32>()]), 0..8);
-    let config = ProptestConfig { cases: 200, failure_persistence: None, ..ProptestConfig::default() };
-    proptest!(config, |(chains in prop::collection::vec(chain, 1..8), words in words, writes in writes)| {
-        let mut driver = Driver::new(device());
-        driver.buffer(&words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
-        for (queue, chain) in chains {
-            driver.offer(queue, &chain);
-            driver.mmio.serve();
-        }
-        for (register, value) in writes {
-            driver.set(register, value);
-            driver.mmio.serve();
-        }
-        driver.set(VIRTIO_MMIO_STATUS, 0);
-        driver.mmio.drain();
-        prop_assert_eq!(driver.status(), 0);
-    });
 }

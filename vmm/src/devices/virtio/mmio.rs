@@ -110,7 +110,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzz"))]
     pub fn status(&self) -> u32 {
         self.window.register(VIRTIO_MMIO_STATUS).load(Ordering::SeqCst)
     }

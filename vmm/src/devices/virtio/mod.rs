@@ -7,8 +7,10 @@
 pub mod balloon;
 pub mod block;
 mod buffers;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 mod driver;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod mmio;
 pub mod net;
 mod queue;

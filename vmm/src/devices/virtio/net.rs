@@ -59,6 +59,12 @@ impl Net {
         Ok(Self { tap, tap_features: None, room: VecDeque::new(), room_bytes: 0, inbound, outbound, timer })
     }
 
+    /// With a datagram socket in the tap's place, for a driver that takes `features`.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub fn on_socket(self, socket: impl Into<std::os::fd::OwnedFd>, features: u64) -> Self {
+        Self { tap: Some(socket.into().into()), tap_features: Some(features), ..self }
+    }
+
     /// Lets the tap hand over unfinished frames of the kinds that the driver can take.
     fn set_offloads(&mut self, features: u64) -> io::Result<()> {
         if let Some(tap) = &self.tap
@@ -112,6 +118,8 @@ impl Net {
             // The tap reports a frame's whole length even if it had to cut it.
             if (HEADER_BYTES..=self.room_bytes).contains(&len) {
                 self.hand_over(queue, len)?;
+            } else {
+                self.room.iter().try_for_each(|chain| chain.writable.mark_written(queue.memory()))?;
             }
         }
         queue.request_turn();
@@ -194,20 +202,18 @@ impl Device for Net {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixDatagram;
 
     use super::*;
-    use crate::devices::virtio::driver::{Driver, survives_noise};
+    use crate::devices::virtio::driver::{Driver, FIRST_BUFFER};
 
-    /// A datagram socket stands in for the tap.
     fn device(bytes_per_second: Option<u64>) -> (Net, UnixDatagram) {
         let (host, tap) = UnixDatagram::pair().unwrap();
         host.set_nonblocking(true).and(tap.set_nonblocking(true)).unwrap();
         let limits = IoLimits { network_bytes_per_second: bytes_per_second, ..IoLimits::default() };
         let net = Net::new(None, Timer::new().unwrap(), limits).unwrap();
-        let tap_features = Some(net.features() | 1 << 32);
-        (Net { tap: Some(OwnedFd::from(tap).into()), tap_features, ..net }, host)
+        let features = net.features() | 1 << 32;
+        (net.on_socket(tap, features), host)
     }
 
     fn offer_room(driver: &mut Driver<Net>, buffers: usize) {
@@ -257,6 +263,20 @@ mod tests {
     }
 
     #[test]
+    fn what_a_lost_frame_left_in_memory_goes_into_the_next_capture() {
+        use vm_memory::GuestMemoryBackend;
+        use vm_memory::bitmap::Bitmap;
+        let (net, host) = device(None);
+        let mut driver = Driver::new(net);
+        offer_room(&mut driver, 9);
+        host.send(&[5; HEADER_BYTES - 1]).unwrap();
+        driver.mmio.serve();
+        assert_eq!((driver.completed(RECEIVE).len(), driver.bytes(FIRST_BUFFER, 1)), (0, vec![5]));
+        let buffer = driver.ram.guest().get_slice(vm_memory::GuestAddress(FIRST_BUFFER), 1).unwrap();
+        assert!(buffer.bitmap().dirty_at(0));
+    }
+
+    #[test]
     fn frames_over_the_rate_limit_wait_in_both_directions() {
         let (net, host) = device(Some(1));
         let mut driver = Driver::new(net);
@@ -270,14 +290,5 @@ mod tests {
         assert_eq!((driver.completed(TRANSMIT).len(), driver.completed(RECEIVE).len()), (1, 1));
         assert_eq!(host.recv(&mut [0; 5000]).unwrap(), 4000);
         assert!(host.recv(&mut [0; 5000]).is_err());
-    }
-
-    #[test]
-    fn noise() {
-        survives_noise(|| {
-            let (net, host) = device(None);
-            host.send(&[1; 100]).unwrap();
-            net
-        });
     }
 }

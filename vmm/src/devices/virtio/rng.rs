@@ -57,11 +57,3 @@ impl Device for Rng {
 
     fn reset(&mut self) {}
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn noise() {
-        crate::devices::virtio::driver::survives_noise(|| super::Rng);
-    }
-}

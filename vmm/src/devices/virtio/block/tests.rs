@@ -1,5 +1,5 @@
 use super::*;
-use crate::devices::virtio::driver::{Driver, Segment, survives_noise};
+use crate::devices::virtio::driver::{Driver, Segment};
 
 const BLOCK: usize = PAGE as usize;
 const OK: u8 = VIRTIO_BLK_S_OK as u8;
@@ -149,9 +149,4 @@ fn a_stop_is_over_when_the_write_that_asks_for_it_returns() {
         });
         assert_eq!(request(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), 0xFF);
     }
-}
-
-#[test]
-fn noise() {
-    survives_noise(|| disk(upper(), IoLimits::default()));
 }

@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use super::*;
-use crate::devices::virtio::driver::{Driver, survives_noise};
+use crate::devices::virtio::driver::Driver;
 
 const PORT: u32 = 80;
 
@@ -162,13 +162,4 @@ fn a_capture_keeps_the_sources_streams_and_a_restore_resets_them_first() {
         peer.receive(),
         [(OP_RESET, FIRST_HOST_PORT, vec![]), (OP_REQUEST, FIRST_HOST_PORT + 1, vec![])]
     );
-}
-
-#[test]
-fn noise() {
-    survives_noise(|| {
-        let (vsock, dialer, _) = device(None);
-        dial(&dialer).write_all(b"waiting").unwrap();
-        vsock
-    });
 }

@@ -1,0 +1,4 @@
+//! Compressed layers.
+#![no_main]
+
+aenv_fuzz::target!(aenv_fuzz::zfile::FILES);
