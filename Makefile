@@ -12,10 +12,11 @@ PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iprout
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server musl openssl shellcheck skopeo umoci
-SCRIPTS := .ci/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
+SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive \
 	tests/install/from-git tests/e2e/install-harbor resources/dist/build resources/dist/install.sh examples/harbor/run
-TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py)
+TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
+FUZZ_SECONDS ?= 600
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
 SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated restart sdks streaming)
@@ -23,7 +24,7 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: s3-server bench build demo deploy-tools dist kernel test test-cluster test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build demo deploy-tools dist fuzz kernel test test-cluster test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -42,6 +43,10 @@ dist: build
 # For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
 bench: build s3-server
 	$(TARGET)/release/aenv-bench $(BENCH)
+
+# For example: make fuzz FUZZ='tar ext4' FUZZ_SECONDS=60
+fuzz: packages
+	fuzz/run $(TARGET)/fuzz $(FUZZ_SECONDS) $(FUZZ)
 
 # KERNEL_SOURCE=DIR builds another tree than Debian's; PVM=1 adds what a PVM guest needs.
 kernel: packages
@@ -65,7 +70,8 @@ test-rust: build s3-server
 
 lint: test-packages $(VENV)/installed $(NODEJS)/installed
 	cargo fmt --all --check
-	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets --features aenv-fuzz/targets -- --deny warnings
+	$(VENV)/bin/python tests/check_dependencies.py
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
