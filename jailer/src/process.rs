@@ -7,12 +7,15 @@ use std::process::ExitStatus;
 use std::sync::{Arc, mpsc};
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use rustix::process::{
-    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, pidfd_send_signal, prlimit, waitid,
+    Gid, Pid, Resource, Rlimit, Signal, Uid, WaitId, WaitIdOptions, getgid, getuid, pidfd_send_signal,
+    prlimit, waitid,
 };
+use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
 use crate::cgroup::Cgroup;
-use crate::{Error, Limits, failed};
+use crate::{Error, FIRST_UID, Limits, failed};
 
 /// A child, or an adopted process. Its descriptor becomes readable when it ends. Dropping it kills it, and clears up after it.
 pub struct Process {
@@ -43,12 +46,16 @@ impl Process {
         self.cgroup.as_ref()?.memory_limit()
     }
 
-    /// Bounds the size of each file that it writes. For a jailed process this needs `CAP_SYS_RESOURCE`.
+    /// Bounds the size of each file that it writes.
     pub fn limit_file_size(&self, bytes: u64) -> Result<(), Error> {
         let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
-        prlimit(Pid::from_raw(self.pid as i32), Resource::Fsize, limit)
-            .map(drop)
-            .map_err(failed("bound a VMM's files"))
+        let lower = || prlimit(Pid::from_raw(self.pid as i32), Resource::Fsize, limit).map(drop);
+        match lower() {
+            // Without `CAP_SYS_RESOURCE`, as in most containers, only a process's own user may.
+            Err(Errno::PERM) if self.cgroup.is_some() => with_real_id(FIRST_UID + self.pid, lower),
+            outcome => outcome,
+        }
+        .map_err(failed("bound a VMM's files"))
     }
 
     /// Clears up after a process that has ended, at once, and says how it did if that is known.
@@ -79,6 +86,15 @@ impl Process {
     pub fn ran_out_of_memory(&self) -> bool {
         self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory)
     }
+}
+
+/// Does `work` with another real uid and gid, on this thread alone. Its effective ones, and so all its
+/// rights, stay.
+fn with_real_id(id: u32, work: impl FnOnce() -> Result<(), Errno>) -> Result<(), Errno> {
+    let take = |uid, gid| set_thread_res_gid(gid, None, None).and(set_thread_res_uid(uid, None, None));
+    let own = (getuid(), getgid());
+    let outcome = take(Uid::from_raw(id), Gid::from_raw(id)).and_then(|()| work());
+    take(own.0, own.1).and(outcome)
 }
 
 impl AsFd for Process {
