@@ -195,3 +195,14 @@ def test_huge_files_take_constant_memory(daemon, tmp_path, form, mebibytes):
         assert sum(map(len, response.iter_raw())) == mebibytes << 20
     (tmp_path / "huge").unlink()
     assert daemon.status("VmHWM") < 24 << 10
+
+
+def test_a_listing_that_would_fill_the_memory_is_refused(sandbox, tmp_path):
+    for directory in range(201):
+        (tmp_path / str(directory)).mkdir()
+        (first := tmp_path / f"{directory}/file").touch()
+        for number in range(998):
+            os.link(first, f"{first}{number}")
+    with pytest.raises(InvalidArgumentException, match="at most 200000 entries"):
+        sandbox.files.list(str(tmp_path), depth=2)
+    assert len(sandbox.files.list(str(tmp_path))) == 201

@@ -33,6 +33,9 @@ use crate::error::{AtPath, Code, Result};
 use crate::http::connect::{self, Timing};
 use crate::http::{Request, Response};
 
+/// A listing is held whole, in memory that the sandbox's commands need.
+const MAX_LISTED: usize = 200_000;
+
 /// The fields of all the service's requests.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -138,7 +141,7 @@ fn remove(path: &Path) -> Result<()> {
 fn list(root: &Path, depth: u32) -> Result<Vec<Entry>> {
     require_directory(root)?;
     let accounts = Accounts::load();
-    Ok(Walk::below(root, depth).filter_map(|(path, _)| Entry::of(&path, &accounts).ok()).collect())
+    Ok(Walk::below(root, depth).listed()?.filter_map(|(path, _)| Entry::of(&path, &accounts).ok()).collect())
 }
 
 /// What is under a directory, depth first in lexical order, not following links. It passes over whatever
@@ -153,6 +156,17 @@ impl Walk {
         let mut walk = Self { pending: Vec::new() };
         walk.enter(root, depth);
         walk
+    }
+
+    /// All of it, unless that is too much for one answer.
+    fn listed(self) -> Result<impl Iterator<Item = (PathBuf, fs::FileType)>> {
+        let found = Vec::from_iter(self.take(MAX_LISTED + 1));
+        if found.len() > MAX_LISTED {
+            return Err(Code::InvalidArgument.because(format_args!(
+                "a listing has at most {MAX_LISTED} entries; use less depth, or run find"
+            )));
+        }
+        Ok(found.into_iter())
     }
 
     fn enter(&mut self, directory: &Path, depth: u32) {

@@ -172,7 +172,7 @@ impl Target {
             let path = self.path.join(real.strip_prefix(&top).ok()?);
             describe(&real, &path).ok().filter(|_| !path.starts_with(HIDDEN) || self.path.starts_with(HIDDEN))
         };
-        Ok(Walk::below(&top, depth).filter_map(entry).collect())
+        Ok(Walk::below(&top, depth).listed()?.filter_map(entry).collect())
     }
 
     /// With `force` it makes its parents too, and may exist.
