@@ -60,6 +60,16 @@ def test_the_page_cache_of_a_guest_that_went_quiet_is_reclaimed(sandbox):
     assert run(sandbox, "echo alive") == "alive\n"
 
 
+def test_free_pages_are_reported_only_once_much_memory_was_used(sandbox):
+    def is_reporting():
+        return "virtio" in run(sandbox, "ls /sys/bus/virtio/drivers/virtio_balloon")
+
+    assert not is_reporting()
+    run(sandbox, "dd if=/dev/zero of=/dev/null bs=70M count=1")
+    eventually(is_reporting)
+    assert sandbox.files.read("/sys/fs/cgroup/commands/memory.high") == "max\n"
+
+
 def test_a_memory_hog_is_killed_by_name_and_spares_the_rest(sandbox):
     # Filling a whole emulated guest would take minutes.
     limit = "/sys/fs/cgroup/commands/memory.max"

@@ -29,7 +29,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::control::Identity;
 use crate::system::page_cache::PageCache;
 use crate::system::socket::{self, Listener};
-use crate::system::{Cgroup, Drives, Machine};
+use crate::system::{Balloon, Cgroup, Drives, MUCH_BYTES, Machine};
 
 /// All that requests share.
 struct Daemon {
@@ -41,7 +41,16 @@ struct Daemon {
     watchers: files::Watchers,
     cpu_meter: metrics::CpuMeter,
     page_cache: PageCache,
+    balloon: Balloon,
     drives: Drives,
+}
+
+impl Daemon {
+    /// Called before each request that may use memory, or free it.
+    fn note_activity(&self) {
+        self.page_cache.note_activity();
+        self.balloon.start_if_much_is_used();
+    }
 }
 
 /// The program. It returns only if it fails.
@@ -61,7 +70,10 @@ async fn serve(machine: Option<Machine>) -> Result<()> {
     let cgroup = machine.as_ref().and_then(|_| {
         Cgroup::create().inspect_err(|error| eprintln!("aenv-guest: commands run unbounded: {error}")).ok()
     });
+    // A command may take much memory and free it between two requests.
+    let alarm = cgroup.as_ref().and_then(|cgroup| cgroup.when_memory_reaches(MUCH_BYTES).ok());
     let daemon = Rc::new(Daemon {
+        balloon: alarm.as_ref().map_or_else(Balloon::default, |_| Balloon::hold_back()),
         machine,
         identity: RefCell::default(),
         processes: process::Table::new(cgroup),
@@ -74,7 +86,14 @@ async fn serve(machine: Option<Machine>) -> Result<()> {
     if daemon.machine.is_some() {
         listen_in_guest(&daemon).context("listening")?;
         let keeper = daemon.clone();
-        spawn_local(async move { keeper.page_cache.reclaim_when_cold().await });
+        spawn_local(async move { keeper.page_cache.reclaim_when_cold(&keeper.balloon).await });
+        if let Some(alarm) = alarm {
+            let daemon = daemon.clone();
+            spawn_local(async move {
+                alarm.await;
+                daemon.balloon.start();
+            });
+        }
         socket::knock_on_host(BOOTED_PORT).context("telling the host")?;
     } else {
         listen_hosted(&daemon).context("listening")?;

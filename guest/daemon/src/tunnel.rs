@@ -14,7 +14,7 @@ const BUFFER_BYTES: usize = 32 << 10;
 
 pub async fn serve(daemon: Rc<Daemon>, mut host: UnixStream) -> io::Result<()> {
     let port = host.read_u16().await?;
-    daemon.page_cache.note_activity();
+    daemon.note_activity();
     let has_network = daemon.machine.as_ref().is_some_and(|machine| machine.has_network);
     let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
     for address in loopback.into_iter().chain(has_network.then_some(network::GUEST.into())) {

@@ -37,7 +37,7 @@ pub async fn serve(daemon: Rc<Daemon>, stream: UnixStream) -> hyper::Result<()> 
 async fn route(daemon: &Rc<Daemon>, mut request: Request) -> Response {
     let uri = request.uri().clone();
     if !matches!(uri.path(), "/health" | "/metrics") {
-        daemon.page_cache.note_activity();
+        daemon.note_activity();
     }
     let Some((service @ ("/process.Process" | "/filesystem.Filesystem"), method)) =
         uri.path().rsplit_once('/')

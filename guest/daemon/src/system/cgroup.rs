@@ -7,6 +7,9 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+
+use super::watch_readiness;
 use crate::metrics::table_value;
 
 const PATH: &str = "/sys/fs/cgroup/commands";
@@ -34,6 +37,19 @@ impl Cgroup {
     /// A process joins by writing `0` to this.
     pub fn members(&self) -> BorrowedFd<'_> {
         self.members.as_fd()
+    }
+
+    /// Ends once commands hold `bytes` of memory, however briefly. The kernel holds them back from then
+    /// until this is polled.
+    pub fn when_memory_reaches(&self, bytes: u64) -> io::Result<impl Future<Output = ()> + use<>> {
+        let events = watch_readiness(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
+        inotify::add_watch(&events, format!("{PATH}/memory.events"), WatchFlags::MODIFY)?;
+        fs::write(format!("{PATH}/memory.high"), bytes.to_string())?;
+        Ok(async move {
+            let _ = events.readable().await;
+            // This fails only if root in the sandbox has removed the cgroup.
+            let _ = fs::write(format!("{PATH}/memory.high"), "max");
+        })
     }
 
     /// Whether the kernel has killed a process for lack of memory since this was last asked.

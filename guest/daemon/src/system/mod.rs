@@ -1,5 +1,6 @@
 //! PID 1's duties to the machine: booting it, and making a restored copy its own.
 
+mod balloon;
 mod cgroup;
 mod drives;
 mod mounts;
@@ -18,6 +19,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::time::{ClockId, Timespec};
 use tokio::io::unix::AsyncFd;
 
+pub use self::balloon::{Balloon, MUCH_BYTES};
 pub use self::cgroup::Cgroup;
 pub use self::drives::Drives;
 

@@ -10,6 +10,7 @@ use std::{fs, io};
 
 use tokio::sync::Notify;
 
+use super::Balloon;
 use crate::metrics::{CpuMeter, table_value};
 
 const QUIET_PERIOD: Duration = Duration::from_secs(30);
@@ -39,12 +40,13 @@ impl PageCache {
         self.was_restored.set(true);
     }
 
-    pub async fn reclaim_when_cold(&self) -> io::Result<()> {
+    pub async fn reclaim_when_cold(&self, balloon: &Balloon) -> io::Result<()> {
         let mut kept = LEAST_KEPT_BYTES;
         loop {
             self.activity.notified().await;
             let cached = self.quiet_size(&mut kept).await?;
             if cached > kept + NEGLIGIBLE_BYTES {
+                balloon.start_if_much_is_used();
                 // It fails when less could be freed than was asked for.
                 let reclaim = move || fs::write("/sys/fs/cgroup/memory.reclaim", (cached - kept).to_string());
                 let _ = tokio::task::spawn_blocking(reclaim).await;
