@@ -18,6 +18,8 @@ pub fn offered(supported: &CpuId) -> Vec<kvm_cpuid_entry2> {
                 entry.edx |= 1 << 28; // the count of logical processors is valid
                 entry.ebx &= 0xFFFF;
             }
+            // Control-flow enforcement: the shadow stack's pointer is in none of the saved structures.
+            7 if entry.index == 0 => (entry.ecx, entry.edx) = (entry.ecx & !(1 << 7), entry.edx & !(1 << 20)),
             // Performance counters, and AMD's nested virtualization.
             0xA | 0x8000_0022 | 0x8000_000A => (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0),
             0x8000_0001 => entry.ecx &= !(1 << 2 | 1 << 23),
@@ -92,17 +94,22 @@ mod tests {
 
     use super::*;
 
+    fn full((function, index, _): (u32, u32, usize)) -> kvm_cpuid_entry2 {
+        kvm_cpuid_entry2 { function, index, eax: !0, ebx: !0, ecx: !0, edx: !0, ..Default::default() }
+    }
+
+    #[test]
+    fn no_guest_is_offered_state_that_a_capture_would_lose() {
+        let leaves = [1, 7, KVM_FEATURES, 0x8000_0001].map(|leaf| full((leaf, 0, 0)));
+        let entries = offered(&CpuId::from_entries(&leaves).unwrap());
+        let (vmx, shadow_stack) = (entries[0].ecx & 1 << 5, entries[1].ecx & 1 << 7);
+        let (asynchronous_faults, svm) = (entries[2].eax & 1 << 4, entries[3].ecx & 1 << 2);
+        assert_eq!([vmx, shadow_stack, asynchronous_faults, svm], [0; 4]);
+        assert_eq!(entries[1].ebx, !0);
+    }
+
     #[test]
     fn a_limited_guest_is_promised_just_what_its_baseline_has() {
-        let full = |(function, index, _)| kvm_cpuid_entry2 {
-            function,
-            index,
-            eax: !0,
-            ebx: !0,
-            ecx: !0,
-            edx: !0,
-            ..Default::default()
-        };
         let mut entries = FEATURE_WORDS.map(full);
         let host = describe(&entries, false);
         limit(&mut entries, &host.limited_to(Baseline::V3));

@@ -83,7 +83,13 @@ impl Platform {
     ) -> Result<(Self, Vec<VcpuFd>), Error> {
         // SAFETY: ownership of the descriptor moves into `Kvm`.
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
-        let vm = Arc::new(kvm.create_vm().context("create a KVM machine")?);
+        let vm = loop {
+            match kvm.create_vm() {
+                // KVM gives up whenever the thread is woken while it locks the address space.
+                Err(error) if error.errno() == libc::EINTR => {}
+                made => break Arc::new(made.context("create a KVM machine")?),
+            }
+        };
         if vm.check_extension_int(Cap::Xsave2) > size_of::<kvm_xsave>() as i32 {
             return Err(Error::UnusableKvm("its extended register state exceeds 4 KiB"));
         }
