@@ -18,6 +18,8 @@ pub fn isolate() -> Result<()> {
     let mac = aenv_guest_protocol::network::GATEWAY_MAC.map(|byte| format!("{byte:02x}")).join(":");
     for command in [
         format!("tuntap add {TAP} mode tap vnet_hdr"),
+        // As in a sandbox's network, the host sends no IPv6 solicitations, which would wake the VMM.
+        format!("link set {TAP} addrgenmode none"),
         format!("address add {GATEWAY}/{PREFIX_LENGTH} dev {TAP}"),
         format!("link set {TAP} address {mac} up"),
     ] {
