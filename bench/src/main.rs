@@ -5,6 +5,7 @@ mod daemon;
 mod empty_disk;
 mod emulated;
 mod firecracker;
+mod growth;
 mod http;
 mod images;
 mod network;
@@ -69,12 +70,16 @@ fn main() -> Result<()> {
     runtime()?.block_on(run::measure(&bare_metal, &options, None))?;
     let mut scales = None;
     let is_apart = |row: &mut &Row| {
-        matches!(row.scenario, Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_))
+        matches!(
+            row.scenario,
+            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_) | Scenario::Growth(_)
+        )
     };
     for row in linux.extract_if(.., is_apart) {
         let measured = match row.scenario {
             Scenario::Image(kind) => images::measure(row, kind, &options),
             Scenario::Cluster(kind) => cluster::measure(row, kind, &options, &mut scales),
+            Scenario::Growth(kind) => growth::measure(row, kind, &options),
             _ => empty_disk::measure(row, &options),
         };
         measured.with_context(|| format!("in row {}", row.name))?;

@@ -24,7 +24,11 @@ pub fn print_heading() {
     print_columns(["row", "unit", "ours", "p99", "other", "p99", "ratio", "target", "host; other"]);
 }
 
-pub fn print_row(row: &Row, [ours, other]: &[Vec<f64>; 2], options: &Options) {
+pub fn print_row(row: &Row, samples: &[Vec<f64>; 2], options: &Options) {
+    print_in(row.scenario.unit(), row, samples, options);
+}
+
+pub fn print_in(unit: &str, row: &Row, [ours, other]: &[Vec<f64>; 2], options: &Options) {
     let (median, other_median) = (percentile(ours, 50), percentile(other, 50));
     let ratio = median.zip(other_median).map(|(ours, other)| ours / other).filter(|ratio| !ratio.is_nan());
     let (target, is_met) = match row.target {
@@ -33,9 +37,10 @@ pub fn print_row(row: &Row, [ours, other]: &[Vec<f64>; 2], options: &Options) {
         Target::AtLeast(bound) => (Some(bound), median.map(|value| value >= bound)),
         Target::Reported => (None, None),
     };
-    let (host, unit) = match row.scenario {
-        Scenario::Cluster(_) => ("simulated", row.scenario.unit()),
-        scenario => (if options.emulated { "emulated" } else { "native" }, scenario.unit()),
+    let host = match row.scenario {
+        Scenario::Cluster(_) => "simulated",
+        _ if options.emulated => "emulated",
+        _ => "native",
     };
     let (key, label) = match row.against {
         Against::Baseline(label, _) => ("baseline", label),

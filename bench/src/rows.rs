@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::cluster::ClusterRow;
+use crate::growth::{Growth, work};
 use crate::images::ImageRow;
 use crate::ours::Setup;
 use crate::scenario::{Dirty, Scenario, Stage, Transfer};
@@ -60,6 +61,12 @@ const fn of_images(name: &'static str, row: ImageRow, other: &'static str, ratio
 
 const fn of_cluster(name: &'static str, row: ClusterRow, other: &'static str, target: Target) -> Row {
     Row { target, ..growth(name, Scenario::Cluster(row), other, Scenario::Cluster(row), 1) }
+}
+
+/// Ten times the work may cost half as much again for each piece, as sorting does.
+const fn tenfold(name: &'static str, kind: Growth) -> Row {
+    let scenario = Scenario::Growth(kind);
+    Row { target: RatioAtMost(15.0), ..growth(name, scenario, "a tenth of the size", scenario, 9) }
 }
 
 const fn start(memory_mib: u64, earlier_captures: u64) -> Scenario {
@@ -150,6 +157,15 @@ pub const ROWS: &[Row] = &[
     of_cluster("cluster-etcd-stored", ClusterRow::StoredWrites, "a tenth of the size", Reported),
     of_cluster("cluster-stored-cycles", ClusterRow::StoredCycles, "a tenth of the size", Reported),
     of_cluster("peers-repository-reads", ClusterRow::RepositoryReads, "2 nodes", RatioAtMost(1.1)),
+    tenfold("growth-files", Growth { prepare: work::files, usual: 20_000 }),
+    tenfold("growth-one-directory", Growth { prepare: work::one_directory, usual: 5_000 }),
+    tenfold("growth-context", Growth { prepare: work::context, usual: 20_000 }),
+    tenfold("growth-extents", Growth { prepare: work::extents, usual: 10_000 }),
+    tenfold("growth-layers", Growth { prepare: work::layers, usual: 12 }),
+    tenfold("growth-dockerfile", Growth { prepare: work::dockerfile, usual: 100 }),
+    tenfold("growth-variables", Growth { prepare: work::variables, usual: 100 }),
+    tenfold("growth-page", Growth { prepare: work::page, usual: 2_000 }),
+    tenfold("growth-snapshots", Growth { prepare: work::snapshots, usual: 2_000 }),
 ];
 
 pub fn help() -> String {

@@ -75,8 +75,11 @@ fn archives() -> Vec<Vec<u8>> {
     vec![gnu.get_ref().clone(), attributes.0, links.0]
 }
 
-/// Each member's facts and contents; none if the archive is cut short.
-fn listing(archive: &Archive) -> Option<Vec<(&[u8], EntryType, &[u8], Vec<u8>)>> {
+/// A member's path, kind, target and contents.
+type Listed<'a> = (&'a [u8], EntryType, &'a [u8], Vec<u8>);
+
+/// None if the archive is cut short.
+fn listing(archive: &Archive) -> Option<Vec<Listed<'_>>> {
     let mut listing = Vec::new();
     for member @ Member { path, kind, target, size, .. } in archive.members() {
         let mut contents = Vec::new();

@@ -48,7 +48,7 @@ pub fn measure(row: &Row, kind: ImageRow, options: &Options) -> Result<()> {
 }
 
 /// Samples of two sides, which take turns. A first round is thrown away.
-fn in_turns(rounds: u32, mut sample: impl FnMut(usize, u32) -> Result<f64>) -> Result<[Vec<f64>; 2]> {
+pub fn in_turns<T>(rounds: u32, mut sample: impl FnMut(usize, u32) -> Result<T>) -> Result<[Vec<T>; 2]> {
     let mut samples = [Vec::new(), Vec::new()];
     for round in 0..=rounds {
         for side in [round as usize % 2, 1 - round as usize % 2] {

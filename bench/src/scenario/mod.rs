@@ -61,6 +61,7 @@ pub enum Scenario {
     ResumeOnEmptyDisk,
     Image(crate::images::ImageRow),
     Cluster(crate::cluster::ClusterRow),
+    Growth(crate::growth::Growth),
 }
 
 impl Scenario {
@@ -131,7 +132,7 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Density => return footprint::density(vmm, from).await,
             Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
             Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
-            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_) => {
+            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_) | Scenario::Growth(_) => {
                 anyhow::bail!("it takes whole nodes")
             }
         };

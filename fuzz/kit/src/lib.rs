@@ -12,7 +12,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 pub use self::choices::Choices;
-pub use self::meter::allocating_at_most;
+pub use self::meter::{allocating_at_most, with_peak_bytes};
 pub use self::mutation::Random;
 
 /// One parser, with its properties.

@@ -1,4 +1,4 @@
-//! Counting what each thread allocates, in any program that has a harness in it.
+//! Counting what each thread allocates, in any program that links this crate.
 
 #![allow(unsafe_code)]
 
@@ -47,13 +47,19 @@ unsafe impl GlobalAlloc for Meter {
     }
 }
 
-/// Does `work`, and panics if it held more than `bytes` at any moment.
-pub fn allocating_at_most<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+/// Does `work`, and also gives the most bytes that it held at any moment.
+pub fn with_peak_bytes<T>(work: impl FnOnce() -> T) -> (T, usize) {
     let (before, outer_peak) = HELD.get();
     HELD.set((before, before));
     let result = work();
     let (held, peak) = HELD.get();
     HELD.set((held, peak.max(outer_peak)));
-    assert!(peak - before <= bytes as isize, "{} bytes were allocated, of at most {bytes}", peak - before);
+    (result, peak.abs_diff(before))
+}
+
+/// Does `work`, and panics if it held more than `bytes` at any moment.
+pub fn allocating_at_most<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    let (result, peak) = with_peak_bytes(work);
+    assert!(peak <= bytes, "{peak} bytes were allocated, of at most {bytes}");
     result
 }
