@@ -24,7 +24,7 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: s3-server bench build demo deploy-tools dist fuzz kernel test test-cluster test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build demo deploy-tools dist fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -59,11 +59,15 @@ test: lint test-rust $(SDKS)
 test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/harbor/installed
 	@resources/install-packages chromium systemd
 	tests/install/from-git $(TARGET)/from-git
-	$(call pytest-in-halves)
+	$(call pytest-in-halves,-m 'not soak')
 
 test-cluster: build s3-server $(VENV)/installed
 	@resources/install-packages chromium
 	$(VENV)/bin/pytest tests/e2e/test_cluster.py
+
+soak: build $(VENV)/installed
+	cargo test $(CARGO_FLAGS) --test native -- --ignored --nocapture --test-threads 1 soak
+	$(VENV)/bin/pytest --capture no tests/e2e/test_soak.py
 
 test-rust: build s3-server
 	cargo test $(CARGO_FLAGS) --no-fail-fast

@@ -2,30 +2,9 @@
 
 import json
 import socket
-import time
 
-from e2e import DATA, ask, eventually, fork
-
-
-def held(node):
-    return node.python("inventory.py", DATA)["held"]
-
-
-def at_rest(node):
-    """What the node holds once its background work has stopped changing that."""
-    last = held(node)
-    while True:
-        time.sleep(1)
-        previous, last = last, held(node)
-        if previous == last and not any("/pending/" in file for file in last["files"]):
-            return last
-
-
-def assert_back_to(node, before):
-    def differences():
-        return {kind: (before[kind], now) for kind, now in held(node).items() if now != before[kind]}
-
-    eventually(differences, lambda found: not found)
+from e2e import ask, eventually, fork
+from leaks import assert_back_to, at_rest, held
 
 
 def test_a_killed_sandbox_leaves_no_process_device_descriptor_or_file(node, backing, create, template):

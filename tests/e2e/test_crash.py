@@ -10,7 +10,7 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume
 from e2e import DATA, FAILPOINTS, PATIENCE, ask, error_of, eventually, fork, run
-from test_cleanup import at_rest, held
+from leaks import at_rest, held
 from test_network import OTHER, PUBLIC, fetch, world  # noqa: F401
 
 CAPTURE = ["capture.booked", "capture.frozen", "capture.sealed"]

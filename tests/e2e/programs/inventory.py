@@ -45,4 +45,12 @@ held = {
     "files": sorted(without_pid(f"{parent}/{name}") for parent, _, names in os.walk(data) for name in names),
     "cgroups": sum(1 for _ in os.walk("/sys/fs/cgroup")),
 }
-print(json.dumps({"held": held, "vmms": vmms, "idle_vmms": idle_vmms}))
+with open(f"/proc/{server}/status") as file:
+    status = dict(line.split()[:2] for line in file if line.startswith(("Threads:", "RssAnon:")))
+disk = os.statvfs(data)
+usage = {
+    "threads": int(status["Threads:"]),
+    "memory_kib": int(status["RssAnon:"]),
+    "disk_kib": (disk.f_blocks - disk.f_bfree) * disk.f_frsize >> 10,
+}
+print(json.dumps({"held": held, "usage": usage, "vmms": vmms, "idle_vmms": idle_vmms}))

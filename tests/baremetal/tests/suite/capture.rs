@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use aenv_baremetal::{Command, Guest, Pages};
+use aenv_baremetal::{Command, Guest, Pages, Rig};
 use aenv_machine::{AfterCapture, BootSpec};
 use aenv_store::Stack;
 
@@ -177,11 +177,15 @@ async fn a_working_set_is_fetched_ahead_and_changes_nothing() {
 
 #[tokio::test]
 async fn a_long_chain_of_captures_stays_shallow_and_whole() {
-    let rig = rig();
+    chain(&rig(), 10 * u64::from(crate::SEQUENCES) + 60).await;
+}
+
+/// Captures a guest so many times, each after a write to a new page and a new block.
+pub async fn chain(rig: &Rig, captures: u64) {
     let mut guest =
-        rig.boot(BootSpec { disks: vec![rig.empty_disk(512).unwrap()], ..rig.spec(32) }).await.unwrap();
+        rig.boot(BootSpec { disks: vec![rig.empty_disk(captures).unwrap()], ..rig.spec(32) }).await.unwrap();
     let mut snapshot = guest.machine.capture(AfterCapture::Resume).await.unwrap();
-    let pages = Pages::run(0, 10 * u64::from(crate::SEQUENCES) + 60);
+    let pages = Pages::run(0, captures);
     for page in pages.iter() {
         guest.ask(Command::Write(Pages::run(page, 1), 5)).await.unwrap();
         guest.ask(Command::DiskWrite { block: page, count: 1, page }).await.unwrap();

@@ -13,9 +13,11 @@ use super::{MIB, rig_in};
 const PAGES: u64 = 6000;
 const BLOCKS: u64 = 600;
 const MOST_GUESTS: usize = 5;
+const MOST_SNAPSHOTS: usize = 16;
+const SHAPE: Shape = Shape { vcpus: 1, memory_bytes: 48 * MIB, drives: 1 };
 
 #[derive(Clone, Debug)]
-enum Step {
+pub enum Step {
     Do(Command),
     Snapshot,
     Fork(usize),
@@ -25,7 +27,7 @@ enum Step {
     Restore(Index),
 }
 
-fn step() -> impl Strategy<Value = Step> {
+pub fn step() -> impl Strategy<Value = Step> {
     // Small writes are copied while frozen, larger ones by a writer, the largest into huge pages; seed 0 writes zeros.
     let count = prop_oneof![3 => 1..40u64, 2 => 520..700u64, 1 => 1600..1700u64];
     let pages = (0..800u64, count, 1..4u64).prop_map(|(first, count, stride)| Pages { first, count, stride });
@@ -84,14 +86,23 @@ impl Model {
     }
 }
 
-async fn run(rig: Rig, warm: usize, steps: Vec<(Index, Step)>) {
-    let shape = Shape { vcpus: 1, memory_bytes: 48 * MIB, drives: 1 };
-    rig.host.keep_warm(shape, warm).await.unwrap();
-    let first =
-        rig.boot(BootSpec { disks: vec![rig.empty_disk(BLOCKS).unwrap()], ..rig.spec(48) }).await.unwrap();
-    let mut guests = vec![(first, Model { memory: vec![0; PAGES as usize], disk: vec![0; BLOCKS as usize] })];
-    let mut snapshots: Vec<(Snapshot, Model)> = Vec::new();
-    for (which, step) in steps {
+/// Guests and snapshots, each beside its model. Each is checked when it leaves.
+pub struct World<'a> {
+    rig: &'a Rig,
+    guests: Vec<(Guest, Model)>,
+    snapshots: Vec<(Snapshot, Model)>,
+}
+
+impl<'a> World<'a> {
+    pub async fn new(rig: &'a Rig, warm: usize) -> Self {
+        rig.host.keep_warm(SHAPE, warm).await.unwrap();
+        let spec = BootSpec { disks: vec![rig.empty_disk(BLOCKS).unwrap()], ..rig.spec(48) };
+        let model = Model { memory: vec![0; PAGES as usize], disk: vec![0; BLOCKS as usize] };
+        Self { rig, guests: vec![(rig.boot(spec).await.unwrap(), model)], snapshots: Vec::new() }
+    }
+
+    pub async fn take(&mut self, which: Index, step: Step) {
+        let Self { rig, guests, snapshots } = self;
         let (mut guest, mut model) = guests.remove(which.index(guests.len()));
         match step {
             Step::Do(command) => {
@@ -111,6 +122,7 @@ async fn run(rig: Rig, warm: usize, steps: Vec<(Index, Step)>) {
                 guest.machine.kill().await;
                 rig.store.save("paused", &paused).unwrap();
                 guest = rig.restore(&rig.store.load("paused").unwrap()).await.unwrap();
+                rig.store.delete("paused").unwrap();
             }
             Step::FreezeAndThaw => {
                 guest.machine.capture(AfterCapture::StayFrozen).await.unwrap();
@@ -119,23 +131,30 @@ async fn run(rig: Rig, warm: usize, steps: Vec<(Index, Step)>) {
             Step::CaptureDisks => drop(guest.machine.capture_disks(AfterCapture::Resume).await.unwrap()),
             Step::Restore(_) if snapshots.is_empty() => {}
             Step::Restore(which) => {
-                let (snapshot, model) = which.get(&snapshots);
+                let (snapshot, model) = which.get(snapshots);
                 guests.push((rig.restore(snapshot).await.unwrap(), model.clone()));
             }
         }
         guests.push((guest, model));
-        while guests.len() > MOST_GUESTS {
-            let (guest, model) = guests.remove(0);
+        self.check_all_but(MOST_GUESTS, MOST_SNAPSHOTS).await;
+    }
+
+    /// Checks and ends the oldest guests and snapshots, until so many are left.
+    async fn check_all_but(&mut self, guests: usize, snapshots: usize) {
+        while self.guests.len() > guests {
+            let (guest, model) = self.guests.remove(0);
             model.check_and_kill(guest).await;
         }
+        while self.snapshots.len() > snapshots {
+            let (snapshot, model) = self.snapshots.remove(0);
+            model.check_and_kill(self.rig.restore(&snapshot).await.unwrap()).await;
+        }
     }
-    for (guest, model) in guests {
-        model.check_and_kill(guest).await;
+
+    pub async fn end(mut self) {
+        self.check_all_but(0, 0).await;
+        self.rig.host.keep_warm(SHAPE, 0).await.unwrap();
     }
-    for (snapshot, model) in snapshots {
-        model.check_and_kill(rig.restore(&snapshot).await.unwrap()).await;
-    }
-    rig.host.keep_warm(shape, 0).await.unwrap();
 }
 
 proptest! {
@@ -154,6 +173,13 @@ proptest! {
     ) {
         // A store on tmpfs takes a fork's layer directly; any other gets a copy of it.
         let parent = if store_in_memory { "/dev/shm".into() } else { std::env::temp_dir() };
-        tokio::runtime::Runtime::new().unwrap().block_on(async { run(rig_in(&parent), warm, steps).await });
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let rig = rig_in(&parent);
+            let mut world = World::new(&rig, warm).await;
+            for (which, step) in steps {
+                world.take(which, step).await;
+            }
+            world.end().await;
+        });
     }
 }
