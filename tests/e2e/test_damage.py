@@ -108,7 +108,8 @@ def test_malformed_requests_are_refused_by_name(node, neighbour):
         b'{"templateID": "base", "envVars": {"A=B": ""}}': "envVars",
         b'{"templateID": "base", "cpuCount": 33}': "cpuCount",
         b'{"templateID": "base", "memoryMB": 64}': "memoryMB",
-        b'{"templateID": "base", "memoryMB": 1000000}': "more than this node",
+        b'{"templateID": "base", "memoryMB": 1000000}': "memoryMB",
+        b'{"templateID": "base", "memoryMB": 500000}': "more than this node",
         b'{"templateID": "base", "iam": ' + b"[" * 100_000: "recursion",
     }
     for body, fault in bodies.items():

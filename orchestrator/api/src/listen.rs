@@ -4,6 +4,7 @@
 //! that says so. A gateway is told from a client by the name that it asks for.
 
 mod counted;
+mod leftover;
 #[cfg(test)]
 mod tests;
 
@@ -29,6 +30,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
 use self::counted::Counted;
+use self::leftover::Draining;
 use crate::error::ApiError;
 use crate::tls::Tls;
 
@@ -37,6 +39,7 @@ const BACKLOG: u32 = 65_535;
 /// Longer than any SDK keeps an idle connection, so that the client is always the one to close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+const LEFTOVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of one listener.
 const MAX_CONNECTIONS: u64 = 100_000;
 /// A request's line and headers.
@@ -53,6 +56,7 @@ struct Limits {
     connections: usize,
     idle: Duration,
     handshake: Duration,
+    leftover: Duration,
 }
 
 /// Who is at the other end of a connection.
@@ -105,14 +109,9 @@ pub async fn serve(listener: TcpListener, api: impl Front, tls: Option<Tls>, doo
     // A connection to a guest takes two descriptors, and half of them must stay for the sandboxes.
     let affordable = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
     let connections = MAX_CONNECTIONS.min(affordable) as usize;
-    serve_within(
-        Limits { connections, idle: IDLE_TIMEOUT, handshake: HANDSHAKE_TIMEOUT },
-        listener,
-        api,
-        tls,
-        door,
-    )
-    .await
+    let limits =
+        Limits { connections, idle: IDLE_TIMEOUT, handshake: HANDSHAKE_TIMEOUT, leftover: LEFTOVER_TIMEOUT };
+    serve_within(limits, listener, api, tls, door).await
 }
 
 async fn serve_within(
@@ -209,12 +208,20 @@ async fn speak_http(
         asked.notify_one();
         let api = api.clone();
         async move {
-            Ok::<_, Infallible>(match request.uri().path() {
-                _ if is_welcome => api.handle(request.map(Body::new), client).await,
+            let may_close = !is_http2 && leftover::may_be_long(request.body());
+            let request = request.map(|body| {
+                if is_http2 { Body::new(body) } else { Body::new(Draining::new(body, limits.leftover)) }
+            });
+            let mut response = match request.uri().path() {
+                _ if is_welcome => api.handle(request, client).await,
                 "/health" => api.health(),
                 _ => ApiError::new(StatusCode::BAD_REQUEST, "this node needs TLS: use https://")
                     .into_response(),
-            })
+            };
+            if may_close {
+                leftover::close_if_refused(&mut response);
+            }
+            Ok::<_, Infallible>(response)
         }
     });
     let served = if is_http2 {

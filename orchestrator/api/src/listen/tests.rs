@@ -8,7 +8,8 @@ use super::*;
 use crate::body::{read_within, unstalled};
 
 const SOON: Duration = Duration::from_millis(100);
-const PATIENT: Limits = Limits { connections: 100, idle: IDLE_TIMEOUT, handshake: IDLE_TIMEOUT };
+const PATIENT: Limits =
+    Limits { connections: 100, idle: IDLE_TIMEOUT, handshake: IDLE_TIMEOUT, leftover: SOON };
 const GET: &str = "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
 
 /// Takes bodies as the API's routes do.
@@ -23,6 +24,7 @@ impl Front for Sink {
                 let outcome = unstalled(request.into_body(), SOON).try_for_each(async |_| Ok(())).await;
                 outcome.map_err(|error| ApiError::invalid(error.to_string())).into_response()
             }
+            "/refused" => StatusCode::UNAUTHORIZED.into_response(),
             "/socket" => {
                 let upgrade = hyper::upgrade::on(&mut request);
                 tokio::spawn(async { TokioIo::new(upgrade.await.unwrap()).read_u8().await });
@@ -116,6 +118,22 @@ fn a_slow_or_silent_body_is_refused() {
             let answer = answer(address, &start, more, SOON / 10).await;
             assert!(answer.contains(expected), "{path}: {answer}");
         }
+    });
+}
+
+#[test]
+fn a_refusal_before_the_body_keeps_the_connection_or_says_that_it_closes() {
+    capped(async {
+        let address = listen(Limits { leftover: IDLE_TIMEOUT, ..PATIENT });
+        let mut stream = send(address, "POST /refused HTTP/1.1\r\ncontent-length: 4\r\n\r\n").await;
+        stream.read_u8().await.unwrap();
+        stream.write_all(format!("late{GET}").as_bytes()).await.unwrap();
+        let mut rest = String::new();
+        stream.read_to_string(&mut rest).await.unwrap();
+        assert!(rest.contains("HTTP/1.1 200"), "{rest}");
+
+        let long = "POST /refused HTTP/1.1\r\ncontent-length: 2000000\r\n\r\n";
+        assert!(answer(address, long, "", SOON).await.contains("connection: close"));
     });
 }
 
