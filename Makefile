@@ -14,7 +14,8 @@ KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive \
-	tests/install/from-git tests/e2e/install-harbor resources/dist/build resources/dist/install.sh examples/harbor/run
+	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
+	resources/dist/install.sh examples/harbor/run
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
 FUZZ_SECONDS ?= 600
 
@@ -59,6 +60,7 @@ test: lint test-rust $(SDKS)
 test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/harbor/installed
 	@resources/install-packages chromium systemd
 	tests/install/from-git $(TARGET)/from-git
+	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
 	$(call pytest-in-halves,-m 'not soak')
 
 test-cluster: build s3-server $(VENV)/installed
