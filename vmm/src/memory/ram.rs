@@ -11,6 +11,7 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Arc;
 
 use aenv_vmm_protocol::{Mapping, PAGE};
@@ -32,6 +33,10 @@ const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 /// `STACK` means only "no huge pages". With them, one written byte would cost each sibling 2 MiB.
 const ZEROS: MapFlags = PRIVATE.union(MapFlags::STACK);
 
+/// Zeros between layers keep their mapping from this length on. With shadow paging, KVM visits every
+/// page of a range that is unmapped, touched or not, so a start would grow with the guest's size.
+const LONG_GAP: u64 = 16 << 20;
+
 #[derive(Clone)]
 pub struct Ram(Arc<Inner>);
 
@@ -44,6 +49,19 @@ struct Inner {
 
 fn page_bitmap(bytes: usize) -> AtomicBitmap {
     AtomicBitmap::new(bytes, const { NonZeroUsize::new(PAGE as usize).unwrap() })
+}
+
+/// The ranges that `mappings` cover with the short gaps between them, as far as they come in order.
+fn spans(mappings: &[Mapping]) -> impl Iterator<Item = Range<u64>> {
+    let mut rest = mappings.iter().filter(|mapping| mapping.1 > 0).peekable();
+    std::iter::from_fn(move || {
+        let first = rest.peek()?.0;
+        let mut span = first..first;
+        while let Some(next) = rest.next_if(|next| next.0.saturating_sub(span.end) < LONG_GAP) {
+            span.end = span.end.max(next.0.saturating_add(next.1));
+        }
+        Some(span)
+    })
 }
 
 impl Ram {
@@ -118,23 +136,24 @@ impl Ram {
         Ok(mapped.map(drop)?)
     }
 
-    /// Makes the RAM of a guest that has not started from layers, and zeros between them. A mapping
-    /// covers those before it. After an error the RAM must never be used.
+    /// Lays layers over the RAM of a guest that has not started, which is all zeros. A mapping covers
+    /// those before it. After an error the RAM must never be used.
     pub fn map(&self, sources: &[File], mappings: &[Mapping]) -> io::Result<()> {
         // Filling a hole in order takes a third of the time of cutting mappings out of one another.
-        // SAFETY: nothing refers to the RAM yet, and nothing else can take its place: the other threads
-        // are parked, and this one allocates nothing until the hole is filled.
-        unsafe { munmap(self.pointer(0, self.0.bytes)?, self.0.bytes as usize) }?;
+        for span in spans(mappings) {
+            let len = span.end - span.start;
+            // SAFETY: nothing refers to the RAM yet, and nothing else can take its place: the other
+            // threads are parked, and this one allocates nothing until the holes are filled.
+            unsafe { munmap(self.pointer(span.start, len)?, len as usize) }?;
+        }
         let mut filled = 0;
-        for &Mapping(offset, len, source) in mappings.iter().chain([&Mapping(self.0.bytes, 0, None)]) {
-            if filled < offset {
+        for &Mapping(offset, len, source) in mappings.iter().filter(|mapping| mapping.1 > 0) {
+            if (1..LONG_GAP).contains(&offset.saturating_sub(filled)) {
                 self.map_one(filled, offset - filled, None)?;
             }
             let find =
                 |(index, at): (usize, u64)| sources.get(index).map(|file| (file, at)).ok_or(Errno::BADF);
-            if len > 0 {
-                self.map_one(offset, len, source.map(find).transpose()?)?;
-            }
+            self.map_one(offset, len, source.map(find).transpose()?)?;
             filled = filled.max(offset + len);
         }
         self.advise(0, self.0.bytes, Advice::LinuxDontFork)
@@ -153,5 +172,50 @@ impl Ram {
     /// One bit for each page freed since the last call.
     pub fn take_freed(&self) -> Vec<u64> {
         self.0.freed.get_and_reset()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use proptest::prelude::*;
+    use vm_memory::Bytes;
+
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    proptest! {
+        #[test]
+        fn every_page_holds_its_last_mapping_or_zeros(
+            parts in prop::collection::vec((0..120u64, 0..4u64, any::<bool>()), 0..12),
+            in_order in 0..12usize,
+        ) {
+            let mut parts = parts;
+            let sorted = in_order.min(parts.len());
+            parts[..sorted].sort();
+            let mut file = tempfile::tempfile().unwrap();
+            (1..=4).for_each(|byte| file.write_all(&vec![byte; MIB as usize]).unwrap());
+            let mut expected = [0; 128];
+            let mut mappings = Vec::new();
+            for (first, count, is_data) in parts {
+                mappings.push(Mapping(first * MIB, count * MIB, is_data.then_some((0, 0))));
+                (0..count).for_each(|n| expected[(first + n) as usize] = u8::from(is_data) * (n as u8 + 1));
+            }
+
+            let ram = Ram::new(128 * MIB).unwrap();
+            ram.map(&[file], &mappings).unwrap();
+            let read = |at| ram.guest().read_obj::<u8>(GuestAddress(at)).unwrap();
+            for (mib, byte) in (0..).zip(expected) {
+                prop_assert_eq!((read(mib * MIB), read((mib + 1) * MIB - 1)), (byte, byte), "at {} MiB", mib);
+            }
+        }
+    }
+
+    #[test]
+    fn long_gaps_are_not_unmapped() {
+        let mappings = [0, 2, 40, 1, 41].map(|mib| Mapping(mib * MIB, MIB, None));
+        assert_eq!(spans(&mappings).collect::<Vec<_>>(), [0..3 * MIB, 40 * MIB..42 * MIB]);
     }
 }
