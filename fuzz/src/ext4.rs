@@ -81,19 +81,19 @@ fn images(script: &[u8]) -> bool {
 
 /// Makes a disk of those archives that are not refused, and says whether there were any.
 pub(crate) fn check_layers(archives: &[Vec<u8>], runs_e2fsck: bool) -> bool {
-    let (mut layers, mut last) = (Vec::new(), None);
+    let (mut layers, mut taken) = (Vec::new(), Vec::new());
     for archive in archives {
         let (below, out) = (Stack::new(layers.clone()).unwrap(), file_of(&[]));
         // Each two bytes of a path can make a directory.
         let bound = (4 << 20) + 1024 * archive.len();
         match allocating_at_most(bound, || apply_layer(&below, &archive[..], &out, DISK_BYTES / 2)) {
-            Ok(()) => last = Some(archive),
+            Ok(()) => taken.push(Archive::open(file_of(archive)).unwrap()),
             Err(aenv_image::Error::Invalid(_)) => continue,
             Err(error) => panic!("the node is blamed for a layer: {error}"),
         }
         layers.push(Layer::open_plain(out).unwrap());
     }
-    let Some(last) = last else { return false };
+    let Some(last) = taken.last() else { return false };
     let out = file_of(&[]);
     finish_disk(&Stack::new(layers.clone()).unwrap(), DiskSize::Exactly(DISK_BYTES), &out).unwrap();
     layers.push(Layer::open_plain(out).unwrap());
@@ -101,7 +101,11 @@ pub(crate) fn check_layers(archives: &[Vec<u8>], runs_e2fsck: bool) -> bool {
     if runs_e2fsck {
         e2fsck(&layers);
     }
-    check_last_file(Stack::new(layers).unwrap(), &Archive::open(file_of(last)).unwrap());
+    // The low word of a time is signed, and the other reader refuses a negative one.
+    let mut times = taken.iter().flat_map(Archive::members).map(|member| member.attributes.mtime.0);
+    if !times.any(|seconds| seconds < 0 || (seconds as i32) < 0) {
+        check_last_file(Stack::new(layers).unwrap(), last);
+    }
     true
 }
 

@@ -203,9 +203,13 @@ impl Member {
                 (b"gid", id) => self.attributes.gid = number(id)?,
                 (b"mtime", time) => {
                     let mut parts = time.splitn(2, |byte| *byte == b'.');
-                    let seconds = number(parts.next()?)?;
+                    let seconds: i64 = number(parts.next()?)?;
                     let nanos = [parts.next().unwrap_or_default(), b"000000000"].concat();
-                    self.attributes.mtime = (seconds, number(&nanos[..9])?);
+                    // The fraction has the sign of the whole, and an inode's counts forwards.
+                    self.attributes.mtime = match number(&nanos[..9])? {
+                        nanos @ 1.. if time[0] == b'-' => (seconds.saturating_sub(1), 1_000_000_000 - nanos),
+                        nanos => (seconds, nanos),
+                    };
                 }
                 _ if key.starts_with(b"GNU.sparse.") => self.kind = EntryType::GNUSparse,
                 (_, value) => {

@@ -92,6 +92,8 @@ fn every_kind_of_entry_is_as_umoci_unpacks_it() {
     let mut base = (Tar::default().dir("./").dir("usr").dir("usr/lib").symlink("lib", "usr/lib"))
         .entry(EntryType::Regular, b"usr/ping", b"ping", &xattrs)
         .entry(EntryType::Directory, b"marked", b"", &xattrs[2..])
+        .entry(EntryType::Regular, b"before-1970", b"", &[("mtime", b"-1.25")])
+        .entry(EntryType::Regular, b"after-2038", b"", &[("mtime", b"2200000000")])
         .entry(EntryType::Char, b"dev/null", b"", &[])
         .entry(EntryType::Block, b"dev/disk", b"", &[])
         .entry(EntryType::Fifo, b"dev/pipe", b"", &[])
