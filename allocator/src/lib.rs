@@ -1,17 +1,19 @@
 //! Gives the host back the memory that a long-lived process has freed.
 //!
 //! Left alone, glibc keeps its peak: megabytes at the end of each thread's arena once a large buffer has been
-//! freed, and every free page that lies below a live allocation.
+//! freed, and every free page that lies below a live allocation. The storage process does without this:
+//! its memory is locked, and the kernel refuses to drop locked pages.
 
 /// From now on, for as long as the process runs. Other C libraries need no help.
 pub fn give_back_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    glibc::start();
+    glibc::STARTED.call_once(glibc::start);
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code)]
 mod glibc {
+    use std::sync::Once;
     use std::thread;
     use std::time::Duration;
 
@@ -20,6 +22,8 @@ mod glibc {
     /// What an arena may keep at its end.
     const KEPT_AT_END: libc::c_int = 512 << 10;
     const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+
+    pub static STARTED: Once = Once::new();
 
     pub fn start() {
         // SAFETY: these take no pointers. glibc itself raises both thresholds while other threads allocate,
