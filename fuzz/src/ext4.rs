@@ -136,7 +136,7 @@ fn check_last_file(disk: Stack, archive: &Archive) {
     let files = Ext4::load(Box::new(Disk(disk))).unwrap();
     let Some(member) = archive.members().last().filter(|member| member.kind.is_file()) else { return };
     let names: Vec<_> = member.path.split(|byte| *byte == b'/').collect();
-    if matches!(names[..], [b""] | [b"lost+found"]) || names[names.len() - 1].starts_with(b".wh.") {
+    if member.path.is_empty() || names[names.len() - 1].starts_with(b".wh.") {
         return;
     }
     let path = |depth| [b"/", &names[..depth].join(&b'/')[..]].concat();

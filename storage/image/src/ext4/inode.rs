@@ -1,6 +1,6 @@
 //! One inode, and the extents that map its blocks.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::layout::{BLOCK_BYTES, Block, Fields, FieldsMut, INODE_BYTES};
 
@@ -11,6 +11,8 @@ const EXTENT_MAGIC: u16 = 0xF30A;
 /// The size of a node's header, and of each of its entries.
 const ENTRY_BYTES: usize = 12;
 const SECTORS_PER_BLOCK: u32 = 8;
+/// From 1901 to 2310. An inode can hold later times, but e2fsck takes some of those for damage.
+const TIMES: RangeInclusive<i64> = i32::MIN as i64..=(2 << 32) + i32::MAX as i64;
 
 pub const ENTRIES_IN_INODE: usize = 4;
 pub const ENTRIES_IN_BLOCK: usize = BLOCK_BYTES / ENTRY_BYTES - 1;
@@ -82,8 +84,8 @@ impl Inode {
             self.0.put_u16(low, id as u16);
             self.0.put_u16(high, (id >> 16) as u16);
         }
+        let seconds = (*seconds).clamp(*TIMES.start(), *TIMES.end());
         // Two more bits carry a time past 2038.
-        let seconds = (*seconds).clamp(i32::MIN.into(), (3 << 32) + i64::from(i32::MAX));
         let epoch = ((seconds - i64::from(seconds as i32)) >> 32) as u32;
         for (at, extra) in [(8, 140), (12, 132), (16, 136), (144, 148)] {
             self.0.put_u32(at, seconds as u32);

@@ -285,10 +285,13 @@ impl<'a> FileSystem<'a> {
 
     fn write_directories(&mut self) -> Result<()> {
         // e2fsck insists on it.
-        let found = self.directory(ROOT_INODE)?.children.get(&b"lost+found"[..]);
-        if found.is_none_or(|found| found.kind != FileType::Directory) {
-            let private = Attributes { mode: 0o700, ..Default::default() };
-            self.create(ROOT_INODE, b"lost+found", Content::Directory, &private)?;
+        match self.directory(ROOT_INODE)?.children.get(&b"lost+found"[..]) {
+            Some(Child { kind: FileType::Directory, .. }) => {}
+            Some(_) => return Err(invalid("/lost+found: on ext4 it has to be a directory")),
+            None => {
+                let private = Attributes { mode: 0o700, ..Default::default() };
+                self.create(ROOT_INODE, b"lost+found", Content::Directory, &private)?;
+            }
         }
         for (number, directory) in std::mem::take(&mut self.directories) {
             if !directory.is_changed {

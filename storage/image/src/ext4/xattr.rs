@@ -62,10 +62,15 @@ pub fn encode(xattrs: &[(Vec<u8>, Vec<u8>)]) -> Result<Option<Block>> {
 
 /// On disk an ACL has another version, and only entries for a named user or group have an ID.
 fn stored_acl(value: &[u8]) -> Result<Vec<u8>> {
+    let malformed = || invalid("its ACL is malformed");
     let entries = value.strip_prefix(&2u32.to_le_bytes()).filter(|entries| entries.len() % 8 == 0);
     let mut stored = 1u32.to_le_bytes().to_vec();
-    for entry in entries.ok_or_else(|| invalid("its ACL is malformed"))?.chunks(8) {
-        stored.extend(if matches!(entry.u16_at(0), 0x02 | 0x08) { entry } else { &entry[..4] });
+    for entry in entries.ok_or_else(malformed)?.chunks(8) {
+        stored.extend(match entry.u16_at(0) {
+            0x02 | 0x08 => entry,
+            0x01 | 0x04 | 0x10 | 0x20 => &entry[..4],
+            _ => return Err(malformed()),
+        });
     }
     Ok(stored)
 }

@@ -197,6 +197,17 @@ fn huge_files_and_directories_can_be_made_and_removed() {
 }
 
 #[test]
+fn a_file_of_any_date_leaves_the_disk_sound() {
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    // Each side of every point at which an inode's time changes its sign or its epoch.
+    let times = (-3..9).flat_map(|step: i64| [(step << 31) - 1, step << 31]).chain([i64::MIN, i64::MAX]);
+    let dated = times.map(|time| time.to_string()).fold(Tar::default(), |tar, time| {
+        tar.entry(EntryType::Regular, time.as_bytes(), b"", &[("mtime", time.as_bytes())])
+    });
+    check_disk(&apply_all(vec![stream(&dated)], DiskSize::Exactly(16 << 20)).unwrap(), disk.path());
+}
+
+#[test]
 fn a_disk_of_any_size_is_sound_and_costs_little() {
     let disk = tempfile::NamedTempFile::new().unwrap();
     for mib in [16, 127, 128, 129, 131, 3 * 128 + 2, 16 << 10, 256 << 10] {
@@ -225,6 +236,7 @@ fn a_task_costs_its_own_files_and_not_its_base() {
 fn a_bad_layer_is_refused_by_the_entry_at_fault() {
     let tar = Tar::default;
     let padding = vec![b'x'; 2 << 20];
+    let unknown_tag = &[2, 0, 0, 0, 3, 0, 7, 0, 0, 0, 0, 0];
     for (layer, expected) in [
         (tar().link("a", "../../etc/shadow"), "/a: it links to /../../etc/shadow, which is missing"),
         (tar().dir("a").link("b", "a"), "/b: it is a hard link to a directory"),
@@ -236,6 +248,16 @@ fn a_bad_layer_is_refused_by_the_entry_at_fault() {
             tar().entry(EntryType::Regular, b"a", b"", &[("SCHILY.xattr.user.a", &padding[..5000])]),
             "more than 4 KiB",
         ),
+        (
+            tar().entry(
+                EntryType::Regular,
+                b"a",
+                b"",
+                &[("SCHILY.xattr.system.posix_acl_access", unknown_tag)],
+            ),
+            "/a: its ACL is malformed",
+        ),
+        (tar().file("lost+found", "not to be dropped"), "/lost+found: on ext4 it has to be a directory"),
         (announcing(5000), "/huge: the archive is cut short"),
         (announcing(1 << 50), "/huge: the image needs more than 2048 MiB"),
         (announcing(u64::MAX), "absurd"),
