@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import httpx
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 AENV = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute() / "release/aenv"
@@ -119,6 +120,13 @@ class Node:
         response = self.api.post(path, json=body)
         assert response.status_code == status, response.text
         return response.json() if response.content else None
+
+    def metrics(self):
+        """Each sample's value, by its name and the values of its labels."""
+        families = text_string_to_metric_families(self.api.get("/metrics").text)
+        return {
+            (sample.name, *sample.labels.values()): sample.value for one in families for sample in one.samples
+        }
 
     def clear(self):
         """Deletes every sandbox and volume, and every snapshot but the fixtures'."""

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import httpx
 from e2e import eventually
 
 # An emulated node that is not offline finds this machine's loopback at 10.0.2.2.
@@ -99,6 +100,13 @@ class Registry:
 
     def push(self, image, name):
         sh("skopeo", "copy", "--dest-tls-verify=false", image, f"docker://{LOCAL}/{name}")
+
+    def tag_lowest_layer(self, repository, tag, new_tag):
+        """Makes an image of another's lowest layer alone."""
+        url, kind = f"http://{LOCAL}/v2/{repository}/manifests", "application/vnd.oci.image.manifest.v1+json"
+        manifest = httpx.get(f"{url}/{tag}", headers={"Accept": kind}).json()
+        del manifest["layers"][1:]
+        httpx.put(f"{url}/{new_tag}", headers={"Content-Type": kind}, json=manifest).raise_for_status()
 
     def bytes_served(self):
         return sum(map(int, re.findall(r'"GET \S+/blobs/\S+ \S+ 20\d (\d+)', self.log.read_text())))

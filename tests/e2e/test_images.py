@@ -5,10 +5,10 @@ import os
 
 import pytest
 from e2b import Sandbox, Template
-from e2e import DATA, MIB, error_of, fork, run
+from e2e import DATA, MIB, error_of, eventually, fork, run
 from oci import FROM_NODE, Layout, Registry, like_alpine, like_ubuntu, without_shell, write
 
-pytestmark = [pytest.mark.full, pytest.mark.profile("images")]
+pytestmark = pytest.mark.profile("images")
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,7 @@ def cold(node, image, **fields):
     )
 
 
+@pytest.mark.full
 def test_the_sdk_builds_on_an_image_as_user_with_its_variables(node, create):
     Template.build(Template().from_image("ubuntu:22.04").run_cmd('echo "$PATH" >seen'), "task")
     report = "echo $(whoami) $PWD $PATH $(<seen) $(ls -A); : >/usr/local/writable"
@@ -49,6 +50,7 @@ def test_the_sdk_builds_on_an_image_as_user_with_its_variables(node, create):
     assert "404" in error_of(node.api.post("/sandboxes-cold", json={"image": "ubuntu:none"}), 404)
 
 
+@pytest.mark.full
 def test_a_pulled_image_runs_its_start_command(node, create):
     server = "echo served >/tmp/index.html; httpd -f -p 81 -h /tmp"
     node.aenv("pull", "alpine", "--start-cmd", server, "--probe", "81", "--memory", "256")
@@ -56,11 +58,13 @@ def test_a_pulled_image_runs_its_start_command(node, create):
     assert '"templateID": "alpine"' in node.aenv("template", "ls").stdout
 
 
+@pytest.mark.full
 def test_an_image_without_a_shell_boots_from_a_local_layout(node, images, layout):
     image = layout.add("bare", without_shell(images / "bare"), "--config.env", "A=b c", "--config.user", "9")
     assert {"A=b c", "USER=9"} <= set(node.aenv("run", "--cold", image, "--", "/app/env").stdout.splitlines())
 
 
+@pytest.mark.full
 def test_drives_and_volumes_come_from_images(node, images, layout, registry, create):
     many = {f"set/many/{number:0200}": "" for number in range(300)}
     registry.push(layout.add("data", write(images / "data", many | {"set/file": "data"})), "data:v1")
@@ -84,6 +88,7 @@ def test_drives_and_volumes_come_from_images(node, images, layout, registry, cre
     node.aenv("volume", "delete", "seeded")
 
 
+@pytest.mark.full
 def test_twenty_tasks_cost_their_base_once(node, images, layout, registry):
     layout.add("base", write(images / "base", {"bulk": os.urandom(16 * MIB)}), on="alpine")
     for number in range(20):
@@ -95,11 +100,13 @@ def test_twenty_tasks_cost_their_base_once(node, images, layout, registry):
     def stored():
         for volume in node.get("/volumes"):
             node.get(f"/volumes/{volume['volumeID']}", wait="stored")
-        return [
-            int(line.split()[0])
-            for line in node.shell(f"du -sB1 {DATA}/store/layers {DATA}/repository").splitlines()
-        ]
+        # The first upload makes the repository's directory.
+        measure = "if [ -d {0} ]; then du -sB1 {0}; else echo 0; fi"
+        places = [f"{DATA}/store/layers", f"{DATA}/repository"]
+        return [int(node.shell(measure.format(place)).split()[0]) for place in places]
 
+    # What earlier tests left to upload must not count.
+    eventually(lambda: node.metrics()["aenv_upload_backlog",] == 0)
     before, served = stored(), registry.bytes_served()
     volumes = [
         node.post("/volumes", 201, name=f"task{number}", image=f"task:{number}") for number in range(20)
@@ -127,7 +134,14 @@ def test_an_exported_snapshot_starts_from_the_registry_on_demand(node, registry)
     assert registry.bytes_served() - served < 12 * MIB
     assert run(copy, "md5sum /bulk") == digest and registry.bytes_served() - served > 24 * MIB
 
+    # The lowest layer states 2 TiB, which only a layer under others may.
+    registry.tag_lowest_layer("exported", "v1", "unfinished")
+    for size in [{}, {"diskSizeMB": 512}]:
+        refusal = node.api.post("/sandboxes-cold", json={"image": "exported:unfinished"} | size)
+        assert "a disk of at most 1024 GiB" in error_of(refusal, 400)
 
+
+@pytest.mark.full
 def test_add_downloads_in_a_guest(node, create, tmp_path):
     add = "FROM alpine\nADD --checksum=sha256:{} http://{}/v2/ /answer\n"
     write(tmp_path, {"Dockerfile": add.format(hashlib.sha256(b"{}").hexdigest(), FROM_NODE)})

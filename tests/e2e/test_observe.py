@@ -1,22 +1,14 @@
 """What an operator sees of a node: metrics, request IDs, and whether it is alive and ready."""
 
 from e2e import MIB, fork
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
-
-
-def metrics(node):
-    families = text_string_to_metric_families(node.api.get("/metrics").text)
-    return {
-        (sample.name, *sample.labels.values()): sample.value for one in families for sample in one.samples
-    }
 
 
 def test_metrics_follow_what_happens(node, create):
     assert node.anonymous.get("/metrics").status_code == 401
-    before = metrics(node)
+    before = node.metrics()
     [child] = fork(create(), 1)
     child.pause()
-    after = metrics(node)
+    after = node.metrics()
     for operation, stage in [("create", "restore"), ("fork", "children"), ("pause", "total")]:
         count = ("aenv_stage_duration_seconds_count", operation, stage)
         assert after[count] == before.get(count, 0) + 1

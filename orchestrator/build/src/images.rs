@@ -5,12 +5,12 @@
 
 use std::fs::File;
 
-use aenv_image::{Credentials, DiskSize, Hasher, Image, MAX_DISK_BYTES, RunConfig};
+use aenv_image::{Credentials, DiskSize, Hasher, Image, MAX_DISK_BYTES, RunConfig, UNSIZED_BYTES};
 use aenv_overlaybd::LayerWriter;
 use aenv_sandbox::{GuestSetup, Output, check_variables, to_the_end};
 use aenv_store::{Remote, Stack, Store};
 
-use crate::{Builder, Result, invalid};
+use crate::{Builder, Error, Result, invalid};
 
 /// What a disk has to spare, unless its size is chosen.
 pub(crate) const DEFAULT_SPARE_BYTES: u64 = 16 << 30;
@@ -68,6 +68,13 @@ fn edit(
 
 pub(crate) fn size_of(disk: &Stack) -> u64 {
     disk.last().map_or(0, |top| top.virtual_size())
+}
+
+fn too_large() -> Error {
+    let gibibytes = MAX_DISK_BYTES >> 30;
+    invalid(format!(
+        "an OverlayBD image has a disk of at most {gibibytes} GiB, in at most {MAX_EXTENTS} extents"
+    ))
 }
 
 impl Builder {
@@ -135,6 +142,7 @@ impl Builder {
             stack = self.make_once(key, GuestSetup::default(), make).await?;
         }
         let finish = move |this: &Builder| match size {
+            _ if is_overlaybd && size_of(&stack) > MAX_DISK_BYTES => Err(too_large()),
             DiskSize::Exactly(bytes) if is_overlaybd => this.enlarged(stack, bytes),
             DiskSize::Spare(_) if is_overlaybd => Ok(stack),
             DiskSize::Exactly(bytes) | DiskSize::Spare(bytes) => {
@@ -193,11 +201,9 @@ impl Builder {
     fn checked(&self, stack: Stack) -> Result<Stack> {
         self.check_size(stack.iter().map(|layer| layer.data_bytes()).sum())?;
         let extents = stack.iter().map(|layer| Ok(layer.index()?.extents().len()));
-        if size_of(&stack) > MAX_DISK_BYTES || extents.sum::<Result<usize>>()? > MAX_EXTENTS {
-            return Err(invalid(format!(
-                "an OverlayBD image has a disk of at most {} GiB, in at most {MAX_EXTENTS} extents",
-                MAX_DISK_BYTES >> 30
-            )));
+        // The lower layers of a disk that was converted and then exported state more than any disk has.
+        if size_of(&stack) > UNSIZED_BYTES || extents.sum::<Result<usize>>()? > MAX_EXTENTS {
+            return Err(too_large());
         }
         Ok(stack)
     }

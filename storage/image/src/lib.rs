@@ -10,7 +10,7 @@ mod tar;
 mod unpack;
 
 pub use self::error::{Error, Result};
-pub use self::ext4::{Attributes, DiskSize, MAX_DISK_BYTES, empty_disk, finish_disk};
+pub use self::ext4::{Attributes, DiskSize, MAX_DISK_BYTES, UNSIZED_BYTES, empty_disk, finish_disk};
 #[cfg(feature = "fuzz")]
 pub use self::oci::fuzz;
 pub use self::oci::{Credentials, Hasher, Image, Layer, Registries, RemoteBlob, RunConfig, push};

@@ -33,7 +33,7 @@ use crate::error::{Result, invalid};
 pub const MAX_DISK_BYTES: u64 = bytes_of(MAX_GROUPS * GROUP_BLOCKS);
 /// The size that layers state until the last gives the real one. It is no disk's, which is how
 /// compaction knows to leave them alone.
-const UNSIZED: u64 = 2 * MAX_DISK_BYTES;
+pub const UNSIZED_BYTES: u64 = 2 * MAX_DISK_BYTES;
 const JOURNAL_BLOCKS: Range<u32> = 1024..16384;
 const MAX_LINKS: u16 = 65000;
 /// Bounds the memory of the directories that one layer goes through. Hard links take no inodes.
@@ -326,7 +326,7 @@ impl<'a> FileSystem<'a> {
     pub fn commit(mut self) -> Result<()> {
         self.write_directories()?;
         let blocks = self.groups.whole_groups();
-        self.seal(blocks, UNSIZED)
+        self.seal(blocks, UNSIZED_BYTES)
     }
 
     /// Finishes the last layer.
@@ -337,7 +337,10 @@ impl<'a> FileSystem<'a> {
             DiskSize::Spare(bytes) => {
                 // Inode tables take a 64th of what is added.
                 let used = bytes_of(self.groups.least_blocks() + JOURNAL_BLOCKS.end + GROUP_BLOCKS / 16);
-                used.saturating_add(bytes).saturating_add(bytes / 60).min(UNSIZED).next_multiple_of(1 << 20)
+                used.saturating_add(bytes)
+                    .saturating_add(bytes / 60)
+                    .min(UNSIZED_BYTES)
+                    .next_multiple_of(1 << 20)
             }
         };
         if bytes > MAX_DISK_BYTES || bytes % bytes_of(1) != 0 {
