@@ -39,11 +39,15 @@ struct Traffic {
 }
 
 impl Traffic {
+    /// The most pressing chunk, with those after it and then those before it: a reader that overtakes a
+    /// prefetch must not split its request in two.
     fn take_run(&mut self) -> Option<Range<u64>> {
         let first = *self.urgent.first().or(self.queued.first())?;
-        let len = (first..first + RUN).take_while(|chunk| self.queued.remove(chunk)).count() as u64;
-        self.urgent.retain(|&chunk| chunk >= first + len);
-        Some(first..first + len)
+        let end = first + (first..first + RUN).take_while(|chunk| self.queued.remove(chunk)).count() as u64;
+        let before = (end.saturating_sub(RUN)..first).rev().take_while(|chunk| self.queued.remove(chunk));
+        let start = before.last().unwrap_or(first);
+        self.urgent.retain(|&chunk| chunk >= end);
+        Some(start..end)
     }
 }
 
@@ -170,5 +174,23 @@ impl Source for Blob {
     fn distrust(&self, range: Range<u64>) -> bool {
         self.chunks(&range).for_each(|chunk| self.files.forget(&self.file_name(chunk)));
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn runs(queued: impl IntoIterator<Item = u64>, urgent: u64) -> Vec<Range<u64>> {
+        let mut traffic =
+            Traffic { queued: queued.into_iter().collect(), urgent: [urgent].into(), ..Default::default() };
+        std::iter::from_fn(|| traffic.take_run()).collect()
+    }
+
+    #[test]
+    fn an_urgent_chunk_goes_first_with_its_neighbours_on_both_sides() {
+        assert_eq!(runs([0, 95, 96], 96), [95..97, 0..1]);
+        assert_eq!(runs(0..20, 18), [4..20, 0..4]);
+        assert_eq!(runs(0..20, 2), [2..18, 0..2, 18..20]);
     }
 }
