@@ -3,6 +3,7 @@
 mod attach;
 mod auth;
 mod bench;
+mod build;
 mod context;
 mod download;
 mod exec;
@@ -76,7 +77,7 @@ pub enum Command {
     /// Make a template of an OCI image
     Pull(template::Pull),
     /// Make a template from a Dockerfile
-    Build(template::Build),
+    Build(build::Build),
     /// List, watch and delete templates
     #[command(subcommand, visible_alias = "templates")]
     Template(template::Command),

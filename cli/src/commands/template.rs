@@ -1,8 +1,7 @@
-//! `aenv pull`, `aenv build` and `aenv template`.
+//! `aenv pull` and `aenv template`.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -20,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const FILE_SCHEMES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 
 /// Sends an archive unless the node has it, and gives its hash.
-async fn upload(api: &Api, archive: File) -> Result<String> {
+pub async fn upload(api: &Api, archive: File) -> Result<String> {
     let hash = context::hash(&archive)?;
     let link: Value = api.get(&format!("/templates/base/files/{hash}"), &[]).await?;
     if link["present"] != true {
@@ -55,7 +54,7 @@ pub async fn image_for_node(api: &Api, image: &str) -> Result<String> {
 
 /// What `pull` and `build` have in common.
 #[derive(Args)]
-struct Blueprint {
+pub struct Blueprint {
     /// Its sandboxes' vCPUs [default: the node's]
     #[arg(long, visible_alias = "cpu-count", value_name = "N")]
     cpu: Option<u32>,
@@ -83,7 +82,7 @@ struct Blueprint {
 }
 
 impl Blueprint {
-    async fn build(self, api: &Api, name: &str, mut plan: Value) -> Result<()> {
+    pub async fn build(self, api: &Api, name: &str, mut plan: Value) -> Result<()> {
         let request = json!({ "name": name, "cpuCount": self.cpu, "memoryMB": self.memory, "diskSizeMB": self.disk_size_mb });
         let build: BuildId = api.post("/v3/templates", &request).await?;
         (plan["startCmd"], plan["readyCmd"], plan["readyPort"]) =
@@ -157,71 +156,6 @@ impl Pull {
         let plan =
             json!({ "dockerfile": "FROM scratch", "fromImage": image_for_node(api, &self.image).await? });
         self.blueprint.build(api, &self.name.unwrap_or(derived), plan).await
-    }
-}
-
-#[derive(Args)]
-pub struct Build {
-    /// The directory that COPY and ADD take files from; or a Dockerfile, in that directory
-    #[arg(value_name = "DIR", default_value = ".")]
-    context: PathBuf,
-    /// The template's name, perhaps with a tag
-    #[arg(long, short = 't', visible_alias = "tag")]
-    name: String,
-    /// The Dockerfile [default: DIR/Dockerfile]
-    #[arg(short, long)]
-    file: Option<PathBuf>,
-    /// Set an ARG
-    #[arg(long, value_name = "NAME=VALUE", value_parser = values::pair)]
-    build_arg: Vec<(String, String)>,
-    /// Build this stage, not the last
-    #[arg(long, value_name = "STAGE")]
-    target: Option<String>,
-    /// Use this image in place of the first stage's
-    #[arg(long, visible_alias = "user-image")]
-    image: Option<String>,
-    /// Run every step, even if it is cached
-    #[arg(long)]
-    no_cache: bool,
-    #[command(flatten)]
-    blueprint: Blueprint,
-}
-
-impl Build {
-    pub async fn run(self, api: &Api) -> Result<()> {
-        let (directory, file) = if self.context.is_file() {
-            (Path::new(".").join(&self.context).with_file_name(""), self.context)
-        } else {
-            let usual = ["Dockerfile", "dockerfile", "Containerfile"].map(|name| self.context.join(name));
-            (
-                self.context,
-                self.file
-                    .or_else(|| usual.iter().find(|path| path.exists()).cloned())
-                    .unwrap_or(usual[0].clone()),
-            )
-        };
-        let dockerfile = context::read_text(&file)?;
-        let rules = [file.with_added_extension("dockerignore"), directory.join(".dockerignore")]
-            .into_iter()
-            .find(|path| path.exists());
-        let ignored =
-            Ignored::parse(&rules.map(|path| context::read_text(&path)).transpose()?.unwrap_or_default())?;
-        let mut plan = json!({
-            "dockerfile": dockerfile,
-            "buildArgs": self.build_arg.into_iter().collect::<BTreeMap<_, _>>(),
-            "target": self.target,
-            "force": self.no_cache,
-        });
-        if dockerfile
-            .split_whitespace()
-            .any(|word| ["copy", "add"].contains(&word.trim_end_matches(['\\', '`']).to_lowercase().as_str()))
-        {
-            plan["contextHash"] = upload(api, context::pack(&directory, &ignored)?).await?.into();
-        }
-        if let Some(image) = &self.image {
-            plan["fromImage"] = image_for_node(api, image).await?.into();
-        }
-        self.blueprint.build(api, &self.name, plan).await
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Tests keep the table of routes, each handler's description and the tables of the manual the same.
 
+mod build_start;
 mod builds;
 mod cluster;
 mod create;

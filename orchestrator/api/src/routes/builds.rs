@@ -1,8 +1,6 @@
 //! Building a template: asking for a build, uploading its files, starting it, and following it.
 
-use std::collections::BTreeMap;
-
-use aenv_build::{Dockerfile, NewBuild, Plan, Status};
+use aenv_build::{NewBuild, Status};
 use aenv_sandbox::{Level, LogEntry, now};
 use axum::Json;
 use axum::extract::{Request, State};
@@ -15,7 +13,7 @@ use subtle::ConstantTimeEq;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::{IntoParams, ToSchema};
 
-use super::images::RegistryAccount;
+use super::build_start::BuildStart;
 use super::wire::{self, mebibytes};
 use crate::Context;
 use crate::body::{BODY_TIMEOUT, unstalled};
@@ -130,70 +128,6 @@ pub async fn upload(
     }
     let body = SyncIoBridge::new(StreamReader::new(unstalled(request.into_body(), BODY_TIMEOUT)));
     Ok(context.builder.upload(hash, body).await?)
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct BuildStep {
-    /// RUN, COPY, ENV, WORKDIR or USER.
-    r#type: String,
-    args: Option<Vec<String>>,
-    files_hash: Option<String>,
-    /// Runs it, and all after it, even if they are cached.
-    force: Option<bool>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct BuildStart {
-    /// With `dockerfile`, it replaces the first stage's image.
-    from_image: Option<String>,
-    from_template: Option<String>,
-    from_image_registry: Option<RegistryAccount>,
-    force: Option<bool>,
-    steps: Option<Vec<BuildStep>>,
-    /// A Dockerfile's text, in place of `steps`.
-    dockerfile: Option<String>,
-    /// The hash of the upload that holds its context.
-    context_hash: Option<String>,
-    build_args: Option<BTreeMap<String, String>>,
-    /// Its stage to build.
-    target: Option<String>,
-    start_cmd: Option<String>,
-    ready_cmd: Option<String>,
-    /// The template is ready once this port answers.
-    ready_port: Option<u16>,
-}
-
-impl BuildStart {
-    fn plan(self) -> ApiResult<Plan> {
-        let [image, template] =
-            [self.from_image, self.from_template].map(|name| name.filter(|name| !name.is_empty()));
-        let steps = self.steps.unwrap_or_default();
-        let mut plan = match self.dockerfile {
-            Some(_) if template.is_some() || !steps.is_empty() => {
-                return Err(ApiError::invalid("a dockerfile goes without steps and fromTemplate"));
-            }
-            Some(text) => {
-                let arguments = self.build_args.unwrap_or_default();
-                Dockerfile { text, context: self.context_hash, arguments, target: self.target, image }
-                    .plan()?
-            }
-            None => Plan::from(image.as_deref(), template.as_deref())?,
-        };
-        for step in steps {
-            plan.add_step(
-                &step.r#type,
-                &step.args.unwrap_or_default(),
-                step.files_hash,
-                step.force == Some(true),
-            )?;
-        }
-        plan.start_with(self.start_cmd.as_deref(), self.ready_cmd.as_deref(), self.ready_port);
-        plan.is_forced = self.force == Some(true);
-        plan.account = self.from_image_registry.map(RegistryAccount::credentials).transpose()?;
-        Ok(plan)
-    }
 }
 
 fn no_build(template: &str, id: &str) -> ApiError {
