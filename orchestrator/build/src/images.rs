@@ -155,7 +155,7 @@ impl Builder {
 
     fn open(&self, name: &str, account: Option<Credentials>) -> Result<Image> {
         if name == "scratch" {
-            return Ok(Image { config: RunConfig::default(), layers: Vec::new(), is_overlaybd: false });
+            return Ok(Image::default());
         }
         let Some(upload) = name.strip_prefix(UPLOAD_SCHEME) else {
             return Ok(Image::open(&self.0.config.registries, name, account)?);

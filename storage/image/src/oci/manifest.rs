@@ -19,11 +19,20 @@ const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
 const MAX_DOCUMENT_TIME: Duration = Duration::from_secs(300);
 
 pub fn read<T: DeserializeOwned>(what: &str, contents: impl Read) -> Result<T> {
+    read_with_text(what, contents).map(|(document, _)| document)
+}
+
+pub fn read_config(contents: impl Read) -> Result<Config> {
+    read_with_text("the configuration", contents).map(|(config, document)| Config { document, ..config })
+}
+
+fn read_with_text<T: DeserializeOwned>(what: &str, contents: impl Read) -> Result<(T, Vec<u8>)> {
     let mut json = Vec::new();
     Bounded::new(contents, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_TIME)
         .read_to_end(&mut json)
         .map_err(|error| Error::from(error).within(what))?;
-    serde_json::from_slice(&json).map_err(|error| invalid(format!("{what} is malformed: {error:.300}")))
+    let malformed = |error| invalid(format!("{what} is malformed: {error:.300}"));
+    Ok((serde_json::from_slice(&json).map_err(malformed)?, json))
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -92,6 +101,8 @@ pub struct Config {
     pub platform: Platform,
     pub config: Option<RunConfig>,
     pub rootfs: RootFs,
+    #[serde(skip)]
+    pub document: Vec<u8>,
 }
 
 #[derive(Deserialize)]

@@ -137,10 +137,13 @@ impl Layer {
     }
 }
 
-/// A linux/amd64 image.
+/// A linux/amd64 image. The default is the empty one.
+#[derive(Default)]
 pub struct Image {
     /// How its programs are meant to run.
     pub config: RunConfig,
+    /// Its whole configuration, as it is stored. Docker knows an image by the digest of this.
+    pub document: Vec<u8>,
     /// Its layers, lowest first.
     pub layers: Vec<Layer>,
     /// Whether they are OverlayBD layers of a finished disk, and not tar archives.
@@ -171,7 +174,7 @@ impl Image {
             let saved: Vec<Saved> = manifest::read("manifest.json", listing)?;
             let saved =
                 tagged(saved, tag, |image| image.repo_tags.clone().unwrap_or_default())?.swap_remove(0);
-            let config = manifest::read("the configuration", files.open(&saved.config)?)?;
+            let config = manifest::read_config(files.open(&saved.config)?)?;
             let blobs = saved.layers.into_iter().flatten().map(|path| Blob::Saved(files.clone(), path));
             return Self::of_tar_layers(config, blobs.collect());
         }
@@ -200,7 +203,7 @@ impl Image {
         let config = manifest
             .config
             .ok_or_else(|| invalid("its manifest is not an image's, or is of Docker's schema 1"))?;
-        let config = manifest::read("the configuration", place.blob(&config)?)?;
+        let config = manifest::read_config(place.blob(&config)?)?;
 
         let mut descriptors = manifest.layers.unwrap_or_default();
         let noted = |layer: &Descriptor, name: &str| {
@@ -249,7 +252,12 @@ impl Image {
         if layers.len() > MAX_LAYERS {
             return Err(invalid(format!("it has {} layers, of at most {MAX_LAYERS}", layers.len())));
         }
-        Ok(Self { config: config.config.unwrap_or_default(), layers, is_overlaybd })
+        Ok(Self {
+            config: config.config.unwrap_or_default(),
+            document: config.document,
+            layers,
+            is_overlaybd,
+        })
     }
 }
 
