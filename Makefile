@@ -11,12 +11,14 @@ CARGO_FLAGS := --release --workspace --locked
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
-TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server musl openssl shellcheck skopeo umoci
+TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server jq musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive \
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
+SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
+TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
 FUZZ_SECONDS ?= 600
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
@@ -123,4 +125,9 @@ $(NODEJS)/installed: tests/e2e/js/package.json tests/e2e/js/install
 	touch $@
 
 $(TARGET)/docker.tar: tests/e2e/docker-archive | packages
+	$< $@
+
+test-full: $(TARGET)/compose-images
+$(TARGET)/compose-images: examples/compose/make-images examples/compose/start-postgres | test-packages
+	rm -rf $@
 	$< $@

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
+use super::compose::{self, Compose};
 use super::context::{self, Ignored};
 use super::template::{Blueprint, image_for_node, upload};
 use super::values;
@@ -14,9 +15,10 @@ use crate::client::Api;
 
 #[derive(Args)]
 pub struct Build {
-    /// The directory that COPY and ADD take files from; or a Dockerfile, in that directory
-    #[arg(value_name = "DIR", default_value = ".")]
-    context: PathBuf,
+    /// The directory that COPY and ADD take files from; or a Dockerfile, in that directory [default: this
+    /// one, or the Compose file's]
+    #[arg(value_name = "DIR")]
+    context: Option<PathBuf>,
     /// The template's name, perhaps with a tag
     #[arg(long, short = 't', visible_alias = "tag")]
     name: String,
@@ -36,17 +38,29 @@ pub struct Build {
     #[arg(long)]
     no_cache: bool,
     #[command(flatten)]
+    compose: Compose,
+    #[command(flatten)]
     blueprint: Blueprint,
 }
 
 impl Build {
-    pub async fn run(self, api: &Api) -> Result<()> {
-        let (directory, file) = if self.context.is_file() {
-            (Path::new(".").join(&self.context).with_file_name(""), self.context)
+    pub async fn run(mut self, api: &Api) -> Result<()> {
+        if self.compose.is_wanted() {
+            let mut plan = self.compose.plan(api, self.context.as_deref()).await?;
+            (plan["buildArgs"], plan["force"]) = (self.build_arg.into_iter().collect(), self.no_cache.into());
+            if let Some(image) = &self.image {
+                plan["fromImage"] = image_for_node(api, image).await?.into();
+            }
+            self.blueprint.memory.get_or_insert(compose::DEFAULT_MEBIBYTES);
+            return self.blueprint.build(api, &self.name, plan).await;
+        }
+        let context = self.context.unwrap_or_else(|| ".".into());
+        let (directory, file) = if context.is_file() {
+            (Path::new(".").join(&context).with_file_name(""), context)
         } else {
-            let usual = ["Dockerfile", "dockerfile", "Containerfile"].map(|name| self.context.join(name));
+            let usual = ["Dockerfile", "dockerfile", "Containerfile"].map(|name| context.join(name));
             (
-                self.context,
+                context,
                 self.file
                     .or_else(|| usual.iter().find(|path| path.exists()).cloned())
                     .unwrap_or(usual[0].clone()),

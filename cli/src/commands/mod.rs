@@ -4,6 +4,7 @@ mod attach;
 mod auth;
 mod bench;
 mod build;
+mod compose;
 mod context;
 mod download;
 mod exec;

@@ -60,7 +60,7 @@ pub struct Blueprint {
     cpu: Option<u32>,
     /// Their memory, in MiB or as in 2GiB [default: the node's]
     #[arg(long, visible_aliases = ["memory-mb", "mem"], value_name = "SIZE", value_parser = values::mebibytes)]
-    memory: Option<u32>,
+    pub memory: Option<u32>,
     /// Their disk's size [default: 16 GiB more than the image]
     #[arg(long, visible_alias = "disk-mb", value_name = "SIZE", value_parser = values::mebibytes)]
     disk_size_mb: Option<u32>,

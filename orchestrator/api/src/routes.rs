@@ -5,6 +5,7 @@
 mod build_start;
 mod builds;
 mod cluster;
+mod compose;
 mod create;
 mod extension;
 mod images;

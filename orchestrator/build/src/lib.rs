@@ -5,6 +5,7 @@
 //! what went into it. Only builds' logs and uploads are kept apart, and not for long.
 
 mod build;
+mod compose;
 mod copy;
 mod dockerfile;
 #[cfg(any(test, feature = "fuzz"))]
@@ -29,6 +30,7 @@ use aenv_store::{Stack, Store};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 pub use self::build::{Build, Failure, NewBuild, Status};
+pub use self::compose::Compose;
 pub use self::dockerfile::Dockerfile;
 pub use self::plan::Plan;
 pub use self::templates::{BuildInfo, Template};

@@ -121,6 +121,8 @@ pub struct Plan {
     /// The account for the registry of the first stage's image.
     pub account: Option<Credentials>,
     pub(crate) startup: Startup,
+    /// What is put on the last stage's disk, which has Docker.
+    pub(crate) compose: Option<crate::compose::Project>,
 }
 
 pub(crate) fn in_login_shell(line: &str) -> Vec<String> {
@@ -129,7 +131,7 @@ pub(crate) fn in_login_shell(line: &str) -> Vec<String> {
 
 impl Plan {
     pub(crate) fn new(dialect: Dialect, stages: Vec<Stage>) -> Plan {
-        Plan { dialect, stages, is_forced: false, account: None, startup: Startup::default() }
+        Plan { dialect, stages, is_forced: false, account: None, startup: Startup::default(), compose: None }
     }
 
     /// A plan of E2B's kind, as yet without steps. With neither an image nor a template, it is from `base`.

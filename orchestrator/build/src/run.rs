@@ -3,6 +3,7 @@
 //! A step that changes files is cached under a hash of the disk's layers and of all else that it is given.
 //! A guest is booted at the first step that is not cached, and serves the following ones.
 
+mod compose;
 mod files;
 
 use std::collections::BTreeMap;
@@ -129,6 +130,9 @@ impl<'a> Run<'a> {
                 }
             }
             run.stages.push(run.state.clone());
+        }
+        if let Some(project) = &plan.compose {
+            run.compose(project).await?;
         }
         run.finalize().await.map_err(|error| Failure::new("finalize", "starting the template", &error))
     }
@@ -336,6 +340,7 @@ impl<'a> Run<'a> {
         } else {
             Startup { command: own.command.or(startup.command), ..own }
         };
+        let startup = if plan.compose.is_some() { crate::compose::after_services(startup) } else { startup };
         let kind = Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup };
         let new = NewTemplate { kind, names: build.names(), disk, size: build.size, guest: setup };
         Ok(builder.0.node.make_template(new, &|line| build.output(line)).await?)

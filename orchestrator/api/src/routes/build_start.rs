@@ -6,6 +6,7 @@ use aenv_build::{Dockerfile, Plan};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::compose::ComposeProject;
 use super::images::RegistryAccount;
 use crate::error::{ApiError, ApiResult};
 
@@ -36,6 +37,9 @@ pub struct BuildStart {
     build_args: Option<BTreeMap<String, String>>,
     /// Its stage to build.
     target: Option<String>,
+    /// A Compose project, in place of `steps` or a `dockerfile`. `contextHash` holds its directory, and
+    /// `fromImage` replaces the Debian on which Docker runs.
+    compose: Option<ComposeProject>,
     start_cmd: Option<String>,
     ready_cmd: Option<String>,
     /// The template is ready once this port answers.
@@ -48,6 +52,14 @@ impl BuildStart {
             [self.from_image, self.from_template].map(|name| name.filter(|name| !name.is_empty()));
         let steps = self.steps.unwrap_or_default();
         let mut plan = match self.dockerfile {
+            text if let Some(compose) = self.compose => {
+                if text.is_some() || template.is_some() || !steps.is_empty() {
+                    return Err(ApiError::invalid(
+                        "compose goes without a dockerfile, steps and fromTemplate",
+                    ));
+                }
+                compose.plan(self.context_hash, self.build_args, image)?
+            }
             Some(_) if template.is_some() || !steps.is_empty() => {
                 return Err(ApiError::invalid("a dockerfile goes without steps and fromTemplate"));
             }

@@ -1,0 +1,44 @@
+# An ordinary Compose project: nothing in it is for aenv.
+name: shop
+
+services:
+  db:
+    image: ${REGISTRY:?name the registry that has the images}/postgres:17
+    env_file: db.env
+    volumes:
+      - data:/var/lib/postgresql/data
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, postgres]
+      interval: 5m
+      start_period: 5m
+      start_interval: 3s
+
+  migrate:
+    image: ${REGISTRY}/postgres:17
+    env_file: db.env
+    command: sh -c 'PGPASSWORD=$$POSTGRES_PASSWORD psql -h db -U postgres -v ON_ERROR_STOP=1 -f /schema.sql'
+    volumes:
+      - ./schema.sql:/schema.sql:ro
+    depends_on:
+      db:
+        condition: service_healthy
+
+  web:
+    build:
+      context: web
+      args:
+        BASE: ${REGISTRY}/python:3.13
+    env_file: db.env
+    ports:
+      - ${WEB_PORT}:8000
+    healthcheck:
+      test: [CMD, wget, -qO-, "http://127.0.0.1:8000/orders"]
+      interval: 5m
+      start_period: 5m
+      start_interval: 3s
+    depends_on:
+      migrate:
+        condition: service_completed_successfully
+
+volumes:
+  data:

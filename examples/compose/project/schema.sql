@@ -1,0 +1,2 @@
+CREATE TABLE IF NOT EXISTS orders (id serial PRIMARY KEY, item text UNIQUE NOT NULL);
+INSERT INTO orders (item) VALUES ('bread') ON CONFLICT DO NOTHING;
