@@ -14,20 +14,26 @@ use crate::vmm::Images;
 
 /// What Linux guests boot from, unless they cannot on this host.
 pub fn images_if_linux_runs_here(options: &Options) -> Result<Option<Images>> {
-    let [kernel, initramfs, base_disk] = if options.emulated {
-        ["images/vmlinux", "initramfs", "images/base.layer"].map(|name| Path::new("/opt/aenv").join(name))
+    let images = if options.emulated {
+        let [kernel, initramfs, modules, base_disk] =
+            ["images/vmlinux", "initramfs", "images/modules.layer", "images/base.layer"]
+                .map(|name| Path::new("/opt/aenv").join(name));
+        Images { kernel, initramfs, modules, base_disk }
     } else if aenv_node::doctor::examine(options.kernel.is_some()).mode == aenv_node::Mode::Native {
-        let listing = Command::new(built_binary("aenv")?)
-            .args(["debug", "images"])
-            .stderr(Stdio::inherit())
-            .output()?;
-        let listing: Value =
-            serde_json::from_slice(&listing.stdout).context("cannot make the guest's images")?;
-        ["kernel", "initramfs", "base_disk"].map(|name| listing[name].as_str().unwrap_or_default().into())
+        default_images()?
     } else {
         return Ok(None);
     };
-    Ok(Some(Images { kernel: options.kernel.clone().unwrap_or(kernel), initramfs, base_disk }))
+    Ok(Some(Images { kernel: options.kernel.clone().unwrap_or(images.kernel), ..images }))
+}
+
+pub fn default_images() -> Result<Images> {
+    let listing =
+        Command::new(built_binary("aenv")?).args(["debug", "images"]).stderr(Stdio::inherit()).output()?;
+    let listing: Value = serde_json::from_slice(&listing.stdout).context("cannot make the guest's images")?;
+    let [kernel, initramfs, modules, base_disk] = ["kernel", "initramfs", "modules", "base_disk"]
+        .map(|name| listing[name].as_str().unwrap_or_default().into());
+    Ok(Images { kernel, initramfs, modules, base_disk })
 }
 
 pub fn measure_in_node(rows: &[&Row], options: &Options) -> Result<()> {

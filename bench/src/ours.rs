@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use aenv_baremetal::{Command, Rig};
 use aenv_machine::{AfterCapture, Attachments, BootSpec, Shape};
-use aenv_store::{MemoryBacking, Snapshot, Stack};
+use aenv_store::{Layer, MemoryBacking, Snapshot, Stack};
 use anyhow::Result;
 use tokio::net::UnixStream;
 
@@ -18,11 +18,16 @@ pub enum Setup {
     Usual,
     Unjailed,
     Ublk,
+    /// Even the bare-metal guest gets the disk of modules.
+    WithModules,
+    /// Not even Linux does.
+    WithoutModules,
 }
 
 pub struct Ours {
     rig: Rig,
     linux: Option<(Images, Vec<Stack>)>,
+    modules: Option<Layer>,
 }
 
 impl Ours {
@@ -33,7 +38,13 @@ impl Ours {
             let root = vec![rig.store.import_layer(&images.base_disk)?];
             Ok((images.clone(), vec![root, rig.empty_disk(SCRATCH_DISK_BYTES / 4096)?]))
         };
-        Ok(Self { linux: images.map(with_disks).transpose()?, rig })
+        let modules = match (setup, images) {
+            (Setup::WithModules, None) => Some(crate::emulated::default_images()?.modules),
+            (Setup::WithoutModules, _) | (_, None) => None,
+            (_, Some(images)) => Some(images.modules.clone()),
+        };
+        let modules = modules.map(|path| rig.store.import_layer(&path)).transpose()?;
+        Ok(Self { linux: images.map(with_disks).transpose()?, modules, rig })
     }
 
     /// Nothing spawns Firecracker's next processes during a sample, so nothing may spawn ours.
@@ -64,7 +75,7 @@ impl Vmm for Ours {
     type ForkPlan = Shape;
 
     async fn boot(&self, memory_mib: u64) -> Result<Self::Guest> {
-        let spec = self.rig.spec(memory_mib);
+        let spec = BootSpec { modules: self.modules.clone(), ..self.rig.spec(memory_mib) };
         let Some((images, disks)) = self.linux.clone() else { return self.rig.boot(spec).await };
         let (kernel, initramfs) = (images.kernel, Some(images.initramfs));
         let spec = BootSpec { kernel, initramfs, disks, extra_cmdline: "quiet".into(), ..spec };

@@ -52,6 +52,12 @@ const fn alone(name: &'static str, scenario: Scenario, target: Target) -> Row {
     Row { against: Against::Nothing, ..versus(name, scenario, target, 1) }
 }
 
+/// The disk of modules may cost a guest that loads none no more than the noise of a measurement.
+const fn of_modules(name: &'static str, scenario: Scenario, samples: u32) -> Row {
+    let row = growth(name, scenario, "no disk of modules", scenario, samples);
+    Row { setup: Setup::WithModules, target: RatioAtMost(1.05), ..row }
+}
+
 const fn of_images(name: &'static str, row: ImageRow, other: &'static str, ratio: f64, samples: u32) -> Row {
     Row {
         target: RatioAtMost(ratio),
@@ -109,6 +115,7 @@ pub const ROWS: &[Row] = &[
     growth("start-warm-large", start(2560, 0), "a 256 MiB guest", start(256, 0), 100),
     growth("freeze-16m-after-100", small_freeze(2048, 100), "no earlier capture", small_freeze(2048, 0), 9),
     growth("freeze-16m-large", small_freeze(2560, 0), "a 256 MiB guest", small_freeze(256, 0), 30),
+    of_modules("modules-start-warm", start(2048, 0), 300),
     versus("linux-start-python", Scenario::StartPython, RatioAtMost(0.7), 9),
     versus("linux-boot", Scenario::Boot, RatioAtMost(1.0), 3),
     versus("disk-seq-read", Scenario::Transfer(Transfer::DiskRead { is_random: false }), RatioAtMost(1.0), 7),
@@ -140,6 +147,8 @@ pub const ROWS: &[Row] = &[
         3,
     ),
     alone("density", Scenario::Density, AtMost(5.0)),
+    of_modules("modules-start-python", Scenario::StartPython, 21),
+    of_modules("modules-density", Scenario::Density, 1),
     alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
     alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),
     alone("resume-empty-disk", Scenario::ResumeOnEmptyDisk, AtMost(10.0)),

@@ -31,7 +31,8 @@ async fn measure_row(row: &Row, options: &Options, images: Option<&Images>) -> R
             interleave(first, Some((&other, row.scenario)), rounds).await
         }
         (Against::Baseline(_, scenario), _) => {
-            interleave(first, Some((&ours(Setup::Usual)?, scenario)), rounds).await
+            let setup = if row.setup == Setup::WithModules { Setup::WithoutModules } else { Setup::Usual };
+            interleave(first, Some((&ours(setup)?, scenario)), rounds).await
         }
         _ => interleave::<Ours>(first, None, rounds).await,
     }

@@ -12,6 +12,7 @@ use tokio::net::UnixStream;
 pub struct Images {
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
+    pub modules: PathBuf,
     pub base_disk: PathBuf,
 }
 

@@ -38,6 +38,7 @@ fn requests() -> Vec<Vec<u8>> {
     let (upper, keepsakes) = (|| Upper { writer: fd, reader: fd }, || [("kept".into(), fd)].into());
     let backends = || Backends {
         drives: vec![Drive { lowers: vec![fd], upper: upper() }],
+        modules: Some(fd),
         tap: Some(fd),
         limits: IoLimits { upper_bytes: Some(1 << 30), ..IoLimits::default() },
         keepsakes: keepsakes(),

@@ -2,6 +2,8 @@
 
 bootstrap base.tar --variant=apt \
     --include=ca-certificates,curl,git,iproute2,less,netbase,passwd,procps,sudo \
+    --include=e2fsprogs,fuse3,iptables,iputils-ping,kmod,mount,nftables \
+    --include=jq,nano,patch,socat,unzip,vim-tiny,wget,xz-utils \
     --include=python3,python3-pip,python-is-python3 \
     --customize-hook='chroot "$1" useradd --create-home --uid 1000 --groups sudo --shell /bin/bash user'
 
@@ -9,6 +11,8 @@ customize() {
     echo sandbox >etc/hostname
     printf '127.0.0.1\tlocalhost sandbox\n::1\tlocalhost ip6-localhost ip6-loopback\n' >etc/hosts
     : >etc/resolv.conf
+    # Each node's first boot makes one.
+    rm -f etc/machine-id
     echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >etc/sudoers.d/user
     chmod 440 etc/sudoers.d/user
 

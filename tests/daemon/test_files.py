@@ -32,6 +32,13 @@ def test_a_form_carries_several_files_with_their_directories(sandbox, tmp_path):
     assert [path.read_text() for path in paths] == ["one", "twö"]
 
 
+def test_a_form_keeps_the_names_that_it_had_to_escape(sandbox, tmp_path):
+    names = ["a\\b", "two\\\\", 'say"hi', "line\r\nend", "a\tb; c=d", "100% a%20b"]
+    written = sandbox.files.write_files([{"path": f"{tmp_path}/{name}", "data": name} for name in names])
+    assert [entry.name for entry in written] == names
+    assert {path.name: path.read_bytes().decode() for path in tmp_path.iterdir()} == {n: n for n in names}
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 def test_the_named_user_owns_what_is_created(sandbox, tmp_path):
     sandbox.files.write(f"{tmp_path}/made/file", "text", user="nobody")

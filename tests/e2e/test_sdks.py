@@ -28,4 +28,4 @@ def test_python_sync_and_async(node, python, version):
 @pytest.mark.parametrize("package", ["e2b", pytest.param("e2b-august", marks=pytest.mark.full)])
 def test_javascript(node, package):
     command = [TARGET / "nodejs/bin/node", "--test", "--test-reporter=tap", "sdk.test.js"]
-    assert "# pass 6\n" in succeed(command, cwd=ROOT / "tests/e2e/js", env=os.environ | {"SDK": package})
+    assert "# pass 7\n" in succeed(command, cwd=ROOT / "tests/e2e/js", env=os.environ | {"SDK": package})

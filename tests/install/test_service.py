@@ -90,9 +90,10 @@ def host(tmp_path):
             host.unpack(archive)
         host.copy(TARGET / "dist", "aenv-amd64.deb", to="/root")
         images = json.loads(node.aenv("debug", "images").stdout)
-        kernel, base = (Path(images[name]).parent for name in ["kernel", "base_disk"])
+        kernel, modules, base = (Path(images[name]).parent for name in ["kernel", "modules", "base_disk"])
         host.copy(kernel.parent, f"{kernel.name}/guest-modules", to="/var/cache/aenv")
-        node.shell(f"""cd {ROOT}/var/cache/aenv; mkdir {base.name}
+        node.shell(f"""cd {ROOT}/var/cache/aenv; mkdir {modules.name} {base.name}
+            ln -s /mnt/modules.layer {modules.name}
             ln -s /mnt/vmlinux {kernel.name}; ln -s /mnt/base.layer {base.name}""")
         host.boot()
         host.run("dpkg --install /root/aenv-amd64.deb")

@@ -32,6 +32,8 @@ struct Config {
     /// Each disk's layers, lowest first.
     #[serde(default)]
     disks: Vec<Vec<PathBuf>>,
+    /// The layer with the kernel's modules.
+    modules: Option<PathBuf>,
 }
 
 fn bad_file(path: &Path, reason: impl ToString) -> Error {
@@ -56,12 +58,13 @@ pub fn run(path: &Path) -> Result<(), Error> {
             File::open(format!("/proc/self/fd/{}", writer.as_raw_fd())).context("make an upper layer")?;
         drives.push(Drive { lowers, upper: Upper { writer: fds.add(writer), reader: fds.add(reader) } });
     }
+    let modules = config.modules.map(|layer| open(&mut fds, &layer)).transpose()?;
     let boot = Boot {
         kernel: open(&mut fds, &config.kernel)?,
         initramfs: config.initramfs.map(|initramfs| open(&mut fds, &initramfs)).transpose()?,
         extra_cmdline: config.cmdline,
         cpu: None,
-        backends: Backends { drives, ..Backends::default() },
+        backends: Backends { drives, modules, ..Backends::default() },
     };
     let drives = u8::try_from(config.disks.len()).unwrap_or(u8::MAX);
     let (_dialer, dials) = side_channel::pair().context("make a socket pair")?;

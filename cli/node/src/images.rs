@@ -38,6 +38,7 @@ macro_rules! recipe {
 
 const KERNEL: Recipe = recipe!("kernel", "the kernel", |_| Ok(()));
 const BASE: Recipe = recipe!("base", "the base template's disk", import_base_disk);
+const MODULES: Recipe = recipe!("modules", "the disk of the kernel's modules", import_modules_disk);
 const NODE: Recipe = recipe!("node", "the emulated node's root", |_| Ok(()));
 const IMAGES_DISK: Recipe = recipe!("images-disk", "the emulated node's copy of the images", |_| Ok(()));
 
@@ -78,13 +79,27 @@ fn import_base_disk(directory: &Path) -> Result<()> {
     fs::remove_file(raw).context("remove the raw base disk")
 }
 
+/// Zeros are kept too, since every start reads the layer's index, and gaps would make that long.
+fn import_modules_disk(directory: &Path) -> Result<()> {
+    let path = directory.join("modules.ext4");
+    let raw = File::open(&path).context("open the modules' disk")?;
+    let size = raw.metadata().context("examine the modules' disk")?.len();
+    let layer = File::create_new(directory.join("modules.layer")).context("create the modules' layer")?;
+    let mut writer = aenv_overlaybd::LayerWriter::new(&layer, size)?;
+    writer.copy(0, size, &raw, 0)?;
+    writer.seal()?;
+    fs::remove_file(path).context("remove the modules' raw disk")
+}
+
 /// What a sandbox boots from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GuestImages {
     /// An ELF kernel.
     pub kernel: PathBuf,
-    /// The guest daemon, and the default kernel's modules.
+    /// The guest daemon, and the modules that the default kernel needs to boot.
     pub initramfs: PathBuf,
+    /// All of that kernel's modules, as an OverlayBD layer.
+    pub modules: Option<PathBuf>,
     /// The disk of the template `base`, as an OverlayBD layer.
     pub base_disk: PathBuf,
 }
@@ -102,6 +117,7 @@ impl GuestImages {
         Ok(Self {
             kernel: kernel.join("vmlinux"),
             initramfs: initramfs.join("initramfs"),
+            modules: Some(MODULES.make(&cache, &[("KERNEL", &kernel)])?.join("modules.layer")),
             base_disk: BASE.make(&cache, &[])?.join("base.layer"),
         })
     }
@@ -132,7 +148,7 @@ pub(crate) struct NodeImages {
     pub busybox: PathBuf,
     pub boot_modules: PathBuf,
     pub root_disk: PathBuf,
-    /// Holds `vmlinux` and `base.layer`.
+    /// Holds `vmlinux`, `modules.layer` and `base.layer`.
     pub images_disk: PathBuf,
 }
 
@@ -142,7 +158,9 @@ impl NodeImages {
         let kernel = KERNEL.make(&cache, &[])?;
         let base = BASE.make(&cache, &[])?;
         let node = NODE.make(&cache, &[("KERNEL", &kernel)])?;
-        let images = IMAGES_DISK.make(&cache, &[("KERNEL", &kernel), ("BASE", &base)])?;
+        let modules = MODULES.make(&cache, &[("KERNEL", &kernel)])?;
+        let images =
+            IMAGES_DISK.make(&cache, &[("KERNEL", &kernel), ("MODULES", &modules), ("BASE", &base)])?;
         Ok(Self {
             kernel: kernel.join("vmlinux"),
             busybox: kernel.join("busybox"),

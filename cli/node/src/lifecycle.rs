@@ -93,7 +93,9 @@ fn plan(directory: &DataDir, options: &UpOptions) -> Result<Plan> {
             offline: options.offline,
         }),
     };
-    guest.kernel = own_kernel.unwrap_or(guest.kernel);
+    if let Some(kernel) = own_kernel {
+        (guest.kernel, guest.modules) = (kernel, None);
+    }
     Ok(Plan { directory: directory.clone(), address, port, guest, emulator, server: options.server })
 }
 

@@ -184,6 +184,9 @@ impl Node<'_> {
         option("--listen", format!("{address}:{}", self.port + 1).into());
         option("--kernel", self.guest.kernel.clone().into());
         option("--initramfs", self.guest.initramfs.clone().into());
+        if let Some(modules) = &self.guest.modules {
+            option("--modules", modules.into());
+        }
         option("--base-disk", self.guest.base_disk.clone().into());
         // On the emulator's one CPU, two vCPUs would spin against each other.
         if self.plan.emulator.is_some() && std::env::var_os("AENV_DEFAULT_VCPUS").is_none() {

@@ -4,6 +4,8 @@
 
 use std::path::{Component, Path, PathBuf};
 
+const DEFAULT_SHELL: &str = "/bin/sh";
+
 /// Who a request acts as.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account {
@@ -12,6 +14,7 @@ pub struct Account {
     pub gid: u32,
     pub groups: Vec<u32>,
     pub home: PathBuf,
+    pub shell: String,
 }
 
 impl Account {
@@ -81,16 +84,18 @@ impl Accounts {
                 gid: 0,
                 groups: vec![0],
                 home: home.into(),
+                shell: DEFAULT_SHELL.into(),
             });
         };
         let gid = numeric_id(record.rest.next()?)?;
         let home = record.rest.nth(1).filter(|home| !home.is_empty()).unwrap_or("/");
+        let shell = record.rest.next().filter(|shell| !shell.is_empty()).unwrap_or(DEFAULT_SHELL).into();
         let memberships = records(&self.group).filter_map(|mut group| {
             let is_member = group.rest.next()?.split(',').any(|member| member == record.name);
             (is_member && group.id != gid).then_some(group.id)
         });
         let groups = [gid].into_iter().chain(memberships).collect();
-        Some(Account { name: record.name.into(), uid: record.id, gid, groups, home: home.into() })
+        Some(Account { name: record.name.into(), uid: record.id, gid, groups, home: home.into(), shell })
     }
 
     pub fn user_name(&self, uid: u32) -> String {
@@ -121,6 +126,7 @@ mod tests {
     fn a_name_and_its_number_are_one_account() {
         let user = accounts().find("user").unwrap();
         assert_eq!((user.uid, user.gid, &user.groups[..]), (1000, 1001, &[1001, 27][..]));
+        assert_eq!(user.shell, "/bin/bash");
         assert_eq!(accounts().find("1000"), Some(user));
     }
 

@@ -78,13 +78,18 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
             if let Some(machine) = &daemon.machine {
                 machine.set_clock(init.unix_time_ns)?;
                 machine.reseed(init.entropy)?;
+                if let Some(Err(error)) =
+                    machine.id_files.as_ref().map(|files| files.write(&init.sandbox_id, &init.template_id))
+                {
+                    eprintln!("aenv-guest: cannot write /run/e2b: {error}");
+                }
                 if machine.has_network
                     && let Err(error) = crate::system::outbound::abort_all()
                 {
                     eprintln!("aenv-guest: outbound connections are reset only when they next send: {error}");
                 }
             }
-            daemon.drives.mount(&init.mounts, daemon.machine.is_some()).await?;
+            daemon.drives.mount(&init.mounts, daemon.machine.as_ref()).await?;
             daemon.page_cache.note_restore();
             daemon.identity.replace(Some(Rc::new(init.into())));
             Ok(Reply::Ready { version: VERSION })

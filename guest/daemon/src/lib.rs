@@ -1,4 +1,4 @@
-//! `aenv-guest`: a sandbox's PID 1, and the daemon that speaks E2B's envd protocol.
+//! `aenv-guest`: a sandbox's first process, and the daemon that speaks E2B's envd protocol.
 //!
 //! It comes in the initramfs and needs nothing from the root disk. One thread serves every connection,
 //! and file system calls, which may block, go to a pool. Nothing polls: an idle guest has no timer set.
@@ -21,6 +21,7 @@ use std::cell::RefCell;
 use std::net::{Ipv4Addr, TcpListener};
 use std::rc::Rc;
 
+use aenv_guest_protocol::boot::Mode;
 use aenv_guest_protocol::{BOOTED_PORT, CONTROL_PORT, ENVD_PORT, TUNNEL_PORT};
 use anyhow::{Context, Result, bail};
 use tokio::net::UnixStream;
@@ -58,25 +59,29 @@ pub fn main() -> Result<()> {
     let machine = if std::env::args().nth(1).as_deref() == Some("--hosted") {
         None
     } else if rustix::process::getpid().is_init() {
-        Some(system::boot().inspect(|_| image::adapt())?)
+        Some(system::boot()?)
     } else {
         bail!("aenv-guest is a sandbox's first process; to try its protocols here, pass --hosted");
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    LocalSet::new().block_on(&runtime, serve(machine))
-}
-
-async fn serve(machine: Option<Machine>) -> Result<()> {
     let cgroup = machine.as_ref().and_then(|_| {
         Cgroup::create().inspect_err(|error| eprintln!("aenv-guest: commands run unbounded: {error}")).ok()
     });
+    if let Some(Machine { mode: Mode::Init(init), .. }) = &machine {
+        system::init::hand_over(init)?;
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, serve(machine, cgroup))
+}
+
+async fn serve(machine: Option<Machine>, cgroup: Option<Cgroup>) -> Result<()> {
+    let mode = machine.as_ref().map(|machine| machine.mode.clone()).unwrap_or_default();
     // A command may take much memory and free it between two requests.
     let alarm = cgroup.as_ref().and_then(|cgroup| cgroup.when_memory_reaches(MUCH_BYTES).ok());
     let daemon = Rc::new(Daemon {
         balloon: alarm.as_ref().map_or_else(Balloon::default, |_| Balloon::hold_back()),
         machine,
         identity: RefCell::default(),
-        processes: process::Table::new(cgroup),
+        processes: process::Table::new(cgroup, mode),
         watchers: files::Watchers::default(),
         cpu_meter: metrics::CpuMeter::default(),
         page_cache: PageCache::default(),

@@ -3,6 +3,8 @@
 //! A daemon lives on inside every snapshot that was taken of it, so a server must keep speaking to
 //! old ones: ports and fields are never removed or renamed, and a new field has a default.
 
+pub mod boot;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};

@@ -114,12 +114,15 @@ fn rebuild(
     let disks = disks.collect::<Result<Vec<_>, _>>()?;
 
     let lowers: Stack = disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect();
-    vmm.process.hold(store.reclaim_devices(&[mapped, lowers.clone()].concat()));
+    let modules = reclaim(&store, entry.modules.as_slice())?;
+    vmm.process.hold(store.reclaim_devices(&[mapped, lowers.clone(), modules.clone()].concat()));
     vmm.ram_address = entry.ram_address;
     let books = Some(Books::share(log, entry, booked, lowers));
     // Whether the last memory layer reached the store is not known, so the next one covers it.
     let (unsettled, previous_kept, working_set) = (None, false, Arc::default());
-    let machine = Machine { vmm, store, memory, unsettled, previous_kept, disks, working_set, books };
+    let modules = modules.into_iter().next();
+    let machine =
+        Machine { vmm, store, memory, unsettled, previous_kept, disks, modules, working_set, books };
     Ok((machine, kept(keepsake::OWNERS).map(Into::into)))
 }
 

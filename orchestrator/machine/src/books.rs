@@ -33,6 +33,8 @@ pub struct Entry {
     /// Whether `memory` lacks the layer that was still being written when the machine was forked.
     pub inherits: bool,
     pub disks: Vec<DiskEntry>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules: Option<LayerNote>,
     /// What the machine's owner wants to find again.
     pub owner: Box<RawValue>,
 }
@@ -122,6 +124,7 @@ impl Machine {
             memory: notes(&memory),
             inherits: self.unsettled.is_some(),
             disks,
+            modules: self.modules.as_ref().map(Layer::note),
             owner,
         };
         let books = self.books.insert(Books::share(log, entry, memory, lowers));

@@ -105,6 +105,7 @@ impl Machine {
             memory_bytes,
             memory: parents,
             disks,
+            modules: self.modules.clone(),
             machine_state: frozen.state.into(),
             working_set: self.working_set.clone(),
         };

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use aenv_common::lock;
 use aenv_jailer::Launcher;
-use aenv_store::{MemoryMap, Snapshot, Stack, Store, WorkingSet};
+use aenv_store::{Layer, MemoryMap, Snapshot, Stack, Store, WorkingSet};
 use aenv_vmm_protocol::{Backends, Boot, Cpu, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
@@ -57,6 +57,8 @@ pub struct BootSpec {
     pub memory_bytes: u64,
     /// Its disks, the root first.
     pub disks: Vec<Stack>,
+    /// A read-only disk with the kernel's modules. Captures of its memory keep it.
+    pub modules: Option<Layer>,
 }
 
 /// What belongs to one run of a guest, and to no snapshot.
@@ -150,11 +152,12 @@ impl Host {
         let initramfs = spec.initramfs.map(|path| open("the initramfs", &path)).transpose()?;
         let mut vmm = self.pool.take(shape(spec.vcpus, spec.memory_bytes, &spec.disks)).await?;
         bound_files(&vmm, &spec.disks, attachments.limits);
-        let (disks, backends, mut descriptors) = self.open_backends(spec.disks, attachments).await?;
+        let (disks, backends, mut descriptors) =
+            self.open_backends(spec.disks, spec.modules.clone(), attachments).await?;
         let (kernel, initramfs) = (descriptors.add(kernel), initramfs.map(|file| descriptors.add(file)));
         let boot = Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, cpu: spec.cpu, backends };
         vmm.call(&Request::Boot(boot), descriptors).await?;
-        Ok(self.machine(vmm, Stack::new(), None, disks))
+        Ok(Machine { modules: spec.modules, ..self.machine(vmm, Stack::new(), None, disks) })
     }
 
     /// Starts a machine where a snapshot stood. Returns once it runs.
@@ -181,7 +184,7 @@ impl Host {
         vmm.send(&request, descriptors).await?;
         bound_files(&vmm, &known.disks, attachments.limits);
         let (disks, mut backends, mut descriptors) =
-            self.open_backends(known.disks.clone(), attachments).await?;
+            self.open_backends(known.disks.clone(), known.modules.clone(), attachments).await?;
         if let Some((_, layer, _)) = early.as_ref().filter(|_| vmm.log.is_some()) {
             let file = layer.file.try_clone().context("share a memory layer")?;
             backends.keepsakes.insert(keepsake::EARLY_LAYER.into(), descriptors.add(file));
@@ -207,23 +210,30 @@ impl Host {
         vmm.done().await?;
         // A descendant runs the same kernel and daemon from the same pages, but writes to other free ones.
         let working_set = Arc::new(WorkingSet { read: known.working_set.read.clone(), written: Vec::new() });
-        Ok(Machine { working_set, ..self.machine(vmm, memory, unsettled, disks) })
+        Ok(Machine {
+            working_set,
+            modules: known.modules.clone(),
+            ..self.machine(vmm, memory, unsettled, disks)
+        })
     }
 
     async fn open_backends(
         &self,
         stacks: Vec<Stack>,
+        modules: Option<Layer>,
         attachments: Attachments,
     ) -> Result<(Vec<Disk>, Backends, Descriptors), Error> {
-        let (store, has_disks) = (self.store.clone(), !stacks.is_empty());
+        let (store, has_disks) = (self.store.clone(), !stacks.is_empty() || modules.is_some());
         let open = move || {
             let mut descriptors = Descriptors::default();
             let opened = stacks.into_iter().map(|stack| Disk::open(&store, stack, &mut descriptors));
             let (disks, drives) = opened.collect::<Result<_, _>>()?;
+            let modules = modules.map(|layer| layer.open()).transpose()?.map(|file| descriptors.add(file));
             let tap = attachments.tap.map(|tap| descriptors.add(tap));
             let keepsakes = attachments.keepsake.map(|fd| (keepsake::OWNERS.into(), descriptors.add(fd)));
             let backends = Backends {
                 drives,
+                modules,
                 tap,
                 limits: attachments.limits,
                 keepsakes: keepsakes.into_iter().collect(),
@@ -251,6 +261,7 @@ impl Host {
             unsettled,
             previous_kept: true,
             disks,
+            modules: None,
             working_set: Arc::default(),
             books: None,
         }

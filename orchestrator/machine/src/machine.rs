@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use aenv_store::{PendingLayer, Stack, Store, WorkingSet};
+use aenv_store::{Layer, PendingLayer, Stack, Store, WorkingSet};
 use aenv_vmm_protocol::{Descriptors, Drive, Request, Upper};
 
 use crate::books::SharedBooks;
@@ -25,6 +25,7 @@ pub struct Machine {
     /// Whether the last memory layer that the VMM wrote is in `memory`, or on its way there.
     pub(crate) previous_kept: bool,
     pub(crate) disks: Vec<Disk>,
+    pub(crate) modules: Option<Layer>,
     /// What its captures inherit.
     pub(crate) working_set: Arc<WorkingSet>,
     /// Present once it has been entrusted to the next server.

@@ -95,9 +95,9 @@ impl Host {
 
     pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
         lock(&self.0).boots += 1;
-        let BootSpec { vcpus, memory_bytes, disks, .. } = spec;
+        let BootSpec { vcpus, memory_bytes, disks, modules, .. } = spec;
         let snapshot =
-            Snapshot { machine_state: [0].into(), ..Snapshot::of_disks(vcpus, memory_bytes, disks) };
+            Snapshot { machine_state: [0].into(), modules, ..Snapshot::of_disks(vcpus, memory_bytes, disks) };
         self.fork(&snapshot.into(), attachments).await
     }
 
@@ -153,7 +153,7 @@ impl Machine {
     }
 
     pub async fn capture_disks(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
-        Ok(Snapshot { machine_state: [].into(), ..self.capture(after).await? })
+        Ok(Snapshot { machine_state: [].into(), modules: None, ..self.capture(after).await? })
     }
 
     pub async fn fork_point(&mut self, _children: usize) -> Result<ForkPoint, Error> {

@@ -5,14 +5,14 @@
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_common::processors;
-use aenv_guest_protocol::Request;
+use aenv_guest_protocol::{Request, boot};
 use aenv_machine::{Cpu, IoLimits};
 use aenv_network::{Network, Uplink};
-use aenv_store::Snapshot;
+use aenv_store::{Layer, Snapshot};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
@@ -69,6 +69,8 @@ pub(crate) struct Launcher {
     pub boot_cpu: Cpu,
     kernel: PathBuf,
     initramfs: Option<PathBuf>,
+    /// Those of `kernel`. It is the layer that `base` has, so that it is stored once.
+    pub modules: OnceLock<Layer>,
     pub hooks: Option<Hooks>,
     network: Option<Arc<Network>>,
     io_limits: IoLimits,
@@ -115,6 +117,7 @@ impl Launcher {
             host_cpu,
             kernel: config.kernel.clone(),
             initramfs: config.initramfs.clone(),
+            modules: OnceLock::new(),
             hooks: config.hooks.clone(),
             network: config.network.clone(),
             io_limits: config.io_limits,
@@ -147,6 +150,23 @@ impl Launcher {
         seat: Seat,
         timings: &mut Timings,
     ) -> Result<Instance> {
+        let mode = sandbox.map(|sandbox| sandbox.guest.boot_mode()).unwrap_or_default();
+        self.launch(source, sandbox, mode, seat, timings).await
+    }
+
+    /// Boots a guest that is no sandbox.
+    pub async fn boot_internal(&self, disks: Snapshot, mode: boot::Mode, seat: Seat) -> Result<Instance> {
+        self.launch(Source::Disks(disks), None, mode, seat, &mut Timings::start()).await
+    }
+
+    async fn launch(
+        &self,
+        source: Source,
+        sandbox: Option<&Record>,
+        mode: boot::Mode,
+        seat: Seat,
+        timings: &mut Timings,
+    ) -> Result<Instance> {
         let _turn = self.turns.acquire().await.map_err(|_| Error::Draining)?;
         timings.lap("queue");
         let boots = matches!(source, Source::Disks(_));
@@ -165,8 +185,8 @@ impl Launcher {
         let attachments = Attachments { tap, limits: self.io_limits, keepsake };
         let machine = match &source {
             Source::Disks(snapshot) => {
-                let extra_cmdline = announced.as_ref().map(|hook| hook.extra_boot_args.clone());
-                self.boot(snapshot, extra_cmdline.unwrap_or_default(), attachments).await?
+                let extra = announced.as_ref().map_or("", |hook| &hook.extra_boot_args);
+                self.boot(snapshot, format!("{} {extra}", mode.kernel_argument()), attachments).await?
             }
             Source::Memory(point) => self.host.fork(point, attachments).await?,
         };
@@ -241,6 +261,7 @@ impl Launcher {
             vcpus: snapshot.vcpus,
             memory_bytes: snapshot.memory_bytes,
             disks: snapshot.disks.clone(),
+            modules: self.modules.get().cloned(),
         };
         let mut machine = self.host.boot(spec, attachments).await?;
         let patience = self.patience * BOOT_PATIENCE;

@@ -45,6 +45,8 @@ pub struct Config {
     pub kernel: PathBuf,
     /// The guests' initramfs, which holds their daemon.
     pub initramfs: Option<PathBuf>,
+    /// The layer with the kernel's modules.
+    pub modules: Option<PathBuf>,
     /// The layer that the template `base` boots.
     pub base_disk: PathBuf,
     /// The size of `base`.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use aenv_guest_protocol::boot::{self, InitProgram};
 use aenv_machine::{Cpu, Shape};
 use aenv_store::Snapshot;
 use chrono::SubsecRound;
@@ -102,12 +103,19 @@ pub struct GuestSetup {
     pub default_workdir: Option<String>,
     /// One for each disk after the root.
     pub drives: Vec<Drive>,
+    /// The image's own init, if that is to be PID 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub init: Option<InitProgram>,
     /// The processor that the guest was booted on, which its saved memory needs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Cpu>,
 }
 
 impl GuestSetup {
+    pub(crate) fn boot_mode(&self) -> boot::Mode {
+        self.init.clone().map_or(boot::Mode::Sandbox, boot::Mode::Init)
+    }
+
     /// Refuses a host on which the guest could not go on.
     pub(crate) fn check_host(&self, host: &Cpu) -> Result<()> {
         let unfit = |needs: &Cpu| Some(Error::Unfit { why: needs.obstacle_on(host)?, needs: needs.clone() });

@@ -1,6 +1,7 @@
 //! The snapshots that the node makes by booting a disk: `base`, built templates, and any entry at another size.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_common::describe;
@@ -39,9 +40,8 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
     if let Some(baseline) = config.cpu_baseline {
         inputs += &format!("; {baseline:?}");
     }
-    for path in
-        [Some(&config.kernel), config.initramfs.as_ref(), Some(&config.base_disk)].into_iter().flatten()
-    {
+    let optional = config.initramfs.iter().chain(&config.modules);
+    for path in [&config.kernel, &config.base_disk].into_iter().chain(optional) {
         let file = tokio::fs::metadata(path).await.map_err(Error::file(path))?;
         inputs += &format!("; {} bytes at {}.{}", file.len(), file.mtime(), file.mtime_nsec());
     }
@@ -50,14 +50,23 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
     if let Some(newest) = stale.last().filter(|newest| newest.record.kind == kind) {
         let is_fit = newest.record.guest.check_host(&services.launcher.host_cpu);
         match is_fit.and(catalog.snapshot(newest).await) {
-            Ok(_) => return remove_all(services, stale.drain(..stale.len() - 1).collect()).await,
+            Ok(snapshot) => {
+                let _ = snapshot.modules.map(|layer| services.launcher.modules.set(layer));
+                return remove_all(services, stale.drain(..stale.len() - 1).collect()).await;
+            }
             Err(error) => tracing::warn!("the template {BASE} cannot be used: {}", describe(&error)),
         }
     }
 
     tracing::info!("booting the template {BASE} ({})", config.default_size);
-    let (path, size) = (config.base_disk.clone(), config.default_size);
-    let disk = blocking(move || store.import_layer(&path)).await?;
+    let import = |path: &PathBuf| {
+        let (store, path) = (store.clone(), path.clone());
+        blocking(move || store.import_layer(&path))
+    };
+    if let Some(path) = &config.modules {
+        let _ = services.launcher.modules.set(import(path).await?);
+    }
+    let (disk, size) = (import(&config.base_disk).await?, config.default_size);
     let mut record = SnapshotRecord {
         id: services.new_id(),
         kind,
@@ -109,7 +118,7 @@ pub(crate) async fn boot_and_capture(
     output: Output<'_>,
 ) -> Result<Snapshot> {
     services.launcher.fit(&mut record.guest, true)?;
-    let instance = services.launcher.start(disks.into(), None, seat.clone(), &mut Timings::start()).await?;
+    let instance = services.launcher.boot_internal(disks, record.guest.boot_mode(), seat.clone()).await?;
     match &record.kind {
         Kind::Template { startup, .. } => startup.run(&instance.link, &record.guest, output).await?,
         Kind::Base { .. } => {}

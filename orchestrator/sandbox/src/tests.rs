@@ -84,6 +84,7 @@ impl Rig {
             data_dir: dir.path().into(),
             kernel: raw,
             initramfs: None,
+            modules: None,
             base_disk,
             default_size: Size::new(1, 256).unwrap(),
             max_size: Size::new(4, 4096).unwrap(),

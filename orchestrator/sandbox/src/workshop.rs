@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use aenv_common::describe;
-use aenv_guest_protocol::{ENVD_PORT, Request};
+use aenv_guest_protocol::{ENVD_PORT, Request, boot};
 use aenv_store::{Snapshot, Stack};
 use bytes::Bytes;
 use hyper::body::{Body, Incoming};
@@ -24,7 +24,6 @@ use crate::node::{Node, Services};
 use crate::record::{GuestSetup, Size, SizeRequest, now};
 use crate::secret::new_id;
 use crate::templates::{self, BASE};
-use crate::timings::Timings;
 use crate::to_the_end;
 
 /// A guest that was booted to be changed. It ends when this is dropped.
@@ -107,8 +106,8 @@ impl Node {
     /// Boots a disk.
     pub async fn workbench(&self, disk: Stack, size: Size) -> Result<Workbench> {
         let launcher = &self.0.launcher;
-        let (from, seat) = (on_disk(disk, size).into(), launcher.admission.insist());
-        launcher.start(from, None, seat, &mut Timings::start()).await.map(Workbench)
+        let seat = launcher.admission.insist();
+        launcher.boot_internal(on_disk(disk, size), boot::Mode::Build, seat).await.map(Workbench)
     }
 
     /// An entry's root disk, with all that its guest had written.

@@ -15,6 +15,9 @@ pub struct ImageSettings {
     /// The guests' initramfs, with the guest daemon as its init [default: likewise]
     #[arg(long, env = "AENV_INITRAMFS", value_name = "FILE")]
     initramfs: Option<PathBuf>,
+    /// The layer with the kernel's modules [default: likewise, unless the kernel or the initramfs is named]
+    #[arg(long, env = "AENV_MODULES", value_name = "FILE")]
+    modules: Option<PathBuf>,
     /// The layer that the template `base` boots [default: likewise]
     #[arg(long, env = "AENV_BASE_DISK", value_name = "FILE")]
     base_disk: Option<PathBuf>,
@@ -24,6 +27,7 @@ pub struct ImageSettings {
 pub struct Images {
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
+    pub modules: Option<PathBuf>,
     pub base_disk: PathBuf,
 }
 
@@ -32,7 +36,10 @@ impl ImageSettings {
     pub fn find(&self) -> Result<Images> {
         let named =
             [("kernel", &self.kernel), ("initramfs", &self.initramfs), ("base disk", &self.base_disk)];
-        for (what, path) in named.iter().filter_map(|(what, path)| Some((what, path.as_ref()?))) {
+        let modules = [("modules", &self.modules)];
+        for (what, path) in
+            named.iter().chain(&modules).filter_map(|(what, path)| Some((what, path.as_ref()?)))
+        {
             std::fs::File::open(path)
                 .with_context(|| format!("cannot open the {what} {}", path.display()))?;
         }
@@ -40,7 +47,9 @@ impl ImageSettings {
             true => Images::default(),
             false => defaults().context("cannot make the guests' kernel, initramfs and base disk")?,
         };
+        let default_modules = defaults.modules.filter(|_| self.kernel.is_none() && self.initramfs.is_none());
         Ok(Images {
+            modules: self.modules.clone().or(default_modules),
             kernel: self.kernel.clone().unwrap_or(defaults.kernel),
             initramfs: self.initramfs.clone().unwrap_or(defaults.initramfs),
             base_disk: self.base_disk.clone().unwrap_or(defaults.base_disk),

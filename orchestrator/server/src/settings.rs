@@ -213,6 +213,7 @@ impl Settings {
             data_dir: self.data_dir(),
             kernel: images.kernel,
             initramfs: Some(images.initramfs),
+            modules: images.modules,
             base_disk: images.base_disk,
             default_size,
             max_size,

@@ -28,6 +28,8 @@ pub struct Snapshot {
     pub memory: Stack,
     /// Its disks, the root first.
     pub disks: Vec<Stack>,
+    /// The read-only disk with the modules of the kernel that is in its memory.
+    pub modules: Option<Layer>,
     /// The VMM's own record of vCPUs and devices; empty when only the disks were kept.
     pub machine_state: Arc<[u8]>,
     /// What a start should fetch ahead. Only a hint: contents never depend on it.
@@ -46,13 +48,13 @@ pub struct WorkingSet {
 impl Snapshot {
     /// A machine that has only disks, and so has to be booted.
     pub fn of_disks(vcpus: u8, memory_bytes: u64, disks: Vec<Stack>) -> Self {
-        let (memory, machine_state, working_set) = Default::default();
-        Self { vcpus, memory_bytes, memory, disks, machine_state, working_set }
+        let (memory, modules, machine_state, working_set) = Default::default();
+        Self { vcpus, memory_bytes, memory, disks, modules, machine_state, working_set }
     }
 
     /// Every layer that it names.
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
-        self.memory.iter().chain(self.disks.iter().flatten())
+        self.memory.iter().chain(self.disks.iter().flatten()).chain(&self.modules)
     }
 }
 
@@ -72,6 +74,8 @@ pub(crate) struct Manifest {
     memory_bytes: u64,
     memory: Vec<LayerNote>,
     disks: Vec<Vec<LayerNote>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    modules: Option<LayerNote>,
     #[serde(default)]
     working_set: WorkingSet,
     #[serde(skip)]
@@ -106,13 +110,14 @@ impl Manifest {
             memory_bytes: snapshot.memory_bytes,
             memory: records(&snapshot.memory),
             disks: snapshot.disks.iter().map(records).collect(),
+            modules: snapshot.modules.as_ref().map(LayerNote::of),
             working_set: (*snapshot.working_set).clone(),
             machine_state: snapshot.machine_state.clone(),
         }
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &LayerNote> {
-        self.memory.iter().chain(self.disks.iter().flatten())
+        self.memory.iter().chain(self.disks.iter().flatten()).chain(&self.modules)
     }
 
     /// The snapshot, if all its layers are among `known`.
@@ -126,6 +131,10 @@ impl Manifest {
             memory_bytes: self.memory_bytes,
             memory: stack(&self.memory)?,
             disks: self.disks.iter().map(stack).collect::<Option<_>>()?,
+            modules: match &self.modules {
+                Some(record) => Some(find(record)?),
+                None => None,
+            },
             machine_state: self.machine_state,
             working_set: self.working_set.into(),
         })

@@ -84,6 +84,7 @@ impl Rig {
             vcpus: 1,
             memory_bytes: memory_mib << 20,
             disks: Vec::new(),
+            modules: None,
         }
     }
 

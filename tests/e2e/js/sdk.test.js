@@ -34,6 +34,12 @@ test('files are written, watched and fetched by a signed URL', async () => {
   assert.equal(await (await fetch(await sandbox.downloadUrl('work/a b.txt'))).text(), 'contents')
 })
 
+test('several files in one request keep the names that had to be escaped', async () => {
+  const names = ['a\\b', 'line\nend', 'say"hi', 'two\\\\']
+  await sandbox.files.write(names.map((name) => ({ path: `names/${name}`, data: name })))
+  assert.deepEqual((await sandbox.files.list('names')).map((entry) => entry.name), names)
+})
+
 test('it is listed by its metadata, and described', async () => {
   const listed = await Sandbox.list({ query: { metadata } }).nextItems()
   assert.deepEqual(listed.map((info) => info.sandboxId), [sandbox.sandboxId])

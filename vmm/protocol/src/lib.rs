@@ -228,6 +228,10 @@ pub struct Boot {
 pub struct Backends {
     /// As many as the [`Shape`] says.
     pub drives: Vec<Drive>,
+    /// One sealed layer with the kernel's modules, which the guest sees as a read-only disk after the drives.
+    /// A guest that booted with one must be restored with the same.
+    #[serde(default)]
+    pub modules: Option<Fd>,
     /// A non-blocking tap opened with `IFF_VNET_HDR | IFF_NO_PI`. A guest that booted without one has no network
     /// device; one that is restored without one has a dead link.
     pub tap: Option<Fd>,

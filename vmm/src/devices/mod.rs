@@ -12,6 +12,7 @@ mod virtio;
 mod wiring;
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use aenv_common::lock;
@@ -32,7 +33,7 @@ use self::virtio::rng::Rng;
 use self::virtio::vsock::{Vsock, VsockState};
 use self::virtio::{Device, Mmio, TransportState};
 pub use self::wiring::Wiring;
-use crate::arch::layout;
+use crate::arch::layout::{self, MODULES_SLOT};
 use crate::error::{Context, Error};
 use crate::memory::Ram;
 
@@ -41,7 +42,8 @@ const VSOCK_SLOT: u8 = 1;
 const NET_SLOT: u8 = 2;
 const BALLOON_SLOT: u8 = 3;
 const FIRST_DRIVE_SLOT: u8 = 4;
-const END_OF_SLOTS: u8 = FIRST_DRIVE_SLOT + MAX_DRIVES;
+const DRIVE_SLOTS: Range<u8> = FIRST_DRIVE_SLOT..FIRST_DRIVE_SLOT + MAX_DRIVES;
+const _: () = assert!(DRIVE_SLOTS.end == MODULES_SLOT);
 
 #[derive(Serialize, Deserialize)]
 pub struct DevicesState {
@@ -69,7 +71,7 @@ impl Devices {
         descriptors: &mut Descriptors,
         saved: Option<&DevicesState>,
     ) -> Result<Self, Error> {
-        let Wiring { lines, mut slots, console_input, vsock, net_timer, drives } = wiring;
+        let Wiring { lines, mut slots, console_input, vsock, net_timer, drives, modules } = wiring;
         if backends.drives.len() != drives.len() {
             return Err(Error::BadRequest(
                 "it brings another number of drives than the VMM was prepared for",
@@ -87,10 +89,20 @@ impl Devices {
             slots.plug(NET_SLOT, ram, net)?;
         }
         let mut blocks = Vec::new();
-        for ((slot, drive), ahead) in (FIRST_DRIVE_SLOT..).zip(backends.drives).zip(drives) {
+        for ((slot, drive), ahead) in DRIVE_SLOTS.zip(backends.drives).zip(drives) {
             let lowers: Vec<File> = descriptors.take_all(&drive.lowers)?;
             let upper = UpperFiles::take(&drive.upper, descriptors)?;
             blocks.push(slots.plug(slot, ram, Block::new(ahead, &lowers, upper, backends.limits)?)?);
+        }
+        match backends.modules {
+            Some(layer) => {
+                let disk = Block::read_only(modules, descriptors.take(layer)?, backends.limits)?;
+                slots.plug(MODULES_SLOT, ram, disk)?;
+            }
+            None if slots.was_saved(MODULES_SLOT) => {
+                return Err(Error::BadRequest("the guest has a disk of modules, and none was given"));
+            }
+            None => {}
         }
         let serial =
             Serial::new(lines.get(layout::SERIAL_IRQ), console_input, saved.map(|saved| &saved.serial))?;
@@ -105,8 +117,8 @@ impl Devices {
 
     /// The slots that a booting guest is told of: those with a device, and all that a restore may give a drive.
     pub fn slots(&self) -> Vec<u8> {
-        (0..END_OF_SLOTS)
-            .filter(|&slot| slot >= FIRST_DRIVE_SLOT || self.virtio[usize::from(slot)].is_some())
+        (0..=MODULES_SLOT)
+            .filter(|slot| DRIVE_SLOTS.contains(slot) || self.virtio[usize::from(*slot)].is_some())
             .collect()
     }
 

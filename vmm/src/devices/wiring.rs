@@ -16,8 +16,8 @@ use super::rate::Timer;
 use super::virtio::block::DriveWiring;
 use super::virtio::vsock::VsockWiring;
 use super::virtio::{Device, Mmio, TransportState, Windows};
-use super::{END_OF_SLOTS, FIRST_DRIVE_SLOT};
-use crate::arch::layout;
+use super::{DRIVE_SLOTS, FIRST_DRIVE_SLOT};
+use crate::arch::layout::{self, MODULES_SLOT};
 use crate::error::{Context, Error};
 use crate::memory::Ram;
 use crate::notice::Notices;
@@ -29,6 +29,7 @@ pub struct Wiring {
     pub(super) vsock: VsockWiring,
     pub(super) net_timer: Timer,
     pub(super) drives: Vec<DriveWiring>,
+    pub(super) modules: DriveWiring,
 }
 
 impl Wiring {
@@ -44,8 +45,8 @@ impl Wiring {
         // KVM swallows the usual acknowledgement of an interrupt, which saves an exit each time. So the
         // status goes on saying "look at the queues", which on an edge-triggered line does no harm.
         let sink = EventFd::new(EFD_NONBLOCK).context("make an eventfd")?;
-        let mut slots = Vec::new();
-        for slot in 0..FIRST_DRIVE_SLOT + drives {
+        let mut slots = Vec::from_iter((0..=MODULES_SLOT).map(|_| Slot::default()));
+        for slot in (0..FIRST_DRIVE_SLOT + drives).chain([MODULES_SLOT]) {
             // One doorbell serves all of a device's queues.
             let doorbell = EventFd::new(EFD_NONBLOCK).context("make an eventfd")?;
             let at = |register| IoEventAddress::Mmio(layout::virtio_address(slot) + u64::from(register));
@@ -54,10 +55,10 @@ impl Wiring {
                     vm.register_ioevent(&sink, &at(VIRTIO_MMIO_INTERRUPT_ACK), VIRTIO_MMIO_INT_VRING)
                 })
                 .context("wire a device's registers")?;
-            slots.push(Slot { doorbell: Some(doorbell), saved: None, device: None });
+            slots[usize::from(slot)].doorbell = Some(doorbell);
         }
         // A device of kind 0 is a placeholder, which a guest passes over without complaint.
-        for window in (FIRST_DRIVE_SLOT + drives..END_OF_SLOTS).map(|slot| windows.of_slot(slot)) {
+        for window in DRIVE_SLOTS.skip(drives.into()).map(|slot| windows.of_slot(slot)) {
             window.show(VIRTIO_MMIO_MAGIC_VALUE, u32::from_le_bytes(*b"virt"));
             window.show(VIRTIO_MMIO_VERSION, 2);
         }
@@ -71,11 +72,14 @@ impl Wiring {
                 .map(|_| DriveWiring::new())
                 .collect::<Result<_, _>>()
                 .context("set up io_uring")?,
+            modules: DriveWiring::new().context("set up io_uring")?,
         })
     }
 }
 
+#[derive(Default)]
 struct Slot {
+    /// Absent once a device has it, and where the VMM was prepared for none.
     doorbell: Option<EventFd>,
     saved: Option<TransportState>,
     device: Option<Arc<Mmio<dyn Device>>>,
@@ -92,7 +96,8 @@ impl Slots {
     /// Makes each device that is plugged in from now on continue from its saved state. Drives
     /// beyond those are new, and wait for the guest to probe their slots again.
     pub fn restore_from(&mut self, saved: &[Option<TransportState>]) -> Result<(), Error> {
-        if saved.len() > self.slots.len() {
+        let is_wired = |slot: usize| self.slots.get(slot).is_some_and(|slot| slot.doorbell.is_some());
+        if saved.iter().enumerate().any(|(slot, saved)| saved.is_some() && !is_wired(slot)) {
             return Err(Error::CorruptState("it describes a guest with more drives".into()));
         }
         self.slots.iter_mut().zip(saved).for_each(|(slot, saved)| slot.saved.clone_from(saved));

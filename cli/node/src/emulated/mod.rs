@@ -57,6 +57,7 @@ impl Settings {
         GuestImages {
             kernel: if self.own_kernel { boot::OWN_KERNEL } else { "/opt/aenv/images/vmlinux" }.into(),
             initramfs: boot::GUEST_INITRAMFS.into(),
+            modules: (!self.own_kernel).then(|| "/opt/aenv/images/modules.layer".into()),
             base_disk: "/opt/aenv/images/base.layer".into(),
         }
     }

@@ -7,6 +7,7 @@ mod archive;
 pub mod build;
 mod download;
 mod entry;
+mod form;
 mod inotify;
 mod upload;
 mod volume;

@@ -14,7 +14,7 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::entry::{self, Metadata};
-use super::{blocking, ensure_parent};
+use super::{blocking, ensure_parent, form};
 use crate::accounts::Account;
 use crate::control::Caller;
 use crate::error::{AtPath, Code, Result};
@@ -31,11 +31,16 @@ pub async fn upload(request: &mut Request, caller: &Caller, path: &str) -> Resul
     let body = decoded_body(request)?;
     let mut written = Vec::new();
     if content_type.to_ascii_lowercase().starts_with("multipart/") {
-        let mut form =
-            multer::Multipart::new(body, multer::parse_boundary(content_type).map_err(broken_body)?);
-        while let Some(part) = form.next_field().await.map_err(broken_body)? {
+        let boundary = multer::parse_boundary(content_type).map_err(broken_body)?;
+        let is_from_browser = form::is_from_browser(&boundary);
+        let mut parts = multer::Multipart::new(body, boundary);
+        while let Some(part) = parts.next_field().await.map_err(broken_body)? {
             if part.name() == Some("file") {
-                let name = if path.is_empty() { part.file_name().unwrap_or_default() } else { path };
+                let disposition = part.headers().get("content-disposition").map(|value| value.as_bytes());
+                let disposition = String::from_utf8_lossy(disposition.unwrap_or_default());
+                let quoted = form::file_name(&disposition, is_from_browser);
+                let own = quoted.as_deref().or(part.file_name()).unwrap_or_default();
+                let name = if path.is_empty() { own } else { path };
                 let destination = destination(caller, name)?;
                 written.push(save(destination, &caller.account, &metadata, part.map_err(broken_body)).await?);
             }

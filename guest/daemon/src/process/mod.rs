@@ -15,6 +15,7 @@ use serde_json::json;
 
 use self::messages::{InputMessage, Selected, SendInput, SendSignal, Start, Update};
 use self::run::Process;
+pub use self::spawn::DEFAULT_PATH;
 pub use self::table::Table;
 use crate::Daemon;
 use crate::control::Caller;

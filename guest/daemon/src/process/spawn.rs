@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 
+use aenv_guest_protocol::boot::Mode;
+use rustix::fs::OFlags;
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
@@ -17,9 +19,9 @@ use crate::accounts::Account;
 use crate::control::Caller;
 use crate::error::{Code, Result};
 use crate::image::{GIVEN_PATH, PATH_SCRIPT};
-use crate::system::{Cgroup, watch_readiness};
+use crate::system::{Cgroup, HOSTNAME, watch_readiness};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Our end of a pipe or a terminal.
 pub type Channel = Rc<AsyncFd<OwnedFd>>;
@@ -31,7 +33,7 @@ pub struct Child {
     pub outputs: Vec<(&'static str, Channel)>,
 }
 
-pub fn spawn(start: &Start, caller: &Caller, cgroup: Option<&Cgroup>) -> Result<Child> {
+pub fn spawn(start: &Start, caller: &Caller, cgroup: Option<&Cgroup>, mode: &Mode) -> Result<Child> {
     let (config, account) = (&start.process, &caller.account);
     // The SDKs always ask for bash, which images such as Alpine lack.
     let lacks_bash = config.cmd == "/bin/bash" && !Path::new(&config.cmd).exists();
@@ -41,6 +43,16 @@ pub fn spawn(start: &Start, caller: &Caller, cgroup: Option<&Cgroup>) -> Result<
         .current_dir(working_directory(config.cwd.as_deref().unwrap_or_default(), caller)?);
     command.env_clear().env("PATH", DEFAULT_PATH).env("HOME", &account.home);
     command.env("USER", &account.name).env("LOGNAME", &account.name);
+    // Docker gives a build's steps none of these.
+    if *mode != Mode::Build {
+        command.env("SHELL", &account.shell).env("LANG", "C.UTF-8").env("HOSTNAME", HOSTNAME);
+    }
+    if start.pty.is_some() {
+        command.env("TERM", "xterm");
+    }
+    if let Mode::Init(_) = mode {
+        allow_oom_kill(&mut command);
+    }
     command.envs(&caller.identity.variables).envs(&config.envs);
     if let Some(path) = config.envs.get("PATH").or(caller.identity.variables.get("PATH"))
         && config.args.iter().any(|argument| argument == "-l")
@@ -95,6 +107,19 @@ fn launch(
     become_account(&mut command, account, members, start.pty.is_some());
     // The table's reaper collects the child, so its handle is of no use.
     Ok(Child { pid: Pid::from_child(&command.spawn()?), input, outputs })
+}
+
+/// A daemon that is not PID 1 has asked to be spared, and its children would inherit that.
+#[allow(unsafe_code)]
+fn allow_oom_kill(command: &mut Command) {
+    let reset = || {
+        // Root in the sandbox may have unmounted /proc; its commands must still start.
+        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, rustix::fs::Mode::empty());
+        let _ = score.and_then(|score| rustix::io::write(score, b"0"));
+        Ok(())
+    };
+    // SAFETY: `reset` makes only system calls; it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(reset) };
 }
 
 #[allow(unsafe_code)]

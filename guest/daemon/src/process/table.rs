@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
+use aenv_guest_protocol::boot::Mode;
 use rustix::process::{WaitOptions, WaitStatus};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -25,6 +26,7 @@ const REMEMBER_OUTPUT_BYTES: usize = 8 << 20;
 
 pub struct Table {
     cgroup: Option<Cgroup>,
+    mode: Mode,
     running: RefCell<BTreeMap<i32, Rc<Process>>>,
     /// Newest first.
     ended: RefCell<VecDeque<Rc<Process>>>,
@@ -41,8 +43,8 @@ impl Selector {
 }
 
 impl Table {
-    pub fn new(cgroup: Option<Cgroup>) -> Self {
-        Self { cgroup, running: RefCell::default(), ended: RefCell::default() }
+    pub fn new(cgroup: Option<Cgroup>, mode: Mode) -> Self {
+        Self { cgroup, mode, running: RefCell::default(), ended: RefCell::default() }
     }
 
     pub(super) fn start(
@@ -51,7 +53,7 @@ impl Table {
         caller: &Caller,
         deadline: Option<Instant>,
     ) -> Result<Rc<Process>> {
-        let child = spawn(&start, caller, self.cgroup.as_ref())?;
+        let child = spawn(&start, caller, self.cgroup.as_ref(), &self.mode)?;
         let process = Process::run(start, child, deadline);
         self.running.borrow_mut().insert(process.pid.as_raw_pid(), process.clone());
         Ok(process)

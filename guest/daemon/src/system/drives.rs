@@ -1,7 +1,7 @@
 //! The disks after the root: finding those that a restored guest was given, and mounting them.
 //!
-//! Disks are only ever added, so the one at position N is always the same `/dev/vdX`. Each one's root
-//! is held open, and is reached through that whatever the sandbox mounts over it.
+//! Disks are only ever added, so the one at position N is always the same `/dev/vdX`: the Nth after the root
+//! that is not the disk of modules. Each one's root is held open, and is reached through that whatever the sandbox mounts over it.
 
 use std::cell::RefCell;
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use aenv_guest_protocol::Mount;
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
-use super::mounts;
+use super::{Machine, mounts};
 
 const PLATFORM_DEVICES: &str = "/sys/bus/platform/devices";
 const BIND: &str = "/sys/bus/platform/drivers/virtio-mmio/bind";
@@ -24,12 +24,15 @@ pub struct Drives(RefCell<Vec<Arc<File>>>);
 
 impl Drives {
     /// Mounts those of `wanted` that are new. Outside a guest, each path stands for its disk.
-    pub async fn mount(&self, wanted: &[Mount], is_guest: bool) -> io::Result<()> {
+    pub async fn mount(&self, wanted: &[Mount], machine: Option<&Machine>) -> io::Result<()> {
         let mounted = self.0.borrow().len();
-        for (position, mount) in (0..).zip(wanted.iter().cloned()).skip(mounted) {
-            let work = move || match is_guest {
-                true => mount_disk(position, &mount).map_err(|error| io::Error::other(format!("{error:#}"))),
-                false => File::open(&mount.path),
+        for (position, mount) in wanted.iter().cloned().enumerate().skip(mounted) {
+            let device = machine.map(|machine| device_at(position, machine.modules_disk.as_deref()));
+            let work = move || match device {
+                Some(device) => {
+                    mount_disk(&device, &mount).map_err(|error| io::Error::other(format!("{error:#}")))
+                }
+                None => File::open(&mount.path),
             };
             let root = tokio::task::spawn_blocking(work).await??;
             self.0.borrow_mut().push(Arc::new(root));
@@ -47,11 +50,16 @@ impl Drives {
     }
 }
 
-fn mount_disk(position: u8, mount: &Mount) -> Result<File> {
-    let device = format!("/dev/vd{}", char::from(b'b'.saturating_add(position)));
-    probe_until(Path::new(&device)).with_context(|| format!("looking for {device}"))?;
+fn device_at(position: usize, modules_disk: Option<&str>) -> String {
+    let mut names =
+        ('b'..='z').map(|letter| format!("vd{letter}")).filter(|name| Some(&**name) != modules_disk);
+    format!("/dev/{}", names.nth(position).unwrap_or_default())
+}
+
+fn mount_disk(device: &str, mount: &Mount) -> Result<File> {
+    probe_until(Path::new(device)).with_context(|| format!("looking for {device}"))?;
     let access = if mount.read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-    mounts::mount_disk(&device, &mount.path, access)?;
+    mounts::mount_disk(device, &mount.path, access)?;
     let root = File::open(&mount.path).with_context(|| format!("opening {}", mount.path))?;
     if let Some(sub_path) = &mount.sub_path {
         rustix::mount::mount_bind(Path::new(&mount.path).join(sub_path), &mount.path)

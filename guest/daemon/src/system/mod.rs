@@ -2,26 +2,34 @@
 
 mod balloon;
 mod cgroup;
+mod devices;
 mod drives;
+mod etc;
+pub mod init;
+mod modules;
 mod mounts;
 mod network;
 pub mod outbound;
 pub mod page_cache;
+mod run;
 pub mod socket;
+mod tuning;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use aenv_guest_protocol::boot::Mode;
 use anyhow::{Context, Result};
-use rustix::process::{Resource, Rlimit};
 use rustix::time::{ClockId, Timespec};
 use tokio::io::unix::AsyncFd;
 
 pub use self::balloon::{Balloon, MUCH_BYTES};
 pub use self::cgroup::Cgroup;
 pub use self::drives::Drives;
+pub use self::etc::HOSTNAME;
+use self::run::IdFiles;
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
@@ -31,37 +39,42 @@ pub struct Machine {
     /// Held open, so that nothing a sandbox does to `/dev` can keep its forks from being reseeded.
     random: File,
     pub has_network: bool,
+    /// The name of the disk with the kernel's modules.
+    pub modules_disk: Option<String>,
+    pub id_files: Option<IdFiles>,
+    pub mode: Mode,
 }
 
 /// Takes the machine from the initramfs to a mounted root disk with its network up.
 pub fn boot() -> Result<Machine> {
+    let mode = Mode::of_this_boot();
+    let is_build = mode == Mode::Build;
     mounts::mount_devices()?;
-    load_modules();
+    modules::load_for_boot();
     mounts::enter_root_disk()?;
-    let descriptors = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
-    rustix::process::setrlimit(Resource::Nofile, descriptors).context("raising the limit on open files")?;
-    // Each watcher is an instance.
-    let _ = fs::write("/proc/sys/fs/inotify/max_user_instances", "1024");
-    // Left to tune themselves, the CPUs' own lists keep up to an eighth of memory from the balloon.
-    let _ = fs::write("/proc/sys/vm/percpu_pagelist_high_fraction", "256");
+    // First, since the disk may have no room for what follows.
+    crate::image::adapt();
+    tuning::apply().context("raising the limits")?;
+    let modules_disk = modules::find_disk();
+    if let Some(disk) = &modules_disk {
+        or_log("offer the kernel's modules", modules::offer(disk, !is_build));
+    }
+    devices::finish().context("filling /dev")?;
     let has_network = network::configure().context("configuring the network")?;
-    Ok(Machine { random: File::open("/dev/urandom").context("opening /dev/urandom")?, has_network })
+    etc::supply_resolver(has_network);
+    let mut id_files = None;
+    if !is_build {
+        etc::supply_identity();
+        or_log("mount a tmpfs on /run", run::mount());
+        id_files = or_log("write /run/e2b", IdFiles::create().map_err(Into::into));
+    }
+    let random = File::open("/dev/urandom").context("opening /dev/urandom")?;
+    Ok(Machine { random, has_network, modules_disk, id_files, mode })
 }
 
-/// They are the default kernel's. Another refuses them, and has what it needs built in.
-fn load_modules() {
-    let mut modules: Vec<_> =
-        fs::read_dir("/modules").into_iter().flatten().flatten().map(|e| e.path()).collect();
-    modules.sort();
-    for module in modules {
-        match File::open(&module).and_then(|file| Ok(rustix::system::finit_module(file, c"", 0)?)) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => break,
-            Err(error) => eprintln!("aenv-guest: skipping {}: {error}", module.display()),
-        }
-    }
-    // This only frees their memory.
-    let _ = fs::remove_dir_all("/modules");
+/// For what a guest can boot without.
+fn or_log<T>(what: &str, outcome: Result<T>) -> Option<T> {
+    outcome.inspect_err(|error| eprintln!("aenv-guest: cannot {what}: {error:#}")).ok()
 }
 
 impl Machine {

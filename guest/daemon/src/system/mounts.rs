@@ -2,15 +2,17 @@
 
 use std::ffi::CStr;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
+use super::or_log;
+
 const ROOT_DISK: &str = "/dev/vda";
 const NEW_ROOT: &str = "/newroot";
 
-fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
     fs::create_dir_all(target).with_context(|| format!("creating {target}"))?;
     rustix::mount::mount(source, target, kind, flags, options)
         .with_context(|| format!("mounting {source} on {target}"))
@@ -39,13 +41,8 @@ pub fn enter_root_disk() -> Result<()> {
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "tmpfs", plain, c"mode=1777")?;
     // Without this option, each command would wait for an RCU grace period to join its cgroup.
-    if let Err(error) = mount("cgroup2", "/sys/fs/cgroup", "cgroup2", plain, c"favordynmods") {
-        eprintln!("aenv-guest: {error:#}");
-    }
-    for (link, target) in [("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")]
-    {
-        symlink(target, format!("/dev/{link}")).with_context(|| format!("linking /dev/{link}"))?;
-    }
+    or_log("offer cgroups", mount("cgroup2", "/sys/fs/cgroup", "cgroup2", plain, c"favordynmods"));
+    or_log("offer message queues", mount("mqueue", "/dev/mqueue", "mqueue", plain, c""));
     if fs::create_dir("/tmp").is_ok() {
         fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))?;
     }

@@ -10,15 +10,11 @@ use aenv_guest_protocol::network::{GATEWAY, GUEST, PREFIX_LENGTH};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::check;
-
-const HOSTNAME: &str = "sandbox";
+use super::etc::HOSTNAME;
 
 /// Returns whether there is an `eth0`.
 pub fn configure() -> io::Result<bool> {
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
-    if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
-        replace("/etc/hosts", &format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost\n"));
-    }
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let up = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
     set(&socket, "lo", libc::SIOCSIFFLAGS, up)?;
@@ -33,20 +29,7 @@ pub fn configure() -> io::Result<bool> {
     }
     set(&socket, "eth0", libc::SIOCSIFFLAGS, up)?;
     add_default_route(&socket)?;
-    replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"));
     Ok(true)
-}
-
-/// Images bring their builder's file, or a link to one that no service here writes.
-fn replace(path: &str, contents: &str) {
-    if fs::read(path).is_ok_and(|present| present == contents.as_bytes()) {
-        return;
-    }
-    let _ = fs::remove_file(path);
-    // A guest with a full disk must still boot.
-    if let Err(error) = fs::create_dir_all("/etc").and_then(|()| fs::write(path, contents)) {
-        eprintln!("aenv-guest: cannot write {path}: {error}");
-    }
 }
 
 fn socket_address(address: Ipv4Addr) -> libc::sockaddr {

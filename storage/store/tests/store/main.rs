@@ -30,6 +30,7 @@ fn snapshot(memory: Layer, disk: Layer) -> Snapshot {
         memory_bytes: SIZE,
         memory: vec![memory],
         disks: vec![vec![disk]],
+        modules: None,
         machine_state: [1, 2, 3].into(),
         working_set: Default::default(),
     }

@@ -31,6 +31,10 @@ pub const RESET_VALUE: u8 = 0xFE;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const SLEEP_ENABLE: u8 = 1 << 5;
 
+/// The slot of the disk with the kernel's modules. The slots before it take all lines from
+/// [`FIRST_VIRTIO_IRQ`] up, so it has the line of a PC's second serial port.
+pub const MODULES_SLOT: u8 = 18;
+const MODULES_IRQ: u32 = 3;
 pub const SERIAL_IRQ: u32 = 4;
 pub const GENERATION_IRQ: u32 = 5;
 const FIRST_VIRTIO_IRQ: u32 = 6;
@@ -42,7 +46,7 @@ pub const fn virtio_address(slot: u8) -> u64 {
 
 /// The interrupt line of the virtio device in `slot`.
 pub const fn virtio_irq(slot: u8) -> u32 {
-    FIRST_VIRTIO_IRQ + slot as u32
+    if slot == MODULES_SLOT { MODULES_IRQ } else { FIRST_VIRTIO_IRQ + slot as u32 }
 }
 
 /// Where the guest sees the RAM at `offset`.

@@ -66,7 +66,8 @@ pub struct Disk<R> {
     map: DiskMap,
     size: u64,
     lowers: usize,
-    upper: UpperFiles,
+    /// A read-only disk has none.
+    upper: Option<UpperFiles>,
     upper_limit: Option<u64>,
     ring: Ring,
     requests: Requests<R>,
@@ -94,12 +95,13 @@ impl<R> Disk<R> {
     pub fn new(
         mut ring: Ring,
         lowers: &[File],
-        upper: UpperFiles,
+        upper: Option<UpperFiles>,
         upper_limit: Option<u64>,
     ) -> Result<Self, Error> {
         let indexes = read_indexes(lowers)?;
         let size = indexes.last().map_or(0, LayerIndex::virtual_size);
-        let files: Vec<_> = [&upper.writer].into_iter().chain(lowers).map(Some).collect();
+        let writer = upper.as_ref().map(|upper| &upper.writer);
+        let files: Vec<_> = [writer].into_iter().chain(lowers.iter().map(Some)).collect();
         ring.set_files(UPPER_FILE, &files).context("attach a disk's layers")?;
         let map = DiskMap::new(size, &indexes.iter().collect::<Vec<_>>());
         let requests = Requests { open: Slab::new(), finished: Vec::new() };
@@ -120,31 +122,35 @@ impl<R> Disk<R> {
         self.size & !(PAGE - 1)
     }
 
+    pub fn is_read_only(&self) -> bool {
+        self.upper.is_none()
+    }
+
     pub fn completions_fd(&self) -> RawFd {
         self.ring.as_raw_fd()
     }
 
     /// Nothing may be in flight. On an error the disk goes on as it was.
     pub fn seal(&mut self, next: UpperFiles) -> Result<bool, Error> {
-        if self.map.upper_is_empty() {
+        let Some(upper) = self.upper.as_ref().filter(|_| !self.map.upper_is_empty()) else {
             return Ok(false);
-        }
+        };
         if self.lowers == MAX_LOWERS {
             return Err(Error::BadRequest("a disk has too many layers to take another"));
         }
         let new_lower = FIRST_LOWER_FILE + self.lowers;
-        self.ring.set_files(new_lower, &[Some(&self.upper.reader)]).context("attach a sealed layer")?;
-        self.map.seal_upper(&self.upper.writer).context("seal a disk's layer")?;
+        self.ring.set_files(new_lower, &[Some(&upper.reader)]).context("attach a sealed layer")?;
+        self.map.seal_upper(&upper.writer).context("seal a disk's layer")?;
         self.replace_files(UPPER_FILE, &[Some(&next.writer)]);
-        self.upper = next;
+        self.upper = Some(next);
         self.lowers += 1;
         Ok(true)
     }
 
     /// If this fails, the server finds the layer invalid.
     pub fn finish(&mut self) {
-        if !self.map.upper_is_empty() {
-            let _ = self.map.seal_upper(&self.upper.writer);
+        if let Some(upper) = self.upper.as_ref().filter(|_| !self.map.upper_is_empty()) {
+            let _ = self.map.seal_upper(&upper.writer);
         }
     }
 
@@ -259,16 +265,17 @@ impl<R> Disk<R> {
         mut buffers: Buffers,
         memory: &GuestMemory,
     ) -> Result<(), Fault> {
+        let upper = &self.upper.as_ref().ok_or(Fault::Driver("the disk is read-only"))?.writer;
         let mut space = vec![0; buffers.len() + PAGE as usize];
         let start = space.as_ptr().align_offset(PAGE as usize);
         let aligned = &mut space[start..start + buffers.len()];
         if transfer.is_write {
             buffers.read(memory, aligned)?;
-            self.upper.writer.write_all_at(aligned, offset)?;
+            upper.write_all_at(aligned, offset)?;
             self.map.commit(&transfer.piece);
             Ok(())
         } else {
-            self.upper.writer.read_exact_at(aligned, offset)?;
+            upper.read_exact_at(aligned, offset)?;
             buffers.write(memory, aligned)
         }
     }

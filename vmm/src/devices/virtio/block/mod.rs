@@ -64,6 +64,20 @@ impl Block {
         upper: UpperFiles,
         limits: IoLimits,
     ) -> Result<Self, Error> {
+        Self::on(wiring, lowers, Some(upper), limits)
+    }
+
+    /// A disk of one sealed layer, which refuses every write.
+    pub fn read_only(wiring: DriveWiring, layer: File, limits: IoLimits) -> Result<Self, Error> {
+        Self::on(wiring, &[layer], None, limits)
+    }
+
+    fn on(
+        wiring: DriveWiring,
+        lowers: &[File],
+        upper: Option<UpperFiles>,
+        limits: IoLimits,
+    ) -> Result<Self, Error> {
         Ok(Self {
             disk: Disk::new(wiring.ring, lowers, upper, limits.upper_bytes)?,
             bytes: Bucket::new(limits.disk_bytes_per_second),
@@ -102,6 +116,11 @@ impl Block {
         let outcome = match kind {
             VIRTIO_BLK_T_IN => {
                 self.transfer(sector, &incoming).and_then(|at| self.disk.read(ticket, at, incoming, memory))
+            }
+            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
+                if self.disk.is_read_only() =>
+            {
+                Err(Fault::Driver("the disk is read-only"))
             }
             VIRTIO_BLK_T_OUT => {
                 self.transfer(sector, &outgoing).and_then(|at| self.disk.write(ticket, at, outgoing, memory))
@@ -173,7 +192,11 @@ impl Device for Block {
 
     fn features(&self) -> u64 {
         let geometry = [VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE];
-        feature_mask(&geometry) | feature_mask(&[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES])
+        let access: &[u32] = match self.disk.is_read_only() {
+            true => &[VIRTIO_BLK_F_RO],
+            false => &[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES],
+        };
+        feature_mask(&geometry) | feature_mask(access)
     }
 
     fn queue_sizes(&self) -> &'static [u16] {

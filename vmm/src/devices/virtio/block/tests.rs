@@ -16,11 +16,15 @@ fn upper_in_memory() -> UpperFiles {
 }
 
 /// Eight blocks, of which the first four hold sevens.
-fn disk(upper: UpperFiles, limits: IoLimits) -> Block {
+fn lower() -> File {
     let (mut raw, lower) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
     io::Write::write_all(&mut raw, &[[7; 4 * BLOCK], [0; 4 * BLOCK]].concat()).unwrap();
     aenv_overlaybd::import_raw(&raw, &lower).unwrap();
-    Block::new(DriveWiring::new().unwrap(), &[lower], upper, limits).unwrap()
+    lower
+}
+
+fn disk(upper: UpperFiles, limits: IoLimits) -> Block {
+    Block::new(DriveWiring::new().unwrap(), &[lower()], upper, limits).unwrap()
 }
 
 /// The request's status, or 0xFF if the device has not answered.
@@ -63,6 +67,21 @@ fn joins_and_seals(upper: fn() -> UpperFiles) {
     assert!(!driver.mmio.with_device(|block| block.seal(upper())).unwrap());
     assert_eq!(read_all(&mut driver), [7, 0, 7, 1, 1, 0, 0, 2]);
     assert_eq!(driver.interrupts(), 5);
+}
+
+#[test]
+fn a_read_only_disk_says_so_and_refuses_every_change() {
+    let disk = Block::read_only(DriveWiring::new().unwrap(), lower(), IoLimits::default()).unwrap();
+    assert_ne!(disk.features() & 1 << VIRTIO_BLK_F_RO, 0);
+    let mut driver = Driver::new(disk);
+    let block = driver.buffer(&[1; BLOCK]);
+    let range = driver.buffer(&[0u64.to_le_bytes(), 8u64.to_le_bytes()].concat());
+    for (kind, data) in
+        [(VIRTIO_BLK_T_OUT, block), (VIRTIO_BLK_T_DISCARD, range), (VIRTIO_BLK_T_WRITE_ZEROES, range)]
+    {
+        assert_eq!(request(&mut driver, kind, 0, &[data]), FAILED);
+    }
+    assert_eq!(read_all(&mut driver), [7, 7, 7, 7, 0, 0, 0, 0]);
 }
 
 #[test]
