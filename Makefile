@@ -13,7 +13,7 @@ PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iprout
 KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server jq musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
-	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive \
+	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive tests/e2e/systemd-root \
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
@@ -59,7 +59,7 @@ kernel: packages
 test: lint test-rust $(SDKS)
 	$(call pytest-in-halves,-m 'not full')
 
-test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/harbor/installed
+test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(TARGET)/harbor/installed
 	@resources/install-packages chromium systemd
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
@@ -123,6 +123,9 @@ $(VENV)-august/installed: tests/e2e/requirements-august.txt | packages
 $(NODEJS)/installed: tests/e2e/js/package.json tests/e2e/js/install
 	tests/e2e/js/install $(NODEJS)
 	touch $@
+
+$(TARGET)/systemd.tar: tests/e2e/systemd-root | packages
+	$< $@
 
 $(TARGET)/docker.tar: tests/e2e/docker-archive | packages
 	$< $@

@@ -66,7 +66,7 @@ class Layout:
         sh("umoci", "init", "--layout", directory)
 
     def add(self, tag, tree, *settings, on=None):
-        """An image with `tree` as its top layer. Gives the name by which skopeo and aenv know it."""
+        """An image with `tree`, a directory or a tar, on top. Gives its name for skopeo and aenv."""
         image = f"{self.directory}:{tag}"
         sh(
             *(
@@ -75,8 +75,10 @@ class Layout:
                 else ["umoci", "new", "--image", image]
             )
         )
-        sh("tar", "-cf", f"{tree}.tar", "--owner=0", "--group=0", "--mode=go+rX", "-C", tree, ".")
-        sh("umoci", "raw", "add-layer", "--image", image, f"{tree}.tar")
+        layer = f"{tree}.tar" if tree.is_dir() else tree
+        if tree.is_dir():
+            sh("tar", "-cf", layer, "--owner=0", "--group=0", "--mode=go+rX", "-C", tree, ".")
+        sh("umoci", "raw", "add-layer", "--image", image, layer)
         sh("umoci", "config", "--image", image, *settings)
         return f"oci:{image}"
 

@@ -1,4 +1,4 @@
-"""A sandbox is the machine that tasks expect: a whole kernel, and what Docker and E2B supply around an image."""
+"""A sandbox is the machine that tasks expect: a whole kernel, and what Docker and E2B supply."""
 
 import pytest
 from e2b import CommandExitException

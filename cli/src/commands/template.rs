@@ -64,6 +64,9 @@ pub struct Blueprint {
     /// Their disk's size [default: 16 GiB more than the image]
     #[arg(long, visible_alias = "disk-mb", value_name = "SIZE", value_parser = values::mebibytes)]
     disk_size_mb: Option<u32>,
+    /// Run the image's own init as PID 1: systemd, the path of another, or none
+    #[arg(long, value_name = "INIT")]
+    init: Option<String>,
     /// A command that runs already in each of its sandboxes
     #[arg(long, value_name = "COMMAND")]
     start_cmd: Option<String>,
@@ -85,6 +88,7 @@ impl Blueprint {
     pub async fn build(self, api: &Api, name: &str, mut plan: Value) -> Result<()> {
         let request = json!({ "name": name, "cpuCount": self.cpu, "memoryMB": self.memory, "diskSizeMB": self.disk_size_mb });
         let build: BuildId = api.post("/v3/templates", &request).await?;
+        plan["init"] = self.init.into();
         (plan["startCmd"], plan["readyCmd"], plan["readyPort"]) =
             (self.start_cmd.into(), self.ready_cmd.into(), self.probe.into());
         api.act(&format!("/v2{}", build.path()), &plan).await?;

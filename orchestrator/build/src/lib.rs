@@ -11,6 +11,7 @@ mod dockerfile;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod images;
+mod init;
 mod plan;
 mod run;
 mod templates;
@@ -32,6 +33,7 @@ use tokio::sync::{OwnedMutexGuard, Semaphore};
 pub use self::build::{Build, Failure, NewBuild, Status};
 pub use self::compose::Compose;
 pub use self::dockerfile::Dockerfile;
+pub use self::init::Init;
 pub use self::plan::Plan;
 pub use self::templates::{BuildInfo, Template};
 use self::threads::Threads;

@@ -4,7 +4,7 @@ use aenv_image::Credentials;
 use aenv_sandbox::Startup;
 
 use crate::word::{Syntax, Word};
-use crate::{Result, invalid};
+use crate::{Init, Result, invalid};
 
 /// E2B's default image, which is our `base`.
 const E2B_BASE: [&str; 4] =
@@ -120,6 +120,8 @@ pub struct Plan {
     pub is_forced: bool,
     /// The account for the registry of the first stage's image.
     pub account: Option<Credentials>,
+    /// What is PID 1 in its sandboxes.
+    pub init: Init,
     pub(crate) startup: Startup,
     /// What is put on the last stage's disk, which has Docker.
     pub(crate) compose: Option<crate::compose::Project>,
@@ -131,7 +133,15 @@ pub(crate) fn in_login_shell(line: &str) -> Vec<String> {
 
 impl Plan {
     pub(crate) fn new(dialect: Dialect, stages: Vec<Stage>) -> Plan {
-        Plan { dialect, stages, is_forced: false, account: None, startup: Startup::default(), compose: None }
+        Plan {
+            dialect,
+            stages,
+            is_forced: false,
+            account: None,
+            init: Init::default(),
+            startup: Startup::default(),
+            compose: None,
+        }
     }
 
     /// A plan of E2B's kind, as yet without steps. With neither an image nor a template, it is from `base`.

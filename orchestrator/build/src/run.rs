@@ -143,8 +143,8 @@ impl<'a> Run<'a> {
             Base::Stage(place) => Ok(State { arguments: BTreeMap::new(), ..self.stages[*place].clone() }),
             Base::Template(name) => {
                 let entry = node.catalog().find(name).await?;
-                let GuestSetup { env, default_user, default_workdir, .. } = entry.record.guest.clone();
-                let mut setup = GuestSetup { env, default_user, default_workdir, ..Default::default() };
+                let GuestSetup { env, default_user, default_workdir, init, .. } = entry.record.guest.clone();
+                let mut setup = GuestSetup { env, default_user, default_workdir, init, ..Default::default() };
                 if self.plan.dialect == Dialect::Docker && setup.default_user.is_none() {
                     (setup.default_user, setup.default_workdir) = (Some("root".into()), Some("/".into()));
                 }
@@ -331,15 +331,16 @@ impl<'a> Run<'a> {
     /// The template is booted afresh, so that its memory holds nothing of the build's.
     async fn finalize(mut self) -> Result<()> {
         self.ensure_free().await?;
-        let Run { builder, build, plan, state: State { disk, setup, startup, .. }, bench, .. } = self;
+        let Run { builder, build, plan, state: State { disk, mut setup, startup, .. }, bench, .. } = self;
         drop(bench);
         build.log(Level::Info, "starting the template, and capturing it");
         let own = plan.startup.clone();
-        let startup = if own == Startup::default() {
+        let mut startup = if own == Startup::default() {
             startup
         } else {
             Startup { command: own.command.or(startup.command), ..own }
         };
+        plan.init.apply(&mut setup, &mut startup);
         let startup = if plan.compose.is_some() { crate::compose::after_services(startup) } else { startup };
         let kind = Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup };
         let new = NewTemplate { kind, names: build.names(), disk, size: build.size, guest: setup };

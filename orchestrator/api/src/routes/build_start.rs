@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_build::{Dockerfile, Plan};
+use aenv_build::{Dockerfile, Init, Plan};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -40,6 +40,8 @@ pub struct BuildStart {
     /// A Compose project, in place of `steps` or a `dockerfile`. `contextHash` holds its directory, and
     /// `fromImage` replaces the Debian on which Docker runs.
     compose: Option<ComposeProject>,
+    /// PID 1 of its sandboxes: `systemd`, the path of another init in the image, or `none` for the guest daemon.
+    init: Option<String>,
     start_cmd: Option<String>,
     ready_cmd: Option<String>,
     /// The template is ready once this port answers.
@@ -79,6 +81,7 @@ impl BuildStart {
             )?;
         }
         plan.start_with(self.start_cmd.as_deref(), self.ready_cmd.as_deref(), self.ready_port);
+        plan.init = Init::parse(self.init.as_deref())?;
         plan.is_forced = self.force == Some(true);
         plan.account = self.from_image_registry.map(RegistryAccount::credentials).transpose()?;
         Ok(plan)
