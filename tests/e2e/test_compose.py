@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from e2b import Sandbox, Template
-from e2e import AENV, ROOT, error_of, routing, run
+from e2e import AENV, DATA, ROOT, error_of, eventually, routing, run
 from oci import FROM_NODE, LOCAL, PORT, sh, write
 
 pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
@@ -107,7 +107,7 @@ services:
     ("compose", "causes"),
     [
         ("services: {web: {image: python:3.13, ports: 80}}", ["services.web.ports must be a list"]),
-        ("services: {web: {image: pyhton:3}}", ["service web: finding pyhton:3", "has no"]),
+        ("services: {web: {image: pyhton:3}}", ["service web: finding pyhton:3", "manifest unknown"]),
         (
             'services: {web: {build: {dockerfile_inline: "FROM python:3.13\\nRUN echo no luck; exit 4"}}}',
             ["service web: building its image", "no luck", "exit code: 4"],
@@ -117,15 +117,13 @@ services:
     ids=["invalid", "unknown", "unbuildable", "unhealthy"],
 )
 def test_a_failure_names_the_service_and_the_cause_and_leaves_nothing(node, tmp_path, compose, causes):
-    machines = "pgrep -c aenv-vmm || true"
-    before = int(node.shell(machines))
     failed = build(node, "--compose", write(tmp_path, {"compose.yaml": compose}), check=False)
     print(failed.stderr)
     [latest, *_] = node.get("/templates/app/builds")
     message = node.get(f"/templates/app/builds/{latest['buildID']}/status")["reason"]["message"]
     assert failed.returncode == 1 and [cause for cause in causes if cause not in message] == []
     assert not Template.exists("app") and node.get("/v2/sandboxes") == []
-    assert int(node.shell(machines)) <= before
+    eventually(lambda: node.python("inventory.py", DATA), lambda found: found["vmms"] == found["idle_vmms"])
 
 
 def test_a_request_that_cannot_be_a_project_is_refused(node):

@@ -8,7 +8,7 @@ use std::io;
 
 use aenv_common::describe;
 use aenv_image::{Hasher, Image, Layer};
-use aenv_sandbox::{GuestSetup, Level, Workbench};
+use aenv_sandbox::{Level, Workbench};
 use futures_util::TryStreamExt;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::{Bytes, Frame};
@@ -67,10 +67,10 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn run_program(&self, bench: &Workbench, arguments: &[&str], setup: &GuestSetup) -> Result<()> {
+    async fn run_program(&self, bench: &Workbench, what: &str, arguments: &[&str]) -> Result<()> {
         let argv: Vec<_> = [PROGRAM].iter().chain(arguments).map(|word| word.to_string()).collect();
-        let outcome = bench.run(&argv, setup, &|line| self.build.output(line)).await;
-        outcome.map_err(|error| invalid(format!("Docker failed: {error}")))
+        let outcome = bench.run(&argv, &self.state.setup, &|line| self.build.output(line)).await;
+        outcome.map_err(|error| invalid(format!("{what} failed: {error}")))
     }
 
     /// From here on, commands run as they do in the template's sandboxes.
@@ -88,7 +88,7 @@ impl Run<'_> {
     async fn read_project(&mut self, project: &Project) -> Result<Work> {
         self.copy_project(project).await?;
         let bench = self.take_bench().await?;
-        self.run_program(&bench, &["describe", MODEL_PATH], &self.state.setup).await?;
+        self.run_program(&bench, "docker compose config", &["describe", MODEL_PATH]).await?;
         let model = Model::parse(&read(&bench, MODEL_PATH, MAX_MODEL_BYTES).await?, project)?;
         let mut dockerfiles = BTreeMap::new();
         for (service, recipe) in model.recipes(project) {
@@ -139,7 +139,7 @@ impl Run<'_> {
         for (file, contents) in [("config.json", image.document), ("manifest.json", manifest)] {
             drop(due.bench.call("POST", &image_file(file), Full::from(contents)).await.map_err(invalid)?);
         }
-        self.run_program(&due.bench, &["load", IMAGE_DIRECTORY, name, &id], &self.state.setup).await?;
+        self.run_program(&due.bench, "docker load", &["load", IMAGE_DIRECTORY, name, &id]).await?;
         self.done(due).await
     }
 
@@ -173,7 +173,7 @@ impl Run<'_> {
         let Some(due) = self.due(self.state.hasher().add(given.to_string()).hex()).await? else {
             return Ok(());
         };
-        self.run_program(&due.bench, &arguments, &self.state.setup).await?;
+        self.run_program(&due.bench, "docker compose build", &arguments).await?;
         self.done(due).await
     }
 }
