@@ -38,6 +38,7 @@ fn main() -> ExitCode {
     });
     match outcome.unwrap_or_else(|error| Err(error.into())) {
         Ok(code) => code,
+        Err(ref error) if let Some(commands::Interrupted(code)) = error.downcast_ref() => (*code).into(),
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => {
             BROKEN_PIPE.into()
         }

@@ -11,7 +11,7 @@ from e2b import Sandbox
 from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
 from oci import FROM_NODE
 
-PROFILES = ["ublk", "files", "operated", "tuned", "images"]
+PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted"]
 
 
 def profile_of(item):
@@ -43,8 +43,10 @@ def profiles(certificate):
     common |= dict.fromkeys(
         ["AENV_DEFAULT_REGISTRY", "AENV_ALLOWED_REGISTRIES", "AENV_INSECURE_REGISTRIES"], FROM_NODE
     )
+    images = common | {"AENV_OPEN_RANGES": "10.0.2.2/32", "AENV_UPLOAD_DELAY": "0"}
     return {
-        "images": common | {"AENV_OPEN_RANGES": "10.0.2.2/32", "AENV_UPLOAD_DELAY": "0"},
+        "images": images | {"AENV_IMAGE_METADATA_KEY": "image", "AENV_IMAGE_TAG_TTL": "1h"},
+        "images-evicted": images | {"AENV_IMAGE_CACHE_SIZE": "1M", "AENV_IMAGE_TAG_TTL": "0"},
         "ublk": common | {"AENV_MEMORY_BACKING": "ublk"},
         "files": common | {"AENV_MEMORY_BACKING": "files"},
         "tuned": common | {"AENV_KERNEL": str(AENV.parents[1] / "kernel/vmlinux")},
@@ -79,7 +81,7 @@ def shared_node(tmp_path_factory):
 @pytest.fixture
 def node(request, shared_node, profiles):
     """The node, which holds no sandbox, and no snapshot but those of `template`."""
-    shared_node.offline = profile_of(request.node) != "images"
+    shared_node.offline = not profile_of(request.node).startswith("images")
     shared_node.use(profiles[profile_of(request.node)])
     logged = len(shared_node.log())
     yield shared_node

@@ -8,6 +8,7 @@ mod compose;
 mod context;
 mod download;
 mod exec;
+mod follow;
 #[cfg(node)]
 mod layer;
 mod lifecycle;
@@ -34,6 +35,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Subcommand};
 use serde_json::json;
 
+pub use self::follow::Interrupted;
 use crate::client::{Api, Credentials, Refusal, Sandbox};
 use crate::output;
 

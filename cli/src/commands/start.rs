@@ -16,7 +16,7 @@ use crate::output;
 
 #[derive(Args)]
 struct Blueprint {
-    /// A template or a snapshot, by name or ID; with --cold, an OCI image
+    /// A template or a snapshot, by name or ID; an image, as docker://REF; with --cold, any OCI image
     target: String,
     /// Boot an OCI image
     #[arg(long)]
@@ -67,7 +67,8 @@ impl Blueprint {
         }
         request["templateID"] = self.target.as_str().into();
         match api.post("/v2/sandboxes", &request).await {
-            Err(error) if Refusal::is_not_found(&error) => {
+            // It may be the start of a snapshot's ID, which an image's name never is.
+            Err(error) if Refusal::is_not_found(&error) && !self.target.contains("://") => {
                 request["templateID"] = api.snapshot(&self.target).await?.id.into();
                 api.post("/v2/sandboxes", &request).await
             }

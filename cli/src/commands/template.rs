@@ -5,17 +5,16 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::context::{self, Ignored};
+use super::follow::BuildId;
 use super::{for_each, values};
 use crate::client::Api;
 use crate::output::{self, Format};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const FILE_SCHEMES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 
 /// Sends an archive unless the node has it, and gives its hash.
@@ -87,57 +86,12 @@ pub struct Blueprint {
 impl Blueprint {
     pub async fn build(self, api: &Api, name: &str, mut plan: Value) -> Result<()> {
         let request = json!({ "name": name, "cpuCount": self.cpu, "memoryMB": self.memory, "diskSizeMB": self.disk_size_mb });
-        let build: BuildId = api.post("/v3/templates", &request).await?;
         plan["init"] = self.init.into();
         (plan["startCmd"], plan["readyCmd"], plan["readyPort"]) =
             (self.start_cmd.into(), self.ready_cmd.into(), self.probe.into());
-        api.act(&format!("/v2{}", build.path()), &plan).await?;
-        if !self.detach {
-            let patience = self.timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
-            let outcome = tokio::time::timeout(patience, build.follow(api)).await;
-            outcome.ok().with_context(|| {
-                format!("it is still building; see `aenv template watch {}`", build.template)
-            })??;
-        }
-        Ok(output::line(output::inert(&format!("{}:{}", build.template, build.id)))?)
-    }
-}
-
-#[derive(Deserialize)]
-struct BuildId {
-    #[serde(rename = "templateID", default)]
-    template: String,
-    #[serde(rename = "buildID")]
-    id: String,
-}
-
-impl BuildId {
-    fn path(&self) -> String {
-        format!("/templates/{}/builds/{}", Api::segment(&self.template), Api::segment(&self.id))
-    }
-
-    /// Prints the log until the build has ended.
-    async fn follow(&self, api: &Api) -> Result<()> {
-        let mut offset = 0;
-        loop {
-            let report: Value =
-                api.get(&format!("{}/status", self.path()), &[("logsOffset", &offset.to_string())]).await?;
-            let entries = report["logEntries"].as_array().map_or(&[][..], Vec::as_slice);
-            offset += entries.len();
-            for entry in entries.iter().filter(|entry| entry["level"] != "error") {
-                // Of a progress bar, the last state.
-                let line = entry["message"].as_str().and_then(|line| line.rsplit('\r').next());
-                output::tell(console::strip_ansi_codes(line.unwrap_or_default()).replace('\t', "    "));
-            }
-            match report["status"].as_str() {
-                _ if !entries.is_empty() => {}
-                Some("ready") => return Ok(()),
-                Some("error") => {
-                    bail!("{}", report["reason"]["message"].as_str().unwrap_or("the build failed"))
-                }
-                _ => tokio::time::sleep(POLL_INTERVAL).await,
-            }
-        }
+        let wait = self.timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+        let build = BuildId::run(api, &request, &plan, (!self.detach).then_some(wait)).await?;
+        Ok(output::line(output::inert(&build.to_string()))?)
     }
 }
 
@@ -168,10 +122,16 @@ pub enum Command {
     /// List templates
     #[command(visible_alias = "ls")]
     List(Format),
-    /// Follow a build to its end
+    /// Follow a build to its end; Ctrl-C leaves it running
     Watch {
-        /// NAME:BUILD; or a template's name, for its latest build
+        /// NAME:BUILD; or NAME or NAME:TAG, for its latest build
         template: String,
+    },
+    /// Stop builds that are under way
+    Cancel {
+        /// Each as NAME:BUILD; or as NAME or NAME:TAG, for all its builds
+        #[arg(required = true)]
+        builds: Vec<String>,
     },
     /// Delete templates with all their builds, or single tags; what descends from them stays whole
     #[command(visible_alias = "rm")]
@@ -180,7 +140,7 @@ pub enum Command {
         #[arg(required = true)]
         templates: Vec<String>,
     },
-    /// Forget cached steps and converted layers that nothing uses
+    /// Forget cached steps, converted layers and images that were started by name
     Prune,
 }
 
@@ -188,18 +148,16 @@ impl Command {
     pub async fn run(self, api: &Api) -> Result<ExitCode> {
         match self {
             Self::List(format) => list(api, &format).await?,
-            Self::Watch { template } => {
-                let (name, tag) = template.split_once(':').unwrap_or((&template, ""));
-                let builds: Vec<BuildId> =
-                    api.list(&format!("/templates/{}/builds", Api::segment(name)), &[]).await?;
-                let id = builds
-                    .iter()
-                    .find(|build| build.id == tag)
-                    .or(builds.first())
-                    .context("it has no builds")?
-                    .id
-                    .clone();
-                BuildId { template: name.into(), id }.follow(api).await?;
+            Self::Watch { template } => BuildId::find(api, &template, false).await?[0].follow(api).await?,
+            Self::Cancel { builds } => {
+                let cancel = async |reference: &str| {
+                    let mut reports = Vec::new();
+                    for build in BuildId::find(api, reference, true).await? {
+                        reports.push(build.cancel(api).await?);
+                    }
+                    Ok(reports.join(" "))
+                };
+                return Ok(for_each(&builds, cancel).await);
             }
             Self::Delete { templates } => {
                 let delete = async |name: &str| {

@@ -45,7 +45,9 @@ pub use paging::Paging;
 pub use proxy::fuzz;
 pub use proxy::{Refusal, Route, pass_upgrade, route, strip_hop_by_hop};
 pub use recents::affinity;
-pub use routes::{KeyInfo, KeyRequest, OPEN_METRICS, content_refusal, volume_token, wrong_volume_token};
+pub use routes::{
+    KeyInfo, KeyRequest, OPEN_METRICS, content_refusal, named_image, volume_token, wrong_volume_token,
+};
 pub use tls::{Tls, TlsError};
 pub use trace::traced;
 
@@ -62,6 +64,8 @@ pub struct Config {
     pub max_timeout: Option<Seconds>,
     /// How long a sandbox with `autoResume` may be idle before it is paused, unless its request says.
     pub idle_timeout: Option<Seconds>,
+    /// The key of a create's `metadata` whose value names the image to start from.
+    pub image_metadata_key: Option<String>,
     /// The node's name.
     pub node_id: String,
     /// Its cluster's name.

@@ -36,6 +36,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
+pub use self::images::named_image;
 pub use self::keys::{KeyInfo, KeyRequest};
 pub use self::metrics::OPEN_METRICS;
 pub use self::volume_content::{content_refusal, volume_token, wrong_volume_token};
@@ -113,6 +114,8 @@ routes! {
     PUT "/uploads/{hash}" => builds::upload,
     POST "/v2/templates/{templateID}/builds/{buildID}" => builds::start,
     GET "/templates/{templateID}/builds/{buildID}/status" => builds::build_status,
+    GET "/templates/{templateID}/builds/{buildID}/logs" => builds::build_logs,
+    POST "/templates/{templateID}/builds/{buildID}/cancel" => builds::cancel,
     DELETE "/build-cache" => builds::prune,
     GET "/templates" => templates::list_templates_v1,
     GET "/v2/templates" => templates::list_templates,

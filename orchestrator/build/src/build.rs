@@ -1,26 +1,30 @@
-//! One build: its state and its log, from when it is asked for until a while after it has ended.
+//! One build: its state and its log, from when it is asked for until it is forgotten.
+//!
+//! Each change of state is saved, so the next server knows it. The plan is never saved, since it holds the
+//! client's accounts and secrets. Nothing is synced: after a power cut the catalog alone says what was built.
 
 use std::collections::VecDeque;
+use std::fs;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use aenv_common::{describe, lock};
-use aenv_sandbox::{Error, Level, LogEntry, Name, Size, SizeRequest, Time, new_id, now};
+use aenv_sandbox::{Level, LogEntry, Name, RecordDir, Size, SizeRequest, Time, new_id, now};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
-use crate::run::Run;
+use crate::Result;
+use crate::build_log::{Log, MAX_MESSAGE_BYTES};
+use crate::redact::without_accounts;
 use crate::templates::{BuildInfo, uuid_of};
-use crate::{Builder, Plan, Result, invalid};
 
-/// How many builds that are not running are remembered.
-const REMEMBERED: usize = 1000;
-/// How many may run or wait to.
-pub(crate) const MAX_STARTED: usize = 4096;
-/// What commands print beyond this is left out of a log.
-const MAX_OUTPUT_BYTES: usize = 2 << 20;
 const QUOTED_LINES: usize = 10;
 const LOG_PAGE: usize = 500;
+const LOG_EXTENSION: &str = "log";
 
 /// How far a build has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Status {
     /// It has no plan yet.
     Waiting,
@@ -28,12 +32,12 @@ pub enum Status {
     Building,
     /// Sandboxes can start from it.
     Ready,
-    /// It has failed, and left nothing under its names.
+    /// It has failed or was cancelled, and left nothing under its names.
     Error,
 }
 
 /// Why a build failed.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     /// `base`, `finalize`, or a step's number from 1.
     pub step: String,
@@ -62,12 +66,55 @@ pub struct NewBuild {
     pub min_free_bytes: u64,
 }
 
+/// What is saved of a build. Fields are never removed or renamed, and a new one has a default.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    template: String,
+    tags: Vec<String>,
+    created_at: Time,
+    updated_at: Time,
+    size: Size,
+    disk_bytes: Option<u64>,
+    min_free_bytes: u64,
+    status: Status,
+    failure: Option<Failure>,
+}
+
+/// The directory with each build's record and log.
+#[derive(Clone)]
+pub(crate) struct BuildDir {
+    path: PathBuf,
+    records: RecordDir,
+}
+
+impl BuildDir {
+    /// Opens the directory, and reads its builds. Blocks.
+    pub fn open(path: PathBuf) -> Result<(BuildDir, Vec<Build>)> {
+        let (dir, mut builds) = (BuildDir { records: RecordDir::open(path.clone())?, path }, Vec::new());
+        for id in dir.records.keys()? {
+            match dir.records.load(&id) {
+                Ok(record) => builds.push(Build::from_record(&dir, id, record)),
+                Err(error) => {
+                    tracing::warn!("forgetting a build: {error}");
+                    dir.records.remove(&id)?;
+                }
+            }
+        }
+        for path in fs::read_dir(&dir.path)?.flatten().map(|entry| entry.path()) {
+            let id = path.file_stem().unwrap_or_default().to_string_lossy();
+            if path.extension().is_some_and(|end| end == LOG_EXTENSION) && !dir.records.contains(&id) {
+                fs::remove_file(&path)?;
+            }
+        }
+        Ok((dir, builds))
+    }
+}
+
 struct Progress {
     status: Status,
     updated_at: Time,
     failure: Option<Failure>,
-    log: Vec<LogEntry>,
-    output_bytes: usize,
+    log: Log,
     /// The last lines that the present step printed.
     tail: VecDeque<String>,
 }
@@ -83,22 +130,112 @@ pub struct Build {
     pub(crate) created_at: Time,
     pub(crate) size: Size,
     pub(crate) wanted: NewBuild,
+    /// Fires when a client cancels it.
+    pub(crate) cancelled: CancellationToken,
+    /// Fires once its status is final.
+    pub(crate) ended: CancellationToken,
+    records: RecordDir,
     progress: Mutex<Progress>,
 }
 
 impl Build {
-    /// Its status, why it failed, and a page of its log.
-    pub fn report(&self, offset: usize) -> (Status, Option<Failure>, Vec<LogEntry>) {
+    /// A build that waits for its plan.
+    pub(crate) fn new(
+        dir: &BuildDir,
+        template: String,
+        tags: Vec<String>,
+        size: Size,
+        wanted: NewBuild,
+    ) -> Build {
+        let created_at = now();
+        let record = Record {
+            template,
+            tags,
+            created_at,
+            updated_at: created_at,
+            size,
+            disk_bytes: wanted.disk_bytes,
+            min_free_bytes: wanted.min_free_bytes,
+            status: Status::Waiting,
+            failure: None,
+        };
+        let build = Build { wanted, ..Build::from_record(dir, uuid_of(&new_id()), record) };
+        build.save(&lock(&build.progress));
+        build
+    }
+
+    fn from_record(dir: &BuildDir, id: String, record: Record) -> Build {
+        let Record { template, tags, created_at, updated_at, size, status, failure, .. } = record;
+        let (disk_bytes, min_free_bytes) = (record.disk_bytes, record.min_free_bytes);
+        let log = Log::new(dir.path.join(&id).with_extension(LOG_EXTENSION));
+        let (tail, ended) = (VecDeque::new(), CancellationToken::new());
+        if matches!(status, Status::Ready | Status::Error) {
+            ended.cancel();
+        }
+        Build {
+            id,
+            template,
+            tags,
+            created_at,
+            size,
+            wanted: NewBuild { disk_bytes, min_free_bytes, ..NewBuild::default() },
+            cancelled: CancellationToken::new(),
+            ended,
+            records: dir.records.clone(),
+            progress: Mutex::new(Progress { status, updated_at, failure, log, tail }),
+        }
+    }
+
+    /// A full disk does not fail a build here: only its status after a restart is at stake.
+    fn save(&self, progress: &Progress) {
+        let record = Record {
+            template: self.template.clone(),
+            tags: self.tags.clone(),
+            created_at: self.created_at,
+            updated_at: progress.updated_at,
+            size: self.size,
+            disk_bytes: self.wanted.disk_bytes,
+            min_free_bytes: self.wanted.min_free_bytes,
+            status: progress.status,
+            failure: progress.failure.clone(),
+        };
+        if let Err(error) = self.records.save(&self.id, &record) {
+            tracing::warn!("the status of build {} will not outlive the server: {error}", self.id);
+        }
+    }
+
+    /// Deletes its record and its log.
+    pub(crate) fn remove_files(&self) {
         let progress = lock(&self.progress);
-        (
-            progress.status,
-            progress.failure.clone(),
-            progress.log.iter().skip(offset).take(LOG_PAGE).cloned().collect(),
-        )
+        match self.records.remove(&self.id) {
+            Ok(()) => progress.log.remove(),
+            Err(error) => tracing::warn!("cannot forget build {}: {error}", self.id),
+        }
+    }
+
+    /// Its status, why it failed, and a page of its log.
+    pub async fn report(self: Arc<Self>, offset: usize) -> (Status, Option<Failure>, Vec<LogEntry>) {
+        aenv_sandbox::blocking(move || {
+            let progress = lock(&self.progress);
+            let page = progress.log.entries().iter().skip(offset).take(LOG_PAGE).cloned().collect();
+            (progress.status, progress.failure.clone(), page)
+        })
+        .await
+    }
+
+    /// All of its log.
+    pub async fn entries(self: Arc<Self>) -> Vec<LogEntry> {
+        aenv_sandbox::blocking(move || lock(&self.progress).log.entries().into_owned()).await
+    }
+
+    /// Its status, and when that last changed.
+    pub(crate) fn status(&self) -> (Status, Time) {
+        let Progress { status, updated_at, .. } = *lock(&self.progress);
+        (status, updated_at)
     }
 
     pub(crate) fn info(&self) -> BuildInfo {
-        let Progress { status, updated_at, .. } = *lock(&self.progress);
+        let (status, updated_at) = self.status();
         let (id, created_at, size) = (self.id.clone(), self.created_at, self.size);
         let tags = self.tags.iter().map(|tag| (tag.clone(), created_at)).collect();
         BuildInfo {
@@ -112,134 +249,136 @@ impl Build {
         }
     }
 
+    /// The first is the one with its ID.
     pub(crate) fn names(&self) -> Vec<Name> {
         let tags = [&self.id].into_iter().chain(&self.tags);
         tags.filter_map(|tag| Name::parse(&format!("{}:{tag}", self.template)).ok()).collect()
     }
 
     pub(crate) fn log(&self, level: Level, message: &str) {
-        let mut progress = lock(&self.progress);
-        progress.tail.clear();
-        progress.log.push(LogEntry { time: now(), level, message: message.into() });
+        let Progress { log, tail, .. } = &mut *lock(&self.progress);
+        tail.clear();
+        log.add(level, &without_accounts(message));
     }
 
     pub(crate) fn output(&self, line: &str) {
-        let mut progress = lock(&self.progress);
-        if progress.tail.len() == QUOTED_LINES {
-            progress.tail.pop_front();
+        let Progress { log, tail, .. } = &mut *lock(&self.progress);
+        let line = without_accounts(line);
+        log.add_output(&line);
+        if tail.len() == QUOTED_LINES {
+            tail.pop_front();
         }
-        progress.tail.push_back(line.into());
-        if progress.output_bytes < MAX_OUTPUT_BYTES {
-            progress.output_bytes += line.len() + size_of::<LogEntry>();
-            let is_last = progress.output_bytes >= MAX_OUTPUT_BYTES;
-            let (level, line) = if is_last {
-                (Level::Warn, "the log is full: only steps are shown from here on")
-            } else {
-                (Level::Info, line)
-            };
-            progress.log.push(LogEntry { time: now(), level, message: format!("  {line}") });
-        }
+        tail.push_back(line);
     }
 
-    fn end(&self, mut failure: Option<Failure>) {
+    /// Goes from waiting to building. False if it was not waiting.
+    pub(crate) fn begin(&self) -> bool {
         let mut progress = lock(&self.progress);
+        let was_waiting = progress.status == Status::Waiting;
+        if was_waiting {
+            (progress.status, progress.updated_at) = (Status::Building, now());
+            self.save(&progress);
+        }
+        was_waiting
+    }
+
+    /// Fails a build that has not been started. One that has is left alone.
+    pub fn refuse(&self, cause: &str) {
+        self.end(Status::Waiting, Some(Failure { step: "base".into(), message: cause.into() }));
+    }
+
+    /// Gives it its final status, if its present one is `from`.
+    pub(crate) fn end(&self, from: Status, mut failure: Option<Failure>) {
+        let progress = &mut *lock(&self.progress);
+        if progress.status != from {
+            return;
+        }
+        let tail = std::mem::take(&mut progress.tail);
         if let Some(Failure { message, .. }) = &mut failure {
-            progress.log.push(LogEntry { time: now(), level: Level::Error, message: message.clone() });
-            progress.tail.drain(..).for_each(|line| message.extend(["\n  ", &line]));
+            *message = without_accounts(message);
+            message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        }
+        progress.log.close(failure.as_ref().map(|failure| failure.message.as_str()));
+        if let Some(Failure { message, .. }) = &mut failure {
+            tail.iter().for_each(|line| message.extend(["\n  ", line]));
         }
         progress.status = if failure.is_some() { Status::Error } else { Status::Ready };
         (progress.failure, progress.updated_at) = (failure, now());
+        self.save(progress);
+        self.ended.cancel();
     }
 }
 
-impl Builder {
-    /// Takes note of a build, to which files can then be uploaded.
-    pub fn register(&self, wanted: NewBuild) -> Result<Arc<Build>> {
-        let name = Name::parse(&wanted.name)?;
-        if name.stem == "base" || self.0.node.catalog().get(&name.stem).is_some() {
-            return Err(Error::Conflict(format!(
-                "'{}' is taken by the node's own template or by an ID",
-                name.stem
-            ))
-            .into());
-        }
-        if wanted.disk_bytes.unwrap_or(0).max(wanted.min_free_bytes) > self.0.config.max_disk_bytes {
-            return Err(invalid(format!(
-                "a disk has at most {} MiB on this node",
-                self.0.config.max_disk_bytes >> 20
-            )));
-        }
-        let mut tags = crate::templates::tags_of(&name, &wanted.tags)?;
-        if wanted.name.contains(':') || tags.is_empty() {
-            tags.retain(|tag| tag != name.tag());
-            tags.insert(0, name.tag().into());
-        }
-        let (log, tail, created_at) = (Vec::new(), VecDeque::new(), now());
-        let progress = Progress {
-            status: Status::Waiting,
-            updated_at: created_at,
-            failure: None,
-            log,
-            output_bytes: 0,
-            tail,
-        };
-        let (id, size) = (uuid_of(&new_id()), self.0.node.size_for(wanted.size)?);
-        let build = Arc::new(Build {
-            id,
-            template: name.stem,
-            tags,
-            created_at,
-            size,
-            wanted,
-            progress: Mutex::new(progress),
-        });
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-        let mut builds = lock(&self.0.builds);
-        let idle = Vec::from_iter(builds.values().filter_map(|build| {
-            let Progress { status, updated_at, .. } = *lock(&build.progress);
-            (status != Status::Building).then_some((updated_at, &build.id))
-        }));
-        if let Some((_, oldest)) = idle.iter().min().filter(|_| idle.len() >= REMEMBERED) {
-            let oldest = oldest.to_string();
-            builds.remove(&oldest);
-        }
-        builds.insert(build.id.clone(), build.clone());
-        Ok(build)
+    fn new_build(dir: &BuildDir) -> Build {
+        let wanted = NewBuild { disk_bytes: Some(7), min_free_bytes: 8, ..NewBuild::default() };
+        Build::new(dir, "app".into(), vec!["v1".into()], Size::new(1, 256).unwrap(), wanted)
     }
 
-    /// A build that this server has been asked for, while it remembers.
-    pub fn build(&self, template: &str, id: &str) -> Option<Arc<Build>> {
-        let stem = Name::parse(template).ok()?.stem;
-        lock(&self.0.builds).get(&id.to_ascii_lowercase()).filter(|build| build.template == stem).cloned()
+    fn reopened(dir: &BuildDir) -> Vec<Build> {
+        BuildDir::open(dir.path.clone()).unwrap().1
     }
 
-    /// Runs a build in the background.
-    pub fn start(&self, build: Arc<Build>, plan: Plan) -> Result<()> {
-        let too_many = |_| Error::Busy(format!("the node has its limit of {MAX_STARTED} builds under way"));
-        let place = self.0.started.clone().try_acquire_owned().map_err(too_many)?;
-        match &mut lock(&build.progress).status {
-            status @ Status::Waiting => *status = Status::Building,
-            _ => return Err(Error::Conflict(format!("build {} has been started already", build.id)).into()),
+    #[tokio::test]
+    async fn each_status_is_saved_with_the_log_and_without_accounts() {
+        let directory = tempfile::tempdir().unwrap();
+        let (dir, _) = BuildDir::open(directory.path().into()).unwrap();
+        let build = new_build(&dir);
+        let waiting = reopened(&dir).remove(0);
+        assert_eq!(
+            (&waiting.id, waiting.status(), waiting.names()),
+            (&build.id, build.status(), build.names())
+        );
+        assert_eq!((waiting.wanted.disk_bytes, waiting.wanted.min_free_bytes), (Some(7), 8));
+
+        assert!(build.begin() && !build.begin());
+        build.refuse("a second request to start it");
+        assert_eq!(reopened(&dir)[0].status().0, Status::Building);
+
+        build.log(Level::Info, "RUN git clone https://me:hunter33@example.test/a");
+        build.output("http://hunter@a");
+        build.end(
+            Status::Building,
+            Some(Failure { step: "1".into(), message: "http://hunter@b failed".into() }),
+        );
+        let failed = reopened(&dir).remove(0);
+        assert!(failed.ended.is_cancelled());
+        let (status, failure, log) = Arc::new(failed).report(1).await;
+        assert_eq!(
+            (status, failure.unwrap().message.as_str()),
+            (Status::Error, "http://***@b failed\n  http://***@a")
+        );
+        assert_eq!(
+            Vec::from_iter(log.iter().map(|entry| &entry.message)),
+            ["  http://***@a", "http://***@b failed"]
+        );
+        for file in fs::read_dir(&directory).unwrap() {
+            assert!(!fs::read_to_string(file.unwrap().path()).unwrap().contains("hunter"));
         }
-        let (this, running) = (self.clone(), build.clone());
-        let work = tokio::spawn(async move {
-            if this.0.running.available_permits() == 0 {
-                running.log(Level::Info, "waiting for other builds to end");
-            }
-            let (_permit, timeout) = (this.0.running.acquire().await, this.0.config.timeout);
-            tokio::time::timeout(timeout, Run::all(&this, &running, &plan)).await.unwrap_or_else(|_| {
-                Err(Failure::new(
-                    "finalize",
-                    "the build",
-                    &invalid(format!("it took over {} s", timeout.as_secs())),
-                ))
-            })
-        });
-        tokio::spawn(async move {
-            let crashed = |_| Err(Failure::new("finalize", "the build", &invalid("the server failed")));
-            build.end(work.await.unwrap_or_else(crashed).err());
-            drop(place);
-        });
-        Ok(())
+
+        build.remove_files();
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn version_1_opens_and_what_a_power_cut_spoiled_is_cleared_away() {
+        let directory = tempfile::tempdir().unwrap();
+        let record = r#"{"version":1,"record":{"template":"app","tags":["default"],
+            "created_at":"2026-01-01T00:00:00Z","updated_at":"2026-01-01T00:00:01Z",
+            "size":{"vcpus":1,"memory_mib":256},"disk_bytes":null,"min_free_bytes":0,
+            "status":"error","failure":{"step":"2","message":"it failed"}}}"#;
+        for (name, text) in [("a.json", record), ("a.log", ""), ("b.json", ""), ("b.log", ""), ("c.log", "")]
+        {
+            fs::write(directory.path().join(name), text).unwrap();
+        }
+        let (_, builds) = BuildDir::open(directory.path().into()).unwrap();
+        assert_eq!(
+            Vec::from_iter(builds.iter().map(|build| (&*build.id, build.status().0))),
+            [("a", Status::Error)]
+        );
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 2);
     }
 }

@@ -4,10 +4,11 @@
 //! the very same layers at the bottom of their disks.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use aenv_image::{Credentials, DiskSize, Hasher, Image, MAX_DISK_BYTES, RunConfig, UNSIZED_BYTES};
 use aenv_overlaybd::LayerWriter;
-use aenv_sandbox::{GuestSetup, Output, check_variables, to_the_end};
+use aenv_sandbox::{GuestSetup, Kind, Output, check_variables, to_the_end};
 use aenv_store::{Remote, Stack, Store};
 
 use crate::{Builder, Error, Result, invalid};
@@ -25,6 +26,28 @@ pub(crate) struct Pulled {
     pub id: String,
     pub disk: Stack,
     pub config: RunConfig,
+}
+
+/// What an image is converted for, which says how long its entries are kept.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// A build, a cold start or a volume: until they are pruned.
+    Lasting,
+    /// A create that names it: until they are evicted.
+    ByName,
+}
+
+/// An image that has been looked up.
+pub(crate) struct Found {
+    /// The entry of its disk.
+    pub id: String,
+    /// The entry of each layer.
+    pub keys: Vec<String>,
+    image: Image,
+    setup: GuestSetup,
+    size: DiskSize,
+    purpose: Purpose,
+    is_open_to_us: bool,
 }
 
 pub(crate) fn setup_of(config: &RunConfig) -> GuestSetup {
@@ -106,20 +129,48 @@ impl Builder {
         size: DiskSize,
         output: Output<'_>,
     ) -> Result<Pulled> {
+        self.convert(self.look_up(name, account, size, Purpose::Lasting).await?, output).await
+    }
+
+    /// Reads an image's manifest and configuration, and works out the IDs of its entries.
+    pub(crate) async fn look_up(
+        &self,
+        name: &str,
+        account: Option<Credentials>,
+        size: DiskSize,
+        purpose: Purpose,
+    ) -> Result<Found> {
         // What needs the client's account cannot be read later, when the client has gone.
         let (this, name, is_open_to_us) = (self.clone(), name.trim().to_owned(), account.is_none());
-        let image = self.0.calling.run(move || this.open(&name, account)).await?;
+        let image = self.0.calling.run(move || this.open_image(&name, account)).await?;
         let mut hasher = Hasher::default();
         hasher.add(if image.is_overlaybd { "overlaybd 1" } else { "ext4 1" });
         let keys: Vec<_> = image.layers.iter().map(|layer| hasher.add(layer.id()).hex()).collect();
-        let (config, is_overlaybd) = (image.config, image.is_overlaybd);
-        let setup = setup_of(&config);
+        let mut setup = setup_of(&image.config);
         check_variables(&setup.env).map_err(|why| invalid(format!("the image's Env: {why}")))?;
+        if purpose == Purpose::ByName {
+            // Its disk is an entry of its own, whose eviction takes nothing from a build or a cold start.
+            hasher.add("by name");
+            // The SDKs' relative paths start at the account's home, so without a WORKDIR commands do too.
+            setup.default_workdir = image.config.working_dir.clone().filter(|path| !path.is_empty());
+        }
         let settings = serde_json::json!([setup.env, setup.default_user, setup.default_workdir]);
         let id = hasher.add(format!("{size:?}")).add(settings.to_string()).hex();
+        Ok(Found { id, keys, image, setup, size, purpose, is_open_to_us })
+    }
+
+    /// Makes a disk of an image, from the highest of its layers that is cached.
+    pub(crate) async fn convert(&self, found: Found, output: Output<'_>) -> Result<Pulled> {
+        let Found { id, keys, image, setup, size, purpose, is_open_to_us } = found;
+        let (config, is_overlaybd) = (image.config, image.is_overlaybd);
+        if purpose == Purpose::Lasting {
+            self.keep_layers(&keys).await?;
+        }
+        let turn = self.turn(&id).await;
         if let Some(disk) = self.cached(&id).await {
             return Ok(Pulled { id, disk, config });
         }
+        drop(turn);
 
         let (mut stack, mut done) = (Stack::new(), 0);
         for (place, key) in keys.iter().enumerate().rev() {
@@ -130,7 +181,9 @@ impl Builder {
         }
         for (place, (layer, key)) in image.layers.into_iter().zip(&keys).enumerate().skip(done) {
             output(&format!("layer {} of {}: {}", place + 1, keys.len(), layer.id()));
-            let layer = layer.within(self.0.config.timeout);
+            // If this future is dropped, as when its build is cancelled, the thread stops too.
+            let owner = Arc::new(());
+            let layer = layer.within(self.0.config.timeout).owned_by(&owner);
             let make = move |this: &Builder| {
                 if is_overlaybd {
                     return this.checked([stack, vec![this.adopt(&layer, is_open_to_us)?]].concat());
@@ -139,7 +192,7 @@ impl Builder {
                     layer.convert(below, out, this.0.config.max_disk_bytes)
                 })
             };
-            stack = self.make_once(key, GuestSetup::default(), make).await?;
+            stack = self.make_once_for(purpose, key, GuestSetup::default(), make).await?;
         }
         let finish = move |this: &Builder| match size {
             _ if is_overlaybd && size_of(&stack) > MAX_DISK_BYTES => Err(too_large()),
@@ -150,10 +203,34 @@ impl Builder {
                 edit(&this.0.store, stack, |below, out| aenv_image::finish_disk(below, size, out))
             }
         };
-        Ok(Pulled { disk: self.make_once(&id, setup, finish).await?, id, config })
+        Ok(Pulled { disk: self.make_once_for(purpose, &id, setup, finish).await?, id, config })
     }
 
-    fn open(&self, name: &str, account: Option<Credentials>) -> Result<Image> {
+    /// Takes the layers that were pulled for an image by name out of the reach of its eviction.
+    async fn keep_layers(&self, keys: &[String]) -> Result<()> {
+        let is_evictable = |key: &&String| {
+            self.0.node.catalog().get(key).is_some_and(|entry| entry.record.kind == Kind::Pulled)
+        };
+        for key in keys.iter().filter(is_evictable) {
+            let _turn = self.turn(key).await;
+            if is_evictable(&key)
+                && let Some(stack) = self.cached(key).await
+            {
+                self.0.node.cache_disk(key.clone(), stack, GuestSetup::default()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// An image's name in full, unless it means files. It is refused if its registry is not allowed.
+    pub(crate) fn name_in_registry(&self, name: &str) -> Result<Option<String>> {
+        if name == "scratch" || name.starts_with(UPLOAD_SCHEME) {
+            return Ok(None);
+        }
+        Ok(Image::full_name(&self.0.config.registries, name)?)
+    }
+
+    fn open_image(&self, name: &str, account: Option<Credentials>) -> Result<Image> {
         if name == "scratch" {
             return Ok(Image::default());
         }
@@ -170,13 +247,27 @@ impl Builder {
         setup: GuestSetup,
         make: impl FnOnce(&Builder) -> Result<Stack> + Send + 'static,
     ) -> Result<Stack> {
+        self.make_once_for(Purpose::Lasting, key, setup, make).await
+    }
+
+    async fn make_once_for(
+        &self,
+        purpose: Purpose,
+        key: &str,
+        setup: GuestSetup,
+        make: impl FnOnce(&Builder) -> Result<Stack> + Send + 'static,
+    ) -> Result<Stack> {
         let _turn = self.turn(key).await;
         if let Some(stack) = self.cached(key).await {
             return Ok(stack);
         }
         let this = self.clone();
         let stack = self.0.converting.run(move || make(&this)).await?;
-        self.0.node.cache_disk(key.to_owned(), stack.clone(), setup).await?;
+        let (node, id, disk) = (&self.0.node, key.to_owned(), stack.clone());
+        match purpose {
+            Purpose::Lasting => node.cache_disk(id, disk, setup).await?,
+            Purpose::ByName => node.cache_pulled_disk(id, disk, setup).await?,
+        }
         Ok(stack)
     }
 

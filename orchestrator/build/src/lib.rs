@@ -2,17 +2,23 @@
 //!
 //! All that lasts is in the node's catalog. A finished build is an entry named `name:<buildID>`, and each
 //! of its tags another. A converted layer or a finished step is a nameless entry whose ID is a hash of
-//! what went into it. Only builds' logs and uploads are kept apart, and not for long.
+//! what went into it. Kept apart, each within a bound, are builds' statuses and logs, uploads, and what
+//! the images that creates name were found to be.
 
 mod build;
+mod build_log;
 mod compose;
 mod copy;
 mod dockerfile;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod image_cache;
+mod image_index;
 mod images;
 mod init;
+mod lifecycle;
 mod plan;
+mod redact;
 mod run;
 mod templates;
 mod threads;
@@ -30,9 +36,13 @@ use aenv_sandbox::{Kind, Node, Time};
 use aenv_store::{Stack, Store};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
+use self::build::BuildDir;
 pub use self::build::{Build, Failure, NewBuild, Status};
 pub use self::compose::Compose;
 pub use self::dockerfile::Dockerfile;
+use self::image_cache::ImageCache;
+pub use self::image_cache::ImageCacheConfig;
+pub use self::image_index::Image;
 pub use self::init::Init;
 pub use self::plan::Plan;
 pub use self::templates::{BuildInfo, Template};
@@ -83,6 +93,10 @@ fn invalid(problem: impl Into<String>) -> Error {
 pub struct Config {
     /// Where uploads and scratch files lie.
     pub uploads_dir: PathBuf,
+    /// Where builds' statuses and logs lie.
+    pub builds_dir: PathBuf,
+    /// How images that creates name are kept.
+    pub images: ImageCacheConfig,
     /// Where images come from.
     pub registries: Registries,
     /// The size of the largest disk, image or upload.
@@ -102,6 +116,8 @@ struct Inner {
     store: Store,
     config: Config,
     uploads: Uploads,
+    image_cache: ImageCache,
+    build_dir: BuildDir,
     /// By their IDs: those under way, and the latest others.
     builds: Mutex<HashMap<String, Arc<Build>>>,
     /// By a template's name: how many sandboxes it has had since the server started, and when the last.
@@ -117,12 +133,15 @@ struct Inner {
 }
 
 impl Builder {
-    /// A builder for `node`, whose layers are in `store`.
-    pub fn new(node: Node, store: Store, config: Config) -> Result<Builder> {
-        Ok(Builder(Arc::new(Inner {
+    /// A builder for `node`, whose layers are in `store`. It takes up what an earlier server left.
+    pub async fn open(node: Node, store: Store, config: Config) -> Result<Builder> {
+        let (build_dir, builds) = BuildDir::open(config.builds_dir.clone())?;
+        let builder = Builder(Arc::new(Inner {
+            image_cache: ImageCache::open(config.images.dir.clone())?,
+            build_dir,
             uploads: Uploads::open(config.uploads_dir.clone(), config.max_disk_bytes)?,
             running: Semaphore::new(config.max_builds),
-            started: Arc::new(Semaphore::new(build::MAX_STARTED)),
+            started: Arc::new(Semaphore::new(lifecycle::MAX_STARTED)),
             calling: Threads::new(MAX_TRANSFERS),
             receiving: Threads::new(MAX_TRANSFERS),
             converting: Threads::new(processors()),
@@ -132,7 +151,10 @@ impl Builder {
             node,
             store,
             config,
-        })))
+        }));
+        builder.recover(builds).await;
+        tokio::spawn(builder.clone().keep_up_images());
+        Ok(builder)
     }
 
     /// The archives that clients have sent.
@@ -146,8 +168,9 @@ impl Builder {
         self.0.receiving.run(move || uploads.save(&hash, archive)).await
     }
 
-    /// Forgets every converted layer and finished step. Layers that something else uses stay.
+    /// Forgets every converted layer, named image and finished step. Layers that something else uses stay.
     pub async fn prune(&self) -> Result<()> {
+        self.forget_images().await?;
         let mut entries = self.0.node.catalog().entries();
         entries.retain(|entry| entry.record.kind == Kind::Cached);
         Ok(self.0.node.remove_entries(entries).await?)
@@ -169,7 +192,7 @@ impl Builder {
     /// What cannot be read is made again.
     async fn cached(&self, key: &str) -> Option<Stack> {
         let entry =
-            self.0.node.catalog().find(key).await.ok().filter(|entry| entry.record.kind == Kind::Cached)?;
+            self.0.node.catalog().find(key).await.ok().filter(|entry| entry.record.kind.is_cached_disk())?;
         self.0
             .node
             .disk_of(&entry)

@@ -69,6 +69,8 @@ pub struct Status {
     pub cpu: Cpu,
     /// The [`hash`] of each template, snapshot or image that it has started from lately.
     pub cached: Vec<u64>,
+    /// The key of a create's `metadata` whose value it takes for an image's name.
+    pub image_metadata_key: Option<String>,
 }
 
 /// The body of `POST /cluster/{sandboxes,volumes}/{id}/hand-over`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_api::{ApiError, ApiResult, affinity};
+use aenv_api::{ApiError, ApiResult, affinity, named_image};
 use aenv_cluster::Kind;
 use aenv_cluster::wire::{Hint, hash};
 use aenv_sandbox::MAX_MOUNTS;
@@ -26,17 +26,22 @@ fn mounts(request: &Value) -> Vec<&str> {
 
 impl Cluster {
     pub(crate) async fn create(&self, call: &Call) -> ApiResult<Answer> {
-        let (source, mounts) = (call.text(&["templateID", "image"]), mounts(&call.json));
+        let (image, mounts) = (self.named_image(call), mounts(&call.json));
+        let source = image.as_deref().unwrap_or(call.text(&["templateID", "image"]));
         // A node would refuse too, but only after each had been brought to it.
         if mounts.len() > MAX_MOUNTS {
             return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} volumes")));
         }
         let mut volumes: Vec<_> = mounts.iter().filter_map(|name| self.directory.volume(name)).collect();
         let home = self.home_of(source);
+        // Every gateway favours the same node for an image that none has yet, so that a burst pulls it once.
+        let is_cached = |node: &Arc<Remote>| node.report().cached.contains(&affinity(source));
+        let is_new_image = image.is_some() && !self.directory.nodes_up().iter().any(is_cached);
+        let favourite = is_new_image.then(|| self.steward_of(source).ok()).flatten();
         let key = call.headers.get("idempotency-key").filter(|key| !key.is_empty());
         let mut need = Need {
             source: Some(affinity(source)),
-            home: home.as_ref().map(|home| home.tag),
+            home: favourite.as_ref().or(home.as_ref()).map(|node| node.tag),
             key: key.map(|key| hash(&String::from_utf8_lossy(key.as_bytes()))),
             tries_long_shots: true,
             ..Need::default()
@@ -46,7 +51,7 @@ impl Cluster {
         let mut first = exclusive.and_then(|volume| self.directory.node_if_up(volume.node));
         for _ in 0..MOST_ATTEMPTS {
             let mut node = first.take().map_or_else(|| self.place(&mut need), Ok)?;
-            if !node.report().cached.contains(&affinity(source)) && !self.share(source, &node).await {
+            if !is_cached(&node) && !self.share(source, &node).await {
                 // It cannot be stored now, so only its own node can run it.
                 node = home.clone().filter(|home| !need.tried.contains(&home.tag)).ok_or_else(full)?;
             }
@@ -67,6 +72,17 @@ impl Cluster {
             }
         }
         Err(full())
+    }
+
+    /// The image that a create names in place of a template. The nodes say which key of its metadata may.
+    fn named_image(&self, call: &Call) -> Option<String> {
+        let metadata = call.json["metadata"].as_object().filter(|metadata| !metadata.is_empty());
+        let in_metadata = metadata.and_then(|metadata| {
+            let nodes = self.directory.nodes();
+            let key = nodes.values().find(|node| node.is_up())?.report().status.image_metadata_key.clone()?;
+            metadata.get(&key)?.as_str()
+        });
+        named_image(call.text(&["templateID"]), in_metadata)
     }
 
     /// Makes `node` the owner of the exclusive volumes, and has the others stored for it to borrow. It takes

@@ -52,11 +52,20 @@ pub enum Kind {
     },
     /// An image's layers or a build's step, as a disk. Its ID is a hash of what went into it.
     Cached,
-    /// The node booted another entry's disks at another size. This is a cache.
+    /// The same, but made only for images that creates named. It stays on this node, and may be evicted.
+    Pulled,
+    /// The node booted another entry's disks at another size, or a pulled image at any. This is a cache.
     Resized {
         /// That entry's ID.
         origin: String,
     },
+}
+
+impl Kind {
+    /// Whether it is a disk that the builder keeps for itself, and that no list shows.
+    pub fn is_cached_disk(&self) -> bool {
+        matches!(self, Kind::Cached | Kind::Pulled)
+    }
 }
 
 /// What is stored about an entry. Fields are never removed or renamed, and a new one has a default.
@@ -270,6 +279,12 @@ impl Catalog {
         lock(&self.index).resized.get(origin).cloned().unwrap_or_default()
     }
 
+    /// The ID and the bytes of each layer of an entry and of its cached boots. Some may come twice.
+    pub fn layers_with_sizes(&self, id: &str) -> Vec<(String, u64)> {
+        let entries = self.get(id).into_iter().chain(self.resized(id));
+        entries.flat_map(|entry| entry.record.lineage.layers().clone()).collect()
+    }
+
     pub(crate) async fn snapshot(&self, entry: &Entry) -> Result<Snapshot> {
         let id = &entry.record.id;
         match self.archive.snapshot(id).await {
@@ -304,7 +319,7 @@ impl Catalog {
         record.lineage.captured(&snapshot);
         let filing = match (&record.kind, &record.name) {
             // Each node makes these for itself.
-            (Kind::Base { .. } | Kind::Resized { .. }, _) => Filing::LocalOnly,
+            (Kind::Base { .. } | Kind::Pulled | Kind::Resized { .. }, _) => Filing::LocalOnly,
             (_, Some(name)) => Filing::Labelled(name.stem.clone()),
             (_, None) => Filing::Stored,
         };

@@ -26,6 +26,7 @@ mod hooks;
 mod host_memory;
 mod http;
 mod idle;
+mod images;
 mod journal;
 mod launcher;
 mod lifecycle;

@@ -76,7 +76,7 @@ impl Lineage {
         });
     }
 
-    fn layers(&self) -> &Layers {
+    pub fn layers(&self) -> &Layers {
         self.later.as_ref().and_then(|later| later.get()).unwrap_or(&self.layers)
     }
 

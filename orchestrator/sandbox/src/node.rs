@@ -95,6 +95,8 @@ pub(crate) struct Services {
     pub registry: Registry,
     /// By origin and size, so that a burst of creates causes one boot.
     pub resizing: Turns<(String, Size)>,
+    /// By a new template's first name, for as long as it is being given its names.
+    pub naming: Turns<Option<String>>,
     pub max_size: Size,
     pub latencies: Latencies,
     /// Whoever takes a sandbox up holds its turn, so that it gets one driver.
@@ -142,6 +144,7 @@ impl Node {
             volumes,
             registry: Registry::default(),
             resizing: Turns::new(),
+            naming: Turns::new(),
             max_size: config.max_size,
             latencies: Latencies::default(),
             claims: Turns::new(),
@@ -155,6 +158,7 @@ impl Node {
         services.catalog.snapshot_to_start(&*services.catalog.resolve(templates::BASE)?).await?;
         services.launcher.warm_sizes.adjust(config.default_size).await?;
         templates::sweep_sizes(&services).await?;
+        crate::images::sweep_boots(&services).await?;
         Ok(Node(services))
     }
 

@@ -122,6 +122,7 @@ pub(crate) async fn boot_and_capture(
     match &record.kind {
         Kind::Template { startup, .. } => startup.run(&instance.link, &record.guest, output).await?,
         Kind::Base { .. } => {}
+        Kind::Pulled => crate::images::add_e2b_account(&instance.link).await,
         _ => return capture(instance).await,
     }
     if let Err(error) = warm_up(&instance.link).await {
@@ -206,6 +207,7 @@ async fn make_resized(services: &Services, origin: &Entry, size: Size, seat: Sea
         name: None,
         created_at: now(),
         size,
+        kept: Kept::Everything,
         lineage: source.lineage.child_of(&source.id),
         ..booted
     };

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod cluster;
+mod images;
 mod limits;
 mod races;
 mod volumes;
@@ -36,6 +37,7 @@ struct Rig {
 fn new_sandbox() -> NewSandbox {
     NewSandbox {
         template: "base".into(),
+        image: None,
         size: SizeRequest::default(),
         ttl: 600,
         on_timeout: OnTimeout::Kill,

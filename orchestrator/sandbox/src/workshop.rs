@@ -118,8 +118,18 @@ impl Node {
 
     /// Keeps a disk as the entry `id`, in place of any other.
     pub async fn cache_disk(&self, id: String, disk: Stack, guest: GuestSetup) -> Result<()> {
+        self.cache_disk_as(Kind::Cached, id, disk, guest).await
+    }
+
+    pub(crate) async fn cache_disk_as(
+        &self,
+        kind: Kind,
+        id: String,
+        disk: Stack,
+        guest: GuestSetup,
+    ) -> Result<()> {
         let (services, size) = (self.0.clone(), self.size_for(SizeRequest::default())?);
-        let record = SnapshotRecord { id, ..record(Kind::Cached, Kept::Disks, &disk, size, guest) };
+        let record = SnapshotRecord { id, ..record(kind, Kept::Disks, &disk, size, guest) };
         to_the_end(async move {
             templates::remove_all(&services, Vec::from_iter(services.catalog.get(&record.id))).await?;
             services.catalog.add(record, on_disk(disk, size)).await.map(drop)
@@ -134,7 +144,14 @@ impl Node {
         let snapshot =
             templates::boot_and_capture(&self.0, &mut record, on_disk(new.disk, new.size), seat, output)
                 .await?;
-        to_the_end(add_as(self.0.clone(), record, snapshot, new.names)).await
+        let turn = self.0.naming.of(new.names.first().map(Name::to_string)).lock_owned().await;
+        let adding = add_as(self.0.clone(), record, snapshot, new.names);
+        to_the_end(async move { (adding.await, turn).0 }).await
+    }
+
+    /// After [`Self::make_template`] was dropped: waits until it has given all these names, or never will.
+    pub async fn wait_until_named(&self, names: &[Name]) {
+        drop(self.0.naming.of(names.first().map(Name::to_string)).lock_owned().await);
     }
 
     /// Gives a template more names, all or none.

@@ -88,8 +88,8 @@ async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Resul
         () = &mut stop, if !has_guests => return Ok(()),
     };
     settings.repository.keep_up(&store);
-    let builder =
-        Builder::new(node.clone(), store.clone(), settings.builds()).context("cannot keep uploads")?;
+    let builder = Builder::open(node.clone(), store.clone(), settings.builds()).await;
+    let builder = builder.context("cannot keep builds, uploads and images")?;
     let api = Api::new(node.clone(), builder, keys, settings.api());
     listeners.serve(api, door)?;
     let membership = node.join();

@@ -149,6 +149,15 @@ pub struct Settings {
     /// A directory of OCI layouts and image archives that clients may name
     #[arg(long, env = "AENV_IMAGE_DIR", value_name = "DIR")]
     image_dir: Option<PathBuf>,
+    /// The key of a create's metadata whose value names the image to start from, in place of `base`
+    #[arg(long, env = "AENV_IMAGE_METADATA_KEY", value_name = "KEY")]
+    image_metadata_key: Option<String>,
+    /// The most room for the images that creates name, with their boots
+    #[arg(long, env = "AENV_IMAGE_CACHE_SIZE", value_name = "SIZE", default_value = "50G", value_parser = mebibytes)]
+    image_cache_size: u32,
+    /// How long the tag of such an image is used before its registry is asked again
+    #[arg(long, env = "AENV_IMAGE_TAG_TTL", value_name = "TIME", default_value_t = 300, value_parser = seconds)]
+    image_tag_ttl: u32,
     /// The largest disk that a client may ask for, and the largest image or upload
     #[arg(long, env = "AENV_MAX_DISK", value_name = "SIZE", default_value = "256G", value_parser = mebibytes)]
     max_disk: u32,
@@ -270,6 +279,12 @@ impl Settings {
     pub fn builds(&self) -> aenv_build::Config {
         aenv_build::Config {
             uploads_dir: self.data_dir().join("uploads"),
+            builds_dir: self.data_dir().join("builds"),
+            images: aenv_build::ImageCacheConfig {
+                dir: self.data_dir().join("image-names"),
+                max_bytes: u64::from(self.image_cache_size) << 20,
+                tag_ttl: Duration::from_secs(self.image_tag_ttl.into()),
+            },
             registries: self.registries(),
             max_disk_bytes: u64::from(self.max_disk) << 20,
             max_builds: self.max_builds.into(),
@@ -285,6 +300,9 @@ impl Settings {
             pause_on_timeout: self.on_timeout.map(|action| action == OnTimeout::Pause),
             max_timeout: self.max_timeout,
             idle_timeout: self.idle_timeout,
+            image_metadata_key: (self.image_metadata_key.as_deref().map(str::trim))
+                .filter(|key| !key.is_empty())
+                .map(Into::into),
             node_id: self.node_id.clone().unwrap_or_else(host_name),
             cluster_id: self.cluster.cluster_id.clone(),
         }

@@ -42,7 +42,13 @@ held = {
     "processes": processes,
     "descriptors": descriptors,
     "devices": sorted(glob.glob("/dev/ublk[bc][0-9]*")),
-    "files": sorted(without_pid(f"{parent}/{name}") for parent, _, names in os.walk(data) for name in names),
+    # A build's status and log are meant to outlast it.
+    "files": sorted(
+        without_pid(f"{parent}/{name}")
+        for parent, _, names in os.walk(data)
+        for name in names
+        if parent != f"{data}/builds"
+    ),
     "cgroups": sum(1 for _ in os.walk("/sys/fs/cgroup")),
 }
 with open(f"/proc/{server}/status") as file:

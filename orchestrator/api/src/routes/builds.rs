@@ -1,6 +1,8 @@
-//! Building a template: asking for a build, uploading its files, starting it, and following it.
+//! Building a template: asking for a build, uploading its files, starting it, following it, and cancelling it.
 
-use aenv_build::{NewBuild, Status};
+use std::sync::Arc;
+
+use aenv_build::{Build, NewBuild, Status};
 use aenv_sandbox::{Level, LogEntry, now};
 use axum::Json;
 use axum::extract::{Request, State};
@@ -14,6 +16,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::{IntoParams, ToSchema};
 
 use super::build_start::BuildStart;
+use super::observe::LogFilter;
 use super::wire::{self, mebibytes};
 use crate::Context;
 use crate::body::{BODY_TIMEOUT, unstalled};
@@ -134,18 +137,47 @@ fn no_build(template: &str, id: &str) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, format!("build {id} of template '{template}' does not exist"))
 }
 
+/// A build; or `None` if all that is left of it is the template that it made.
+async fn find(context: &Context, template: &str, id: &str) -> ApiResult<Option<Arc<Build>>> {
+    if let Some(build) = context.builder.build(template, id) {
+        return Ok(Some(build));
+    }
+    let builds = context.builder.template(template).await?.builds;
+    builds.iter().any(|build| build.id == id).then_some(None).ok_or_else(|| no_build(template, id))
+}
+
 /// Start a build
+///
+/// If the request is refused, the build has failed; only after a 429 does it go on waiting.
 #[utoipa::path(post, path = "/v2/templates/{templateID}/builds/{buildID}", request_body = BuildStart,
     params(("templateID" = String, Path), ("buildID" = String, Path)), responses((status = 202, description = "It is building")))]
 pub async fn start(
     State(context): Shared,
     PathId(path): PathId<(String, String)>,
-    Body(request): Body<BuildStart>,
+    request: ApiResult<Body<BuildStart>>,
 ) -> ApiResult<StatusCode> {
     let (template, id) = path;
     let build = context.builder.build(&template, &id).ok_or_else(|| no_build(&template, &id))?;
-    context.builder.start(build, request.plan()?)?;
+    // The parser's own message is not saved, since it may quote a password.
+    let unreadable = "the request to start the build was too large, or was not JSON of the right shape";
+    let Body(request) = request.inspect_err(|_| build.refuse(unreadable))?;
+    let plan = request.plan().inspect_err(|error| build.refuse(&error.message))?;
+    context.builder.start(build, plan)?;
     Ok(StatusCode::ACCEPTED)
+}
+
+/// Cancel a build
+///
+/// Its guest ends, its status becomes `error`, and it gets none of its names. Finished steps stay cached.
+#[utoipa::path(post, path = "/templates/{templateID}/builds/{buildID}/cancel",
+    params(("templateID" = String, Path), ("buildID" = String, Path)),
+    responses((status = 204, description = "It has ended, or had failed already")))]
+pub async fn cancel(State(context): Shared, PathId(path): PathId<(String, String)>) -> ApiResult<StatusCode> {
+    let (template, id) = path;
+    let succeeded = || ApiError::new(StatusCode::CONFLICT, format!("build {id} has succeeded already"));
+    let build = find(&context, &template, &id).await?.ok_or_else(succeeded)?;
+    context.builder.cancel(&build).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub fn status_name(status: Status) -> &'static str {
@@ -162,6 +194,17 @@ pub struct BuildLogEntry {
     timestamp: DateTime<Utc>,
     level: &'static str,
     message: String,
+}
+
+impl From<LogEntry> for BuildLogEntry {
+    fn from(LogEntry { time, level, message }: LogEntry) -> BuildLogEntry {
+        let level = match level {
+            Level::Debug | Level::Info => "info",
+            Level::Warn => "warn",
+            Level::Error => "error",
+        };
+        BuildLogEntry { timestamp: time, level, message }
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -204,39 +247,41 @@ pub async fn build_status(
     Query(cursor): Query<LogCursor>,
 ) -> ApiResult<Json<BuildStatus>> {
     let (template_id, build_id) = path;
-    let (status, failure, log) = match context.builder.build(&template_id, &build_id) {
-        Some(build) => build.report(cursor.logs_offset.unwrap_or(0)),
-        None if context
-            .builder
-            .template(&template_id)
-            .await?
-            .builds
-            .iter()
-            .any(|build| build.id == build_id) =>
-        {
-            (Status::Ready, None, Vec::new())
-        }
-        None => return Err(no_build(&template_id, &build_id)),
-    };
-    let show = |LogEntry { time, level, message }| {
-        let level = match level {
-            Level::Debug | Level::Info => "info",
-            Level::Warn => "warn",
-            Level::Error => "error",
-        };
-        BuildLogEntry { timestamp: time, level, message }
+    let (status, failure, log) = match find(&context, &template_id, &build_id).await? {
+        Some(build) => build.report(cursor.logs_offset.unwrap_or(0)).await,
+        None => (Status::Ready, None, Vec::new()),
     };
     Ok(Json(BuildStatus {
         template_id,
         build_id,
         status: status_name(status),
         logs: Vec::new(),
-        log_entries: log.into_iter().map(show).collect(),
+        log_entries: log.into_iter().map(Into::into).collect(),
         reason: failure.map(|failure| BuildReason { message: failure.message, step: failure.step }),
     }))
 }
 
-/// Forget cached steps and converted layers
+#[derive(Serialize, ToSchema)]
+pub struct BuildLogs {
+    logs: Vec<BuildLogEntry>,
+}
+
+/// A build's log, by time and level
+#[utoipa::path(get, path = "/templates/{templateID}/builds/{buildID}/logs", params(("templateID" = String, Path), ("buildID" = String, Path), LogFilter),
+    responses((status = 200, description = "The entries", body = BuildLogs)))]
+pub async fn build_logs(
+    State(context): Shared,
+    PathId(path): PathId<(String, String)>,
+    Query(filter): Query<LogFilter>,
+) -> ApiResult<Json<BuildLogs>> {
+    let entries = match find(&context, &path.0, &path.1).await? {
+        Some(build) => build.entries().await,
+        None => Vec::new(),
+    };
+    Ok(Json(BuildLogs { logs: filter.select(entries)? }))
+}
+
+/// Forget cached steps, converted layers and the images that creates named
 ///
 /// What templates, snapshots and sandboxes use of them stays.
 #[utoipa::path(delete, path = "/build-cache", responses((status = 204, description = "They are forgotten")))]

@@ -50,6 +50,7 @@ async fn status(State(context): Shared) -> Json<Status> {
         cpu_percent: context.cpu_meter.percent(),
         cpu: cpu.clone(),
         cached: context.recents.all(),
+        image_metadata_key: context.config.image_metadata_key.clone(),
     })
 }
 

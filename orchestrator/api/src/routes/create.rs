@@ -1,7 +1,9 @@
-//! New sandboxes: from a template or a snapshot, and by forking.
+//! New sandboxes: from a template, a snapshot or an image's name, and by forking.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use aenv_build::Image;
 use aenv_cluster::wire::{Hint, Relay};
 use aenv_common::sha256;
 use aenv_sandbox::{ExtensionParams, Kept, NewSandbox, OnTimeout, Secret, Timings};
@@ -9,10 +11,12 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::images::{AttachedDrive, ImageDrive, named_image};
 use super::network::{NetworkConfig, has_content};
 use super::volumes::VolumeMounts;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
@@ -31,7 +35,7 @@ pub struct AutoResume {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CreateRequest {
-    /// The ID or name of a template or a snapshot.
+    /// The ID or name of a template or a snapshot, or an image as `docker://REF`.
     #[serde(rename = "templateID")]
     template_id: String,
     /// Its lifetime in seconds, from when its guest is ready.
@@ -63,6 +67,8 @@ pub struct CreateRequest {
     #[schema(value_type = Option<Object>)]
     custom_extension_params: Option<ExtensionParams>,
     volume_mounts: Option<VolumeMounts>,
+    /// Images to mount as further disks.
+    attached_drives: Option<Vec<AttachedDrive>>,
     /// Refused unless it names no tokens.
     iam: Option<Value>,
 }
@@ -75,7 +81,12 @@ pub(super) enum Generation {
 }
 
 impl CreateRequest {
-    pub(super) fn check(self, context: &Context, generation: Generation) -> ApiResult<NewSandbox> {
+    /// The sandbox, as yet without its drives, and the images that those are to be made of.
+    pub(super) fn check(
+        self,
+        context: &Context,
+        generation: Generation,
+    ) -> ApiResult<(NewSandbox, Vec<ImageDrive>)> {
         if has_content(self.iam.as_ref().map(|iam| iam.get("tokens").unwrap_or(iam))) {
             return Err(ApiError::unsupported("iam"));
         }
@@ -98,8 +109,9 @@ impl CreateRequest {
             .network
             .unwrap_or_default()
             .check(access_token, [self.allow_internet_snake, self.allow_internet_access])?;
-        Ok(NewSandbox {
+        let new = NewSandbox {
             template: self.template_id,
+            image: None,
             size: wire::size(self.cpu_count, self.memory_mb),
             ttl: wire::ttl(context, self.timeout, if is_legacy { LEGACY_TTL } else { DEFAULT_TTL })?,
             on_timeout: if pauses { OnTimeout::Pause(kept) } else { OnTimeout::Kill },
@@ -113,8 +125,30 @@ impl CreateRequest {
             extension_params: self.custom_extension_params,
             drives: Vec::new(),
             volumes: self.volume_mounts.map(VolumeMounts::into_pairs).unwrap_or_default(),
-        })
+        };
+        Ok((new, AttachedDrive::check_all(self.attached_drives.unwrap_or_default())?))
     }
+}
+
+/// Gives a sandbox the images that its request names. It must be created while the result is held.
+async fn add_images(
+    context: &Context,
+    new: &mut NewSandbox,
+    drives: Vec<ImageDrive>,
+) -> ApiResult<Option<Arc<Image>>> {
+    let root = async {
+        let Some(image) = &new.image else { return Ok(None) };
+        context.builder.booted_image(image, new.size).await.map(Some)
+    };
+    let drives = try_join_all(drives.into_iter().map(|ImageDrive { drive, image, disk_bytes }| async move {
+        Ok((drive, context.builder.image_drive(&image, disk_bytes).await?))
+    }));
+    let (root, drives) = tokio::try_join!(root, drives)?;
+    new.drives = drives;
+    Ok(root.map(|(boot, image)| {
+        new.template = boot.record.id.clone();
+        image
+    }))
 }
 
 /// Create a sandbox
@@ -170,8 +204,16 @@ async fn create_once(
             None => replay = Some((slot, asked)),
         }
     }
-    let affinity = crate::affinity(&request.template_id);
-    let sandbox = context.node.create(request.check(context, generation)?, &mut timings).await?;
+    let (mut new, drives) = request.check(context, generation)?;
+    let in_metadata = context.config.image_metadata_key.as_ref().and_then(|key| new.metadata.get(key));
+    new.image = named_image(&new.template, in_metadata.map(String::as_str));
+    let affinity = crate::affinity(new.image.as_ref().unwrap_or(&new.template));
+    let mut _pinned = None;
+    if new.image.is_some() || !drives.is_empty() {
+        _pinned = add_images(context, &mut new, drives).await?;
+        timings.lap("image");
+    }
+    let sandbox = context.node.create(new, &mut timings).await?;
     context.recents.note(affinity);
     let record = sandbox.record();
     record.alias.iter().for_each(|name| context.builder.note_spawn(name));

@@ -1,4 +1,4 @@
-//! Images: booting one without a template, and pushing a snapshot as one.
+//! Images: naming one in a create, attaching one as a drive, booting one, and pushing a snapshot as one.
 
 use aenv_build::Credentials;
 use aenv_sandbox::{Drive, MAX_MOUNTS, Timings};
@@ -13,6 +13,22 @@ use super::create::{CreateRequest, Generation, created};
 use super::wire::{SandboxInfo, mebibytes};
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, Domain, PathId, Shared, parse_json};
+
+const IMAGE_SCHEME: &str = "docker://";
+
+/// The image that a create starts from, as `docker://REF`. `in_metadata` is what its metadata names. That
+/// counts only if the client chose no template, for which the SDKs send `base`.
+pub fn named_image(template_id: &str, in_metadata: Option<&str>) -> Option<String> {
+    fn without_scheme(name: &str) -> Option<&str> {
+        let (scheme, reference) = name.trim().split_at_checked(IMAGE_SCHEME.len())?;
+        scheme.eq_ignore_ascii_case(IMAGE_SCHEME).then_some(reference)
+    }
+    let reference = match in_metadata {
+        Some(name) if template_id.trim().eq_ignore_ascii_case("base") => without_scheme(name).unwrap_or(name),
+        _ => without_scheme(template_id)?,
+    };
+    Some(format!("{IMAGE_SCHEME}{}", reference.trim()))
+}
 
 /// An account at a registry, in place of the node's own.
 #[derive(Deserialize, ToSchema)]
@@ -38,12 +54,12 @@ impl RegistryAccount {
     }
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct DriveSource {
     image: String,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AttachedDrive {
     #[serde(rename = "driveID")]
@@ -59,6 +75,28 @@ pub struct AttachedDrive {
     disk_size_mb: Option<u32>,
 }
 
+/// A drive that is yet to be made of its image.
+pub(super) struct ImageDrive {
+    pub drive: Drive,
+    pub image: String,
+    pub disk_bytes: Option<u64>,
+}
+
+impl AttachedDrive {
+    /// Refuses what is wrong with them before any image is pulled.
+    pub(super) fn check_all(drives: Vec<AttachedDrive>) -> ApiResult<Vec<ImageDrive>> {
+        if drives.len() > MAX_MOUNTS {
+            return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} drives")));
+        }
+        let check = |AttachedDrive { drive_id, source, read_only, mount_path, sub_path, disk_size_mb }| {
+            let path = mount_path.unwrap_or(format!("/mnt/{drive_id}"));
+            let drive = Drive::new(&path, read_only != Some(false), sub_path.as_deref())?;
+            Ok(ImageDrive { drive, image: source.image, disk_bytes: mebibytes(disk_size_mb) })
+        };
+        drives.into_iter().map(check).collect()
+    }
+}
+
 /// It also takes all the fields of `POST /sandboxes` but `templateID`.
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -67,7 +105,6 @@ pub struct ColdRequest {
     /// By default the disk has 16 GiB to spare.
     #[serde(rename = "diskSizeMB")]
     disk_size_mb: Option<u32>,
-    attached_drives: Option<Vec<AttachedDrive>>,
     /// Refused unless empty.
     extra_boot_args: Option<String>,
 }
@@ -90,18 +127,9 @@ pub async fn create_cold(
     if cold.extra_boot_args.is_some_and(|arguments| !arguments.trim().is_empty()) {
         return Err(ApiError::unsupported("extraBootArgs"));
     }
-    let (mut new, drives) =
-        (request.check(&context, Generation::Legacy)?, cold.attached_drives.unwrap_or_default());
-    if drives.len() > MAX_MOUNTS {
-        return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} drives")));
-    }
-    for AttachedDrive { drive_id, source, read_only, mount_path, sub_path, disk_size_mb } in drives {
-        let drive = Drive::new(
-            &mount_path.unwrap_or(format!("/mnt/{drive_id}")),
-            read_only != Some(false),
-            sub_path.as_deref(),
-        )?;
-        new.drives.push((drive, context.builder.disk(&source.image, mebibytes(disk_size_mb)).await?));
+    let (mut new, drives) = request.check(&context, Generation::Legacy)?;
+    for ImageDrive { drive, image, disk_bytes } in drives {
+        new.drives.push((drive, context.builder.disk(&image, disk_bytes).await?));
     }
     new.template = context.builder.bootable(&cold.image, mebibytes(cold.disk_size_mb)).await?;
     timings.lap("image");
@@ -134,4 +162,25 @@ pub async fn export(
 ) -> ApiResult<Json<Exported>> {
     let account = request.registry.map(RegistryAccount::credentials).transpose()?;
     Ok(Json(Exported { image_ref: context.builder.export(&reference, request.image, account).await? }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metadata_chooses_the_image_only_in_place_of_the_default_template() {
+        for (template, in_metadata, expected) in [
+            (" Docker://app:V1\r\n", None, Some("docker://app:V1")),
+            ("docker://app", Some("other"), Some("docker://app")),
+            ("base", Some(" host.test/app:v1 "), Some("docker://host.test/app:v1")),
+            ("Base", Some("docker://app"), Some("docker://app")),
+            ("base", Some(""), Some("docker://")),
+            ("base", None, None),
+            ("my-snapshot", Some("app"), None),
+            ("docker:/é", None, None),
+        ] {
+            assert_eq!(named_image(template, in_metadata).as_deref(), expected, "{template}");
+        }
+    }
 }

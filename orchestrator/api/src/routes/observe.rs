@@ -142,7 +142,7 @@ pub struct LogFilter {
 }
 
 impl LogFilter {
-    fn select(&self, mut entries: Vec<LogEntry>) -> ApiResult<Vec<SandboxLogEntry>> {
+    pub(super) fn select<T: From<LogEntry>>(&self, mut entries: Vec<LogEntry>) -> ApiResult<Vec<T>> {
         let asked = self.level.as_deref().unwrap_or("debug").trim();
         let least = LEVELS.iter().find(|(name, _)| name.eq_ignore_ascii_case(asked));
         let (_, least) =

@@ -152,6 +152,7 @@ pub async fn snapshot(
     responses((status = 204, description = "It is deleted")))]
 pub async fn delete_snapshot(State(context): Shared, PathId(reference): PathId) -> ApiResult<StatusCode> {
     context.node.delete_snapshot(&reference).await?;
+    context.builder.forget_builds_of(&reference);
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -225,7 +226,7 @@ impl LineageItem {
 #[utoipa::path(get, path = "/lineage", responses((status = 200, description = "Oldest first", body = Vec<LineageItem>)))]
 pub async fn lineage(State(context): Shared) -> Json<Vec<LineageItem>> {
     let (node, mut items) = (&context.node, Vec::new());
-    for entry in node.catalog().entries().iter().filter(|entry| entry.record.kind != Kind::Cached) {
+    for entry in node.catalog().entries().iter().filter(|entry| !entry.record.kind.is_cached_disk()) {
         let record = &entry.record;
         let kind = if source_of(record).is_some() { "snapshot" } else { "template" };
         let item = LineageItem::new(

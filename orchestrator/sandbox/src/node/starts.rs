@@ -31,6 +31,8 @@ use crate::volume::Hold;
 pub struct NewSandbox {
     /// The ID or name of a template or a snapshot.
     pub template: String,
+    /// The image that the template is a boot of, as the client named it. It is reported in the template's place.
+    pub image: Option<String>,
     /// Its size, where that differs from the template's.
     pub size: SizeRequest,
     /// Its lifetime, from when its guest is ready.
@@ -103,7 +105,7 @@ impl Node {
             timings.lap("template");
             let record = Record {
                 id,
-                template_id: source.template_id().into(),
+                template_id: new.image.unwrap_or_else(|| source.template_id().into()),
                 alias: source.name.as_ref().map(|name| name.stem.clone()),
                 started_at: now(),
                 size,

@@ -13,7 +13,7 @@ mod settings;
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use aenv_overlaybd::Stack;
@@ -89,16 +89,22 @@ pub struct Layer {
     /// The digest of a tar layer once it is decompressed, or that of an OverlayBD layer.
     id: Digest,
     max_time: Duration,
+    owner: Option<Weak<()>>,
 }
 
 impl Layer {
     fn new(blob: Blob, id: Digest) -> Self {
-        Self { blob, id, max_time: Duration::MAX }
+        Self { blob, id, max_time: Duration::MAX, owner: None }
     }
 
     /// The same layer, whose reading or conversion fails after so long.
     pub fn within(self, max_time: Duration) -> Self {
         Self { max_time, ..self }
+    }
+
+    /// The same layer, whose reading or conversion fails once `owner` has been dropped.
+    pub fn owned_by(self, owner: &Arc<()>) -> Self {
+        Self { owner: Some(Arc::downgrade(owner)), ..self }
     }
 
     /// Names its contents, however they are compressed.
@@ -118,7 +124,7 @@ impl Layer {
             Blob::Described(place, descriptor) => place.blob(descriptor)?,
             Blob::Saved(files, path) => files.open(path)?,
         };
-        Ok(Bounded::new(stored, max_bytes, self.max_time))
+        Ok(Bounded::new(stored, max_bytes, self.max_time).owned_by(self.owner.clone()))
     }
 
     /// Does [`apply_layer`](crate::apply_layer) as a tar layer arrives. After an error `out` is worthless.
@@ -161,6 +167,20 @@ impl Image {
         let repository = Repository::new(settings, &reference, credentials, false)?;
         let manifest = fetch_manifest(&repository, &reference.tag, reference.digest.as_ref())?;
         Self::from_manifest(Place::Registry(Arc::new(repository)), manifest)
+    }
+
+    /// The one spelling of a name in a registry: `HOST/NAME@DIGEST`, or else `HOST/NAME:TAG`. A name of files
+    /// has none. It is refused as [`Self::open`] would refuse it, but no registry is asked.
+    pub fn full_name(settings: &Registries, name: &str) -> Result<Option<String>> {
+        if FILE_SCHEMES.iter().any(|scheme| name.trim().starts_with(scheme)) {
+            return Ok(None);
+        }
+        let reference = Reference::parse(name, settings.default.as_deref().unwrap_or(DOCKER_HUB))?;
+        let Repository { host, name, .. } = Repository::new(settings, &reference, None, false)?;
+        Ok(Some(match reference.digest {
+            Some(digest) => format!("{host}/{name}@{digest}"),
+            None => format!("{host}/{name}:{}", reference.tag),
+        }))
     }
 
     /// Finds an image in an archive of an OCI layout, or one from `docker save`.

@@ -64,6 +64,17 @@ fn a_decompression_bomb_is_stopped_at_the_size_of_the_disk() {
 }
 
 #[test]
+fn a_layer_is_no_longer_read_once_its_owner_is_gone() {
+    let config = json!({ "rootfs": { "diff_ids": [format!("sha256:{}", Hasher::default().hex())] } });
+    let (mut image, owner) = (image_of(&[0; 1024], &config.to_string()).unwrap(), std::sync::Arc::new(()));
+    let mut stream = image.layers.remove(0).owned_by(&owner).open(1024).unwrap();
+    let mut read = || std::io::Read::read_exact(&mut stream, &mut [0; 512]);
+    read().unwrap();
+    drop(owner);
+    assert_eq!(read().unwrap_err().to_string(), "it is no longer wanted");
+}
+
+#[test]
 fn a_stream_that_asks_for_a_huge_window_is_refused() {
     capped(32, || {
         let checked = |fields: &[u8]| {
