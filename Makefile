@@ -19,6 +19,7 @@ SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
+SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 FUZZ_SECONDS ?= 600
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
@@ -64,6 +65,8 @@ test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar 
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
 	$(call pytest-in-halves,-m 'not soak')
+
+test-full: $(SOFTWARE_TASK)
 
 test-cluster: build s3-server $(VENV)/installed
 	@resources/install-packages chromium
@@ -126,6 +129,9 @@ $(NODEJS)/installed: tests/e2e/js/package.json tests/e2e/js/install
 
 $(TARGET)/systemd.tar: tests/e2e/systemd-root | packages
 	$< $@
+$(SOFTWARE_TASK): examples/software-task/requirements.txt | $(VENV)/installed
+	$(VENV)/bin/pip download --quiet --disable-pip-version-check --requirement $< --dest $(@D)
+	touch $@
 
 $(TARGET)/docker.tar: tests/e2e/docker-archive | packages
 	$< $@

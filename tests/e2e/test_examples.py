@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -21,6 +22,22 @@ def test_group_rollouts_earn_the_same_by_forks_as_by_fresh_set_ups(node):
     print(printed.stdout, printed.stderr)
     assert printed.returncode == 0 and "The same rewards" in printed.stdout
     assert node.get("/v2/sandboxes") == []
+
+
+def test_four_patches_to_a_real_project_earn_four_rewards(node):
+    settings = os.environ | {"PATH": f"{AENV.parent}:{os.environ['PATH']}"}
+    printed = subprocess.run(
+        [sys.executable, ROOT / "examples/software_task.py"], capture_output=True, text=True, env=settings
+    )
+    print(printed.stdout, printed.stderr)
+    assert printed.returncode == 0 and "With the bug, 156 of 216 tests pass." in printed.stdout
+    assert re.findall(r"^\d-(\w+) +(\d+) of 216 tests pass, reward +(\S+)$", printed.stdout, re.M) == [
+        ("right", "216", "1.00"),
+        ("partial", "189", "0.55"),
+        ("useless", "156", "0.00"),
+        ("harmful", "109", "-0.78"),
+    ]
+    assert node.get("/v2/sandboxes") == [] and node.api.get("/templates/software-task-example").is_error
 
 
 @pytest.mark.profile("images")
