@@ -1,5 +1,6 @@
 """Debian's Docker in a sandbox, on each kernel; and a sandbox beside one of its containers."""
 
+import re
 import shlex
 
 import pytest
@@ -30,11 +31,11 @@ for name in /dev/* /etc/*; do echo "file $name"; done
 awk '$2 !~ "^/(proc|sys|etc)/" && $2 != "/" && $2 != "/dev" { print "mount", $2, $3 }' /proc/mounts
 env | sed 's/=.*//; s/^/variable /'
 grep -s '' /proc/sys/net/ipv4/* /proc/sys/net/core/* /proc/sys/fs/mqueue/* | sed 's/^/sysctl /'
-sed 's/^/limit /' /proc/self/limits
+sed -E 's/^/limit /; s/(open files) +[0-9]+ +/\1 at most /' /proc/self/limits
 echo "umask $(umask)"
 """
-# Each network namespace has its own key.
-INCOMPARABLE = "tcp_fastopen_key"
+# Each network namespace has its own key, and shows the size of a table that it shares as negative.
+INCOMPARABLE = re.compile("tcp_fastopen_key|hash_entries")
 
 
 @pytest.mark.parametrize(
@@ -54,4 +55,4 @@ def test_docker_serves_a_published_port_also_in_a_fork_and_supplies_nothing_that
     )
     kinds = {"device", "file", "mount", "variable", "sysctl", "limit", "umask"}
     assert {line.split()[0] for line in container} == kinds
-    assert sorted(line for line in container - own if INCOMPARABLE not in line) == []
+    assert sorted(line for line in container - own if not INCOMPARABLE.search(line)) == []

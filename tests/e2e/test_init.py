@@ -50,7 +50,8 @@ def test_systemd_runs_its_services_through_forks_pauses_and_boots(node, create, 
         return run(sandbox, "journalctl --boot --output cat --unit counter").count("started as")
 
     sandbox = create("services")
-    state = "cat /proc/1/comm /tmp/left /proc/self/oom_score_adj; systemctl is-system-running || systemctl"
+    state = "cat /proc/1/comm /tmp/left /proc/self/oom_score_adj"
+    state += "; systemctl is-system-running || journalctl --boot --priority err"
     assert run(sandbox, state) == "systemd\nbuilt\n0\nrunning\n"
     assert starts(sandbox) == 1
     background = sandbox.commands.run("sleep infinity", background=True, timeout=0)

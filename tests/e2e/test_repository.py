@@ -189,6 +189,7 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     assert node.get("/v2/sandboxes") == []
     resumed = connect(stored.sandbox_id)
     assert (marked(node, resumed), ask(node, resumed, "identity")["pid"]) == (1, pid)
+    assert "dummy" in run(resumed, "sudo modprobe dummy; lsmod")
     check_noise = "dd if=noise bs=1M iflag=direct | sha256sum | cmp - sum"
 
     # Every cached chunk is damaged, the pages above it are dropped, and the storage process dies.

@@ -18,12 +18,13 @@ use anyhow::{Context, Result};
 use crate::process::DEFAULT_PATH;
 
 const CGROUP: &str = "/sys/fs/cgroup/daemon";
-const MASKED: [&str; 9] = [
+const MASKED: [&str; 10] = [
     // Nobody is at the console.
     "/run/systemd/system/getty.target",
     "/run/systemd/system/serial-getty@ttyS0.service",
     "/run/systemd/system/systemd-firstboot.service",
-    // The network is up and the clock is set already, though not by these.
+    // The daemon has done their work.
+    "/run/systemd/system/kmod-static-nodes.service",
     "/run/systemd/system/systemd-networkd-wait-online.service",
     "/run/systemd/system/NetworkManager-wait-online.service",
     "/run/systemd/system/systemd-timesyncd.service",
