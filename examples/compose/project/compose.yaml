@@ -1,4 +1,4 @@
-# An ordinary Compose project: nothing in it is for aenv.
+# An ordinary Compose project. Its health checks are far apart, since each takes seconds on an emulated node.
 name: shop
 
 services:
@@ -9,9 +9,9 @@ services:
       - data:/var/lib/postgresql/data
     healthcheck:
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, postgres]
-      interval: 5m
-      start_period: 5m
-      start_interval: 3s
+      interval: 10m
+      start_period: 10m
+      start_interval: 15s
 
   migrate:
     image: ${REGISTRY}/postgres:17
@@ -33,9 +33,9 @@ services:
       - ${WEB_PORT}:8000
     healthcheck:
       test: [CMD, wget, -qO-, "http://127.0.0.1:8000/orders"]
-      interval: 5m
-      start_period: 5m
-      start_interval: 3s
+      interval: 10m
+      start_period: 10m
+      start_interval: 15s
     depends_on:
       migrate:
         condition: service_completed_successfully
