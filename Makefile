@@ -17,6 +17,7 @@ SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
+SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh)
 TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
 SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
@@ -60,8 +61,9 @@ kernel: packages
 test: lint test-rust $(SDKS)
 	$(call pytest-in-halves,-m 'not full')
 
-test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(TARGET)/harbor/installed
-	@resources/install-packages chromium systemd
+test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(TARGET)/harbor/installed \
+		$(TARGET)/buildah/bin/buildah
+	@resources/install-packages chromium git systemd
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
 	$(call pytest-in-halves,-m 'not soak')
@@ -104,6 +106,12 @@ deploy-tools: $(TARGET)/deploy-tools/bin/kubectl
 $(TARGET)/deploy-tools/bin/kubectl:
 	micromamba create --yes --quiet --prefix $(abspath $(TARGET))/deploy-tools --override-channels --channel conda-forge \
 		actionlint docker-compose kubernetes-client kubernetes-server
+
+# Debian's buildah does not know here-documents. This one wants netavark, though the tests set up no network.
+$(TARGET)/buildah/bin/buildah:
+	@resources/install-packages netavark
+	micromamba create --yes --quiet --prefix $(abspath $(TARGET))/buildah --override-channels --channel conda-forge \
+		buildah=1.43
 
 $(TARGET)/harbor/installed: tests/e2e/install-harbor
 	$< $(abspath $(@D))

@@ -50,7 +50,7 @@ def test_a_dockerfile_saved_on_windows_becomes_a_template(node, create, alpine, 
 
 
 def test_wrong_requests_are_refused_before_anything_runs(node, tmp_path):
-    write(tmp_path, {"Dockerfile": "FROM scratch\n\nRUN --mount=type=ssh true\n"})
+    write(tmp_path, {"Dockerfile": "FROM scratch\n\nRUN --mount=type=ssh,required true\n"})
     assert "line 3: RUN --mount=type=ssh" in node.aenv("build", tmp_path, "--name", "a", check=False).stderr
     assert not Template.exists("a")
     error_of(node.api.get("/templates/a/tags"), 404)

@@ -2,15 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+pub use aenv_context::Ignored;
+use aenv_context::Packer;
 use anyhow::{Context, Result};
-use glob::{MatchOptions, Pattern};
 use sha2::{Digest, Sha256};
-
-/// The patterns of a `.dockerignore`, each with whether it takes back what earlier ones left out.
-#[derive(Default)]
-pub struct Ignored(Vec<(Pattern, bool)>);
 
 /// A text file as an editor saved it.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -30,57 +27,36 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-impl Ignored {
-    pub fn parse(text: &str) -> Result<Self> {
-        let lines = (1..).zip(
-            text.replace("\r\n", "\n")
-                .split(['\r', '\n'])
-                .map(|line| line.trim().to_owned())
-                .collect::<Vec<_>>(),
-        );
-        let patterns =
-            lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(|(number, line)| {
-                let (line, is_exception) =
-                    line.strip_prefix('!').map_or((&*line, false), |rest| (rest.trim(), true));
-                let names = line.split('/').filter(|name| !["", "."].contains(name)).map(|name| {
-                    match name.strip_prefix("**") {
-                        Some(rest) if !rest.is_empty() => format!("**/*{}", rest.trim_start_matches('*')),
-                        Some(_) => name.into(),
-                        None => name.replace("**", "*").replace("[^", "[!"),
-                    }
-                });
-                let pattern = Pattern::new(&names.collect::<Vec<_>>().join("/"));
-                Ok((pattern.with_context(|| format!(".dockerignore line {number}"))?, is_exception))
-            });
-        patterns.collect::<Result<_>>().map(Self)
+fn parse_ignored(text: &str) -> Result<Ignored> {
+    let mut ignored = Ignored::default();
+    for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\r', '\n']).map(str::trim)) {
+        if !line.is_empty() && !line.starts_with('#') {
+            ignored.add(line).with_context(|| format!(".dockerignore line {number}"))?;
+        }
     }
+    Ok(ignored)
+}
 
-    /// The last pattern that matches it, or a directory above it, decides.
-    fn has(&self, path: &Path) -> bool {
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let matches = |pattern: &Pattern| {
-            path.ancestors().any(|path| {
-                !path.as_os_str().is_empty() && pattern.matches_with(&path.to_string_lossy(), options)
-            })
-        };
-        self.0.iter().rfind(|(pattern, _)| matches(pattern)).is_some_and(|(_, is_exception)| !is_exception)
-    }
+/// What the first of these files that exists leaves out.
+pub fn read_ignored(files: &[PathBuf]) -> Result<Ignored> {
+    files
+        .iter()
+        .find(|file| file.exists())
+        .map_or(Ok(Ignored::default()), |file| parse_ignored(&read_text(file)?))
 }
 
 /// A tar archive of what is in `directory`. Blocks.
 pub fn pack(directory: &Path, ignored: &Ignored) -> Result<File> {
-    let mut archive = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
-    archive.follow_symlinks(false);
-    archive.sparse(false);
-    let has_exceptions = ignored.0.iter().any(|(_, is_exception)| *is_exception);
+    let (mut archive, mut packer) =
+        (tar::Builder::new(BufWriter::new(tempfile::tempfile()?)), Packer::default());
     let mut walk = walkdir::WalkDir::new(directory).min_depth(1).sort_by_file_name().into_iter();
     while let Some(entry) = walk.next().transpose()? {
-        let (name, kind) = (entry.path().strip_prefix(directory)?, entry.file_type());
-        if !ignored.has(name) && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
-            archive
-                .append_path_with_name(entry.path(), name)
-                .with_context(|| format!("cannot read {}", entry.path().display()))?;
-        } else if kind.is_dir() && !has_exceptions {
+        let (path, name) = (entry.path(), entry.path().strip_prefix(directory)?);
+        if !ignored.has(&name.to_string_lossy()) {
+            packer
+                .append(&mut archive, path, name)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+        } else if entry.file_type().is_dir() && !ignored.may_keep_under(&name.to_string_lossy()) {
             walk.skip_current_dir();
         }
     }
@@ -102,16 +78,16 @@ mod tests {
 
     #[test]
     fn the_last_matching_pattern_decides() {
-        let ignored = Ignored::parse(
+        let ignored = parse_ignored(
             "# note\r\n/build/ \r\n*.log\r\n**/*.pyc\r\n**.tmp\r\n./docs\r\n! docs/keep.md\r\n",
         )
         .unwrap();
         for path in ["build", "build/a/b", "a.log", "a.pyc", "x/y/a.pyc", "x/a.tmp", "docs/other.md"] {
-            assert!(ignored.has(Path::new(path)), "{path}");
+            assert!(ignored.has(path), "{path}");
         }
         for path in ["src/build", "x/a.log", "docs/keep.md", "# note"] {
-            assert!(!ignored.has(Path::new(path)), "{path}");
+            assert!(!ignored.has(path), "{path}");
         }
-        assert!(Ignored::parse("a\r\n[").err().unwrap().to_string().contains("line 2"));
+        assert!(parse_ignored("a\r\n[").err().unwrap().to_string().contains("line 2"));
     }
 }

@@ -52,7 +52,7 @@ pub async fn image_for_node(api: &Api, image: &str) -> Result<String> {
 }
 
 /// What `pull` and `build` have in common.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Blueprint {
     /// Its sandboxes' vCPUs [default: the node's]
     #[arg(long, visible_alias = "cpu-count", value_name = "N")]

@@ -4,6 +4,7 @@
 //! old ones: ports and fields are never removed or renamed, and a new field has a default.
 
 pub mod boot;
+pub mod build;
 
 use std::collections::BTreeMap;
 

@@ -1,20 +1,25 @@
-//! Reading a Dockerfile into a plan. All that cannot be built is refused here, by its line.
+//! Reading a Dockerfile into a plan. All that is wrong with its text is refused here, by its line.
+//!
+//! The rules are BuildKit's. Where that fails on a text whose meaning is plain, this reads it.
 
-use std::collections::BTreeMap;
-use std::iter::{Peekable, Zip};
-use std::ops::RangeFrom;
-use std::str::Lines;
+mod actions;
+mod lines;
+#[cfg(test)]
+mod tests;
 
-use crate::plan::{Action, Base, Command, Copy, Dialect, MAX_STEPS, Origin, Plan, Stage, Step, label};
+use std::collections::{BTreeMap, BTreeSet};
+
+use self::actions::{Interpreter, read_trigger};
+use self::lines::{Instruction, Reader};
+use crate::plan::{Action, Base, Copy, Dialect, MAX_STEPS, Origin, Plan, Stage, Step, label};
 use crate::word::{Budget, Syntax, Word};
 use crate::{Result, invalid};
 
-const PLATFORM: [(&str, &str); 4] =
-    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+const PLATFORM: [(&str, &str); 5] =
+    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("OSVERSION", ""), ("ARCH", "amd64"), ("VARIANT", "")];
+/// Every RUN has these if they are given, in both letter cases, with no ARG.
+const PROXIES: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 const MAX_STAGES: usize = 256;
-/// Of one instruction.
-const MAX_HEREDOCS: usize = 64;
-const MAX_SOURCES: usize = 1024;
 
 /// A Dockerfile, with the choices that go with it.
 #[derive(Default)]
@@ -23,6 +28,8 @@ pub struct Dockerfile {
     pub text: String,
     /// The hash of the upload that holds its context.
     pub context: Option<String>,
+    /// What stands in for the images and the stages with these names.
+    pub named_contexts: BTreeMap<String, NamedContext>,
     /// Values for its ARGs.
     pub arguments: BTreeMap<String, String>,
     /// The stage to build, if not the last.
@@ -31,192 +38,261 @@ pub struct Dockerfile {
     pub image: Option<String>,
 }
 
+/// What a name in FROM or `--from` is made to mean.
+#[derive(Clone)]
+pub enum NamedContext {
+    /// An image or a template.
+    Image(String),
+    /// The upload with this hash.
+    Files(String),
+}
+
 /// What is wrong, without its line.
 type Parsed<T> = std::result::Result<T, String>;
-
-struct Heredoc {
-    /// As it stands in the instruction: `<<-"EOF"`.
-    marker: String,
-    name: String,
-    body: String,
-}
-
-struct Parser<'a> {
-    file: &'a Dockerfile,
-    lines: Peekable<Zip<RangeFrom<usize>, Lines<'a>>>,
-    syntax: Syntax,
-    /// The ARGs before the first stage.
-    globals: BTreeMap<String, String>,
-    stages: Vec<Stage>,
-    names: Vec<Option<String>>,
-    instructions: usize,
-    budget: Budget,
-}
-
-impl Dockerfile {
-    /// What it says to do.
-    pub fn plan(&self) -> Result<Plan> {
-        let globals = ["TARGET", "BUILD"]
-            .iter()
-            .flat_map(|side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into())));
-        let text = self.text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        let mut parser = Parser {
-            file: self,
-            lines: (1..).zip(text.lines()).peekable(),
-            syntax: Syntax { escape: '\\', has_quotes: true },
-            globals: globals.collect(),
-            stages: Vec::new(),
-            names: Vec::new(),
-            instructions: 0,
-            budget: Budget::default(),
-        };
-        parser.directives();
-        while let Some((number, line)) = parser.logical_line() {
-            parser
-                .instruction(number, &line)
-                .map_err(|problem| invalid(format!("Dockerfile line {number}: {problem}")))?;
-        }
-        if let Some(target) = &self.target {
-            let place = parser
-                .stage_named(target)
-                .ok_or_else(|| invalid(format!("the Dockerfile has no stage {target:?}")))?;
-            parser.stages.truncate(place + 1);
-        }
-        if parser.stages.is_empty() {
-            return Err(invalid("Dockerfile line 1: there is no FROM"));
-        }
-        Ok(Plan::new(Dialect::Docker, parser.stages))
-    }
-}
 
 fn at_most(max: usize, what: &str, count: usize) -> Parsed<()> {
     if count > max { Err(format!("there may be at most {max} {what}")) } else { Ok(()) }
 }
 
-fn is_blank(line: &str) -> bool {
-    line.trim_start().chars().next().is_none_or(|first| first == '#')
+fn at_line(number: usize) -> impl Fn(String) -> crate::Error {
+    move |problem| invalid(format!("Dockerfile line {number}: {problem}"))
 }
 
-fn first_word(text: &str) -> (&str, &str) {
-    text.trim()
-        .split_once(char::is_whitespace)
-        .map_or((text.trim(), ""), |(first, rest)| (first, rest.trim()))
+/// What the names in a Dockerfile's instructions mean.
+pub(crate) struct Scope {
+    /// Those that the client gave.
+    arguments: BTreeMap<String, String>,
+    /// The ARGs before the first stage.
+    globals: BTreeMap<String, String>,
+    /// Of every stage, in lower case.
+    stage_names: Vec<Option<String>>,
+    context: Option<String>,
+    named_contexts: BTreeMap<String, NamedContext>,
 }
 
-fn command(text: &str) -> Command {
-    serde_json::from_str(text).map_or_else(|_| Command::Line(text.into()), Command::Argv)
+/// An image's name without what Docker would add to it.
+fn short_name(name: &str) -> String {
+    let name = name.trim().trim_start_matches("docker.io/").trim_start_matches("library/");
+    name.trim_end_matches(":latest").to_ascii_lowercase()
+}
+
+impl Scope {
+    fn new(file: &Dockerfile, stage_names: Vec<Option<String>>) -> Scope {
+        let target =
+            file.target.clone().or(stage_names.last().cloned().flatten()).unwrap_or("default".into());
+        let platform = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
+        let globals =
+            ["TARGET", "BUILD"].into_iter().flat_map(platform).chain([("TARGETSTAGE".into(), target)]);
+        let or_given = |(name, value): (String, String)| {
+            (name.clone(), file.arguments.get(&name).cloned().unwrap_or(value))
+        };
+        Scope {
+            arguments: file.arguments.clone(),
+            globals: globals.map(or_given).collect(),
+            stage_names,
+            context: file.context.clone(),
+            named_contexts: file
+                .named_contexts
+                .iter()
+                .map(|(name, named)| (short_name(name), named.clone()))
+                .collect(),
+        }
+    }
+
+    fn expand(&self, word: &Word, budget: &Budget) -> Parsed<String> {
+        word.expand(&|name| self.globals.get(name).cloned(), budget)
+    }
+
+    fn context(&self) -> Origin {
+        Origin::Upload(self.context.clone().unwrap_or_default())
+    }
+
+    /// The last stage with this name before the one at `end`.
+    fn stage_named(&self, name: &str, end: usize) -> Option<usize> {
+        let name = Some(name.trim().to_ascii_lowercase());
+        self.stage_names[..end].iter().rposition(|own| *own == name)
+    }
+
+    fn named_context(&self, name: &str) -> Option<Origin> {
+        Some(match self.named_contexts.get(&short_name(name))? {
+            NamedContext::Image(image) => Origin::Disk(Base::named(image)),
+            NamedContext::Files(hash) => Origin::Upload(hash.clone()),
+        })
+    }
+
+    /// What a FROM means by `name`, in the stage at `place`.
+    fn base(&self, name: &str, place: usize) -> Origin {
+        let stage = self.stage_named(name, place).map(|earlier| Origin::Disk(Base::Stage(earlier)));
+        stage.or_else(|| self.named_context(name)).unwrap_or_else(|| Origin::Disk(Base::named(name)))
+    }
+
+    /// What a `--from` means by it.
+    fn origin(&self, name: &str, place: usize) -> Parsed<Origin> {
+        let stage = self.stage_named(name, place).or(self.stage_named(name, self.stage_names.len()));
+        match stage.or(name.parse().ok()) {
+            Some(earlier) if earlier < place => Ok(Origin::Disk(Base::Stage(earlier))),
+            Some(_) => Err(format!("--from={name:.200} is not an earlier stage")),
+            None => Ok(self.base(name, place)),
+        }
+    }
+
+    /// The steps that a base's ONBUILD triggers add to the stage at `place`.
+    pub fn triggered(&self, triggers: &[String], place: usize) -> Parsed<Vec<Step>> {
+        let budget = &Budget::default();
+        let step = |trigger: &String| {
+            let label = label(&format!("ONBUILD {}", trigger.lines().next().unwrap_or_default()));
+            let mut interpreter =
+                Interpreter { scope: self, place, syntax: Syntax::Quoted('\\'), budget, unsupported: None };
+            let action = read_trigger(trigger).and_then(|instruction| interpreter.action(&instruction));
+            let action = interpreter
+                .unsupported
+                .map_or(action, Err)
+                .map_err(|problem| format!("{label}: {problem}"))?;
+            Ok(Step { label, action, is_forced: false })
+        };
+        triggers.iter().map(step).collect()
+    }
+
+    /// The variables that name proxies. They are in no cache key.
+    pub fn proxies(&self) -> BTreeMap<String, String> {
+        let given = self.arguments.iter().filter(|(name, _)| PROXIES.contains(&&*name.to_ascii_uppercase()));
+        let spellings = |name: &String| [name.to_ascii_uppercase(), name.to_ascii_lowercase()];
+        given.flat_map(|(name, value)| spellings(name).map(|name| (name, value.clone()))).collect()
+    }
+}
+
+/// A FROM.
+struct Start<'a> {
+    platform: Option<String>,
+    image: &'a str,
+    name: Option<String>,
+}
+
+impl Start<'_> {
+    fn read(text: &str, syntax: Syntax) -> Parsed<Start<'_>> {
+        let (mut flags, text) = lines::flags(text, syntax)?;
+        if let Some((name, _)) = flags.iter().find(|(name, _)| name != "platform") {
+            return Err(format!("FROM has no flag --{name:.200}"));
+        }
+        let platform = flags.pop().and_then(|(_, value)| value);
+        match Vec::from_iter(syntax.split(text).take(4))[..] {
+            [image] => Ok(Start { platform, image, name: None }),
+            [image, word, name] if word.eq_ignore_ascii_case("as") => {
+                Ok(Start { platform, image, name: Some(name.to_ascii_lowercase()) })
+            }
+            _ => Err("expected FROM IMAGE [AS NAME]".into()),
+        }
+    }
+}
+
+fn is_our_platform(platform: &str) -> bool {
+    let platform = platform.to_ascii_lowercase();
+    let architecture = platform.strip_prefix("linux/").unwrap_or(&platform).split('/').next();
+    matches!(architecture, Some("linux" | "amd64" | "x86_64" | "x86-64"))
+}
+
+struct Parser<'a> {
+    file: &'a Dockerfile,
+    scope: Scope,
+    syntax: Syntax,
+    budget: Budget,
+    stages: Vec<Stage>,
+    /// Whether a named context stands in for the present stage.
+    is_replaced: bool,
+    /// By a stage's place: the first line that cannot be carried out here, and why.
+    unsupported: BTreeMap<usize, (usize, String)>,
+}
+
+impl Dockerfile {
+    /// What it says to do.
+    pub fn plan(&self) -> Result<Plan> {
+        let text = self.text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let mut reader = Reader::new(&text);
+        let (instructions, stage_names) = read_all(&mut reader).map_err(at_line(reader.number))?;
+        let mut parser = Parser {
+            file: self,
+            scope: Scope::new(self, stage_names),
+            syntax: reader.syntax,
+            budget: Budget::default(),
+            stages: Vec::new(),
+            is_replaced: false,
+            unsupported: BTreeMap::new(),
+        };
+        for (number, instruction) in &instructions {
+            parser.instruction(*number, instruction).map_err(at_line(*number))?;
+        }
+        let Parser { scope, mut stages, mut unsupported, .. } = parser;
+        if let Some(target) = &self.target {
+            let place = scope.stage_named(target, stages.len());
+            stages.truncate(
+                1 + place.ok_or_else(|| invalid(format!("the Dockerfile has no stage {target:?}")))?,
+            );
+        }
+        if stages.is_empty() {
+            return Err(at_line(1)("there is no FROM".into()));
+        }
+        if let Some((number, why)) = needed(&stages).into_iter().find_map(|place| unsupported.remove(&place))
+        {
+            return Err(at_line(number)(why));
+        }
+        // This is how `aenv pull` asks for an image as it is, which runs no triggers.
+        let is_pull = self.image.is_some() && self.text == "FROM scratch";
+        Ok(Plan { scope: (!is_pull).then_some(scope), ..Plan::new(Dialect::Docker, stages) })
+    }
+}
+
+/// An instruction, after the number of its first line.
+type Numbered = (usize, Instruction);
+
+/// Also gives the stages' names, which instructions before them may use.
+fn read_all(reader: &mut Reader) -> Parsed<(Vec<Numbered>, Vec<Option<String>>)> {
+    let (mut instructions, mut stage_names) = (Vec::new(), Vec::new());
+    reader.directives()?;
+    while let Some(instruction) = reader.instruction()? {
+        at_most(MAX_STEPS, "instructions", instructions.len() + 1)?;
+        if instruction.keyword == "FROM" {
+            at_most(MAX_STAGES, "stages", stage_names.len() + 1)?;
+            stage_names.push(Start::read(&instruction.text, reader.syntax)?.name);
+        }
+        instructions.push((reader.number, instruction));
+    }
+    Ok((instructions, stage_names))
+}
+
+/// The places of the stages that the last one needs, as far as their own instructions say.
+fn needed(stages: &[Stage]) -> BTreeSet<usize> {
+    let mut needed = BTreeSet::from([stages.len() - 1]);
+    for (place, stage) in stages.iter().enumerate().rev() {
+        if needed.contains(&place) {
+            needed.extend(stage.earlier_stages());
+        }
+    }
+    needed
 }
 
 impl Parser<'_> {
-    fn directives(&mut self) {
-        while let Some((name, value)) =
-            self.lines.peek().and_then(|(_, line)| line.trim().strip_prefix('#')?.split_once('='))
-        {
-            if name.trim().eq_ignore_ascii_case("escape") && value.trim() == "`" {
-                self.syntax.escape = '`';
-            }
-            self.lines.next();
+    fn instruction(&mut self, number: usize, instruction: &Instruction) -> Parsed<()> {
+        let Instruction { keyword, text, .. } = instruction;
+        let label = format!("{} (line {number})", label(&format!("{keyword} {text}")));
+        if keyword == "FROM" {
+            return self.begin_stage(number, label, Start::read(text, self.syntax)?);
         }
-    }
-
-    /// An instruction with its continuations, and the number of its first line.
-    fn logical_line(&mut self) -> Option<(usize, String)> {
-        let (number, first) = self.lines.find(|(_, line)| !is_blank(line))?;
-        let mut text = first.trim().to_owned();
-        while text.ends_with(self.syntax.escape) {
-            text.pop();
-            let Some((_, next)) = self.lines.find(|(_, line)| !is_blank(line)) else { break };
-            text += next.trim_end();
-        }
-        Some((number, text))
-    }
-
-    fn heredocs(&mut self, text: &str) -> Parsed<Vec<Heredoc>> {
-        let mut heredocs = Vec::new();
-        for marker in self.syntax.split(text) {
-            let Some(name) = marker.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<")
-            else {
-                continue;
-            };
-            let (strips_tabs, name) =
-                (name.starts_with('-'), name.trim_start_matches('-').replace(['"', '\''], ""));
-            if name.is_empty() || name.contains('<') {
-                continue;
-            }
-            at_most(MAX_HEREDOCS, "here-documents in an instruction", heredocs.len() + 1)?;
-            let mut body = String::new();
-            loop {
-                let (_, line) =
-                    self.lines.next().ok_or_else(|| format!("the here-document lacks its closing {name}"))?;
-                match if strips_tabs { line.trim_start_matches('\t') } else { line } {
-                    line if line.trim_end() == name => break,
-                    line => body.extend([line, "\n"]),
+        let (place, syntax, budget) = (self.stages.len().saturating_sub(1), self.syntax, &self.budget);
+        let mut interpreter = Interpreter { scope: &self.scope, place, syntax, budget, unsupported: None };
+        let (action, unsupported) = (interpreter.action(instruction)?, interpreter.unsupported);
+        match (self.stages.last_mut(), action) {
+            (Some(_), _) if self.is_replaced => {}
+            (Some(stage), action) => {
+                stage.steps.push(Step { label, action, is_forced: false });
+                if let Some(why) = unsupported {
+                    self.unsupported.entry(place).or_insert((number, why));
                 }
             }
-            heredocs.push(Heredoc { marker: marker.into(), name, body });
-        }
-        Ok(heredocs)
-    }
-
-    fn stage_named(&self, name: &str) -> Option<usize> {
-        self.names
-            .iter()
-            .position(|own| own.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name.trim())))
-    }
-
-    fn expand_globals(&self, text: &str) -> Parsed<String> {
-        self.expand(&self.syntax.word(text)?)
-    }
-
-    fn expand(&self, word: &Word) -> Parsed<String> {
-        word.expand(&|name| self.globals.get(name).cloned(), &self.budget)
-    }
-
-    fn instruction(&mut self, number: usize, line: &str) -> Parsed<()> {
-        self.instructions += 1;
-        at_most(MAX_STEPS, "instructions", self.instructions)?;
-        let (keyword, whole) = first_word(line);
-        let (keyword, mut rest, mut flags) = (keyword.to_ascii_uppercase(), whole, Vec::new());
-        while let Some(flag) = first_word(rest)
-            .0
-            .strip_prefix("--")
-            .filter(|_| matches!(&*keyword, "FROM" | "RUN" | "COPY" | "ADD"))
-        {
-            flags.push(flag.split_once('=').unwrap_or((flag, "")));
-            rest = first_word(rest).1;
-        }
-        let label = format!("{} (line {number})", label(&format!("{keyword} {whole}")));
-        let action = match keyword.as_str() {
-            "EXPOSE" | "VOLUME" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" | "HEALTHCHECK" => Action::Ignore,
-            "FROM" | "RUN" | "COPY" | "ADD" | "ENV" | "ARG" | "WORKDIR" | "USER" | "SHELL" | "CMD"
-            | "ENTRYPOINT"
-                if rest.is_empty() =>
-            {
-                return Err(format!("{keyword} needs arguments"));
-            }
-            "FROM" => return self.begin_stage(label, &flags, rest),
-            "ARG" => Action::Arg(self.arguments(rest)?),
-            "RUN" => self.run(&flags, rest)?,
-            "COPY" | "ADD" => self.copy(keyword == "ADD", &flags, rest)?,
-            "ENV" => self.variables(rest)?,
-            "WORKDIR" => Action::Workdir(self.syntax.word(rest)?),
-            "USER" => Action::User(self.syntax.word(rest)?),
-            "SHELL" => match command(rest) {
-                Command::Argv(shell) if !shell.is_empty() => Action::Shell(shell),
-                _ => return Err(r#"SHELL takes a JSON list, such as ["/bin/bash", "-c"]"#.into()),
-            },
-            "CMD" => Action::Cmd(command(rest)),
-            "ENTRYPOINT" => Action::Entrypoint(command(rest)),
-            "ONBUILD" => return Err("ONBUILD is not supported".into()),
-            _ => return Err(format!("{:?} is not an instruction", self::label(&keyword))),
-        };
-        match (self.stages.last_mut(), action) {
-            (Some(stage), action) => stage.steps.push(Step { label, action, is_forced: false }),
             (None, Action::Arg(arguments)) => {
                 for (name, value) in arguments {
-                    let global = BTreeMap::from([(name, self.expand(&value)?)]);
+                    let global = BTreeMap::from([(name, self.scope.expand(&value, budget)?)]);
                     aenv_sandbox::check_variables(&global)?;
-                    self.globals.extend(global);
+                    self.scope.globals.extend(global);
                 }
             }
             (None, _) => return Err(format!("{keyword} comes before any FROM")),
@@ -224,255 +300,36 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn begin_stage(&mut self, label: String, flags: &[(&str, &str)], rest: &str) -> Parsed<()> {
-        at_most(MAX_STAGES, "stages", self.stages.len() + 1)?;
-        for (flag, value) in flags {
-            if *flag != "platform"
-                || !matches!(&*self.expand_globals(value)?, "linux/amd64" | "linux/x86_64" | "amd64")
-            {
-                return Err(format!("--{flag}={value} is not supported: sandboxes are linux/amd64"));
-            }
+    fn begin_stage(&mut self, number: usize, mut label: String, start: Start) -> Parsed<()> {
+        let place = self.stages.len();
+        let expand = |text: &str| self.scope.expand(&self.syntax.word(text)?, &self.budget);
+        if let Some(platform) =
+            start.platform.as_deref().map(expand).transpose()?.filter(|name| !is_our_platform(name))
+        {
+            let why = format!("--platform={platform:.200} is not supported: sandboxes are linux/amd64");
+            self.unsupported.insert(place, (number, why));
         }
-        let (image, name) = match self.syntax.split(rest)[..] {
-            [image] => (image, None),
-            [image, word, name] if word.eq_ignore_ascii_case("as") && self.stage_named(name).is_none() => {
-                (image, Some(name.into()))
+        let image = match self.file.image.as_ref().filter(|_| place == 0) {
+            Some(image) => {
+                label = self::label(&format!("FROM {image}"));
+                image.clone()
             }
-            _ => return Err("expected FROM IMAGE [AS NAME], with a name that no other stage has".into()),
-        };
-        let (image, label) = match self.file.image.as_ref().filter(|_| self.stages.is_empty()) {
-            Some(image) => (image.clone(), self::label(&format!("FROM {image}"))),
-            None => (self.expand_globals(image)?, label),
+            None => expand(start.image)?,
         };
         if image.is_empty() {
             return Err("the image's name is empty".into());
         }
-        let base = self.stage_named(&image).map_or_else(|| Base::named(&image), Base::Stage);
-        self.stages.push(Stage { label, base, steps: Vec::new() });
-        self.names.push(name);
+        let replacement = start.name.and_then(|name| self.scope.named_context(&name));
+        self.is_replaced = replacement.is_some();
+        self.stages.push(match replacement.unwrap_or_else(|| self.scope.base(&image, place)) {
+            Origin::Disk(base) => Stage { label, base, steps: Vec::new() },
+            files => {
+                let copy = Copy::new(files, vec![Word::literal(".")], Word::literal("/"));
+                let step =
+                    Step { label: label.clone(), action: Action::Copy(Box::new(copy)), is_forced: false };
+                Stage { label, base: Base::named("scratch"), steps: vec![step] }
+            }
+        });
         Ok(())
-    }
-
-    /// One that has no value from anywhere stays unset.
-    fn arguments(&self, rest: &str) -> Parsed<Vec<(String, Word)>> {
-        let mut arguments = Vec::new();
-        for argument in self.syntax.split(rest) {
-            let (name, default) =
-                argument.split_once('=').map_or((argument, None), |(name, value)| (name, Some(value)));
-            let value = match (self.file.arguments.get(name), default) {
-                (None, Some(default)) => Some(self.syntax.word(default)?),
-                (given, _) => {
-                    let value = given.or(self.globals.get(name));
-                    self.budget.spend(value.map_or(0, String::len))?;
-                    value.map(|value| Word::literal(value))
-                }
-            };
-            arguments.extend(value.map(|value| (name.to_owned(), value)));
-        }
-        Ok(arguments)
-    }
-
-    fn variables(&self, rest: &str) -> Parsed<Action> {
-        let pairs = match first_word(rest) {
-            (name, value) if !name.contains('=') && !value.is_empty() => Some(vec![(name, value)]),
-            _ => self.syntax.split(rest).into_iter().map(|pair| pair.split_once('=')).collect(),
-        };
-        let pairs = pairs.ok_or("expected ENV NAME=VALUE ...")?.into_iter();
-        let pairs = pairs
-            .map(|(name, value)| Ok((name.trim_matches(['"', '\'']).to_owned(), self.syntax.word(value)?)));
-        pairs.collect::<Parsed<_>>().map(Action::Env)
-    }
-
-    fn run(&mut self, flags: &[(&str, &str)], rest: &str) -> Parsed<Action> {
-        for (flag, value) in flags {
-            // Without its cache a step is only slower.
-            let is_cache = *flag == "mount" && value.split(',').any(|option| option == "type=cache");
-            if !is_cache && !matches!((*flag, *value), ("network", "default" | "host") | ("security", _)) {
-                return Err(format!("RUN --{flag}={value} is not supported"));
-            }
-        }
-        let command = match (command(rest), &self.heredocs(rest)?[..]) {
-            (Command::Argv(argv), _) if argv.is_empty() => return Err("RUN needs a command".into()),
-            (command, []) => command,
-            (_, [script]) if script.marker == rest && script.body.starts_with("#!") => {
-                let run = r#"f=/dev/shm/script$$; printf %s "$0" >$f && chmod +x $f && $f; s=$?; rm -f $f; exit $s"#;
-                Command::Argv(["/bin/sh", "-c", run, &script.body].map(Into::into).into())
-            }
-            (_, [script]) if script.marker == rest => Command::Line(script.body.clone()),
-            (_, heredocs) => Command::Line(
-                heredocs
-                    .iter()
-                    .fold(rest.into(), |line, Heredoc { body, name, .. }| format!("{line}\n{body}{name}")),
-            ),
-        };
-        Ok(Action::Run { command, user: None })
-    }
-
-    fn copy(&mut self, is_add: bool, flags: &[(&str, &str)], rest: &str) -> Parsed<Action> {
-        let heredocs = self.heredocs(rest)?;
-        let (mut paths, syntax) = match command(rest) {
-            Command::Argv(paths) => (paths, Syntax::PLAIN),
-            Command::Line(_) => (self.syntax.split(rest).into_iter().map(Into::into).collect(), self.syntax),
-        };
-        let destination =
-            paths.pop().filter(|_| !paths.is_empty()).ok_or("expected a source and a destination")?;
-        at_most(MAX_SOURCES, "sources", paths.len())?;
-        paths.retain(|path| heredocs.iter().all(|heredoc| heredoc.marker != *path));
-        if is_add
-            && paths.iter().any(|path| {
-                path.starts_with("git@")
-                    || path.contains("://") && path.split('#').any(|url| url.ends_with(".git"))
-            })
-        {
-            return Err("ADD of a git repository is not supported: use RUN git clone".into());
-        }
-        let inline = heredocs.into_iter().map(|Heredoc { marker, name, body }| {
-            Ok((
-                name,
-                if marker.contains(['"', '\'']) {
-                    Word::literal(&body)
-                } else {
-                    Syntax::PLAIN.word(&body)?
-                },
-            ))
-        });
-        let mut copy = Copy {
-            origin: Origin::Upload(self.file.context.clone().unwrap_or_default()),
-            sources: paths.iter().map(|path| syntax.word(path)).collect::<Parsed<_>>()?,
-            inline: inline.collect::<Parsed<_>>()?,
-            destination: syntax.word(&destination)?,
-            owner: None,
-            mode: None,
-            is_add,
-            checksum: None,
-        };
-        for (flag, value) in flags {
-            match *flag {
-                "chown" => copy.owner = Some(self.syntax.word(value)?),
-                "chmod" if value.contains('$') || u16::from_str_radix(value, 8).is_ok() => {
-                    copy.mode = Some(self.syntax.word(value)?)
-                }
-                "checksum" if is_add => copy.checksum = Some(self.syntax.word(value)?),
-                "link" => {}
-                "from" if !is_add => {
-                    let name = self.expand_globals(value)?;
-                    copy.origin = Origin::Disk(match self.stage_named(&name).or(name.parse().ok()) {
-                        Some(place) if place.saturating_add(1) < self.stages.len() => Base::Stage(place),
-                        Some(_) => return Err(format!("--from={name} is not an earlier stage")),
-                        None => Base::named(&name),
-                    });
-                }
-                _ => return Err(format!("--{flag}={value} is not supported")),
-            }
-        }
-        Ok(Action::Copy(Box::new(copy)))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const SAMPLE: &str = "# syntax=docker/dockerfile:1
-ARG TAG=3
-FROM python:$TAG AS build
-ARG TAG
-RUN make \\
-    # a comment
-    all
-RUN cat <<ONE >a && cat <<-'TWO' >b
-1
-ONE
-\t2
-\tTWO
-FROM build
-ENV A=\"b c\" D=$A
-COPY --from=build --chown=1:2 [\"a b\", \"/c/\"]
-COPY <<EOF /etc/note
-FROM $A
-EOF
-CMD [\"serve\"]
-";
-
-    fn stages(text: &str) -> Result<Vec<Stage>> {
-        let arguments = [("TAG".to_owned(), "4".to_owned())].into();
-        Ok(Dockerfile { text: text.into(), arguments, ..Default::default() }.plan()?.stages)
-    }
-
-    #[test]
-    fn a_dockerfile_is_read_as_docker_reads_it() {
-        let stages = stages(SAMPLE).unwrap();
-        assert_eq!([&stages[0].base, &stages[1].base], [&Base::Image("python:4".into()), &Base::Stage(0)]);
-        let run = |line: &str| Action::Run { command: Command::Line(line.into()), user: None };
-        assert_eq!(stages[0].steps[1].action, run("make     all"));
-        assert_eq!(stages[0].steps[2].action, run("cat <<ONE >a && cat <<-'TWO' >b\n1\nONE\n2\nTWO"));
-        assert_eq!(stages[1].steps[3].label, r#"CMD ["serve"] (line 19)"#);
-    }
-
-    #[test]
-    fn how_it_was_saved_does_not_count() {
-        let lowered = ["RUN", "FROM p", "FROM b", "COPY", "ENV", "ARG"]
-            .iter()
-            .fold(SAMPLE.to_owned(), |text, word| text.replace(word, &word.to_lowercase()));
-        let padded = SAMPLE.replace("\\\n", "\\ \t\n").replace("\nENV", "\n  ENV\t").replace("]\n", "]  \n");
-        for text in
-            [SAMPLE.replace('\n', "\r\n"), format!("\u{feff}{SAMPLE}"), SAMPLE.trim().into(), lowered, padded]
-        {
-            assert_eq!(stages(&text).unwrap(), stages(SAMPLE).unwrap(), "{text}");
-        }
-    }
-
-    #[test]
-    fn what_cannot_be_built_is_refused_by_its_line() {
-        for (line, expected) in [
-            ("RUNN x", "not an instruction"),
-            ("ONBUILD RUN x", "not supported"),
-            ("RUN --mount=type=secret,id=a x", "not supported"),
-            ("RUN <<EOF", "closing EOF"),
-            ("COPY a", "a source and a destination"),
-            ("COPY --from=0 a b", "not an earlier stage"),
-            ("ADD https://example.com/a.git#main /a", "git"),
-            ("ENV A='b", "closing '"),
-            ("ENV A", "NAME=VALUE"),
-            ("SHELL bash -c", "JSON"),
-            ("FROM --platform=linux/arm64 b", "linux/amd64"),
-            ("USER", "needs arguments"),
-        ] {
-            let error = stages(&format!("FROM a\n\n{line}\n")).unwrap_err().to_string();
-            assert!(error.starts_with("Dockerfile line 3: ") && error.contains(expected), "{error}");
-        }
-        assert!(
-            stages("# nothing\nRUN x").unwrap_err().to_string().contains("line 2: RUN comes before any FROM")
-        );
-    }
-
-    #[test]
-    fn a_short_text_cannot_ask_for_much_memory_or_time() {
-        aenv_test_cap::capped(128, || {
-            let long = format!("ARG A={}\n", "a".repeat(100_000));
-            for (text, expected) in [
-                (
-                    format!("FROM a\n{}", "RUN x\n".repeat(150_000)),
-                    "line 4097: there may be at most 4096 instructions",
-                ),
-                ((0..50_000).map(|number| format!("FROM a AS s{number}\n")).collect(), "at most 256 stages"),
-                (format!("FROM a\nCOPY {}", ". ".repeat(400_000)), "at most 1024 sources"),
-                (
-                    format!("FROM a\nRUN {}\n{}", "<<A ".repeat(100_000), "A\n".repeat(100_000)),
-                    "at most 64 here-",
-                ),
-                (format!("ARG A=ha\n{}", "ARG A=$A$A\n".repeat(64)), "A takes more than 131072 bytes"),
-                (format!("{long}FROM a\nARG {}", "A ".repeat(400_000)), "more than 4 MiB"),
-                (
-                    format!("{long}ARG {}", String::from_iter((0..80_000).map(|n| format!("B{n}=$A ")))),
-                    "more than 4 MiB",
-                ),
-                (format!("{long}FROM ${{A##{}b}}", "*a".repeat(50_000)), "more than 4 MiB"),
-                (format!("FROM {}", "${A:-".repeat(100_000)), "at most 16 deep"),
-            ] {
-                let error = stages(&text).unwrap_err().to_string();
-                assert!(error.contains(expected), "{error:.200}");
-            }
-        });
     }
 }

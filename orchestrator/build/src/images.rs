@@ -335,7 +335,10 @@ impl Builder {
             env: Some(setup.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             user: setup.default_user.clone(),
             working_dir: setup.default_workdir.clone(),
-            ..Default::default()
+            ..match &entry.record.kind {
+                aenv_sandbox::Kind::Template { config: Some(config), .. } => (**config).clone(),
+                _ => RunConfig::default(),
+            }
         };
         self.0
             .calling

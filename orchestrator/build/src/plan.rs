@@ -1,10 +1,12 @@
 //! What a build is to do, whether E2B's steps or a Dockerfile said it.
 
-use aenv_image::Credentials;
+use aenv_image::{Credentials, Healthcheck};
 use aenv_sandbox::Startup;
 
+use crate::dockerfile::Scope;
+use crate::mount::Mount;
 use crate::word::{Syntax, Word};
-use crate::{Init, Result, invalid};
+use crate::{Init, Result, Secrets, invalid};
 
 /// E2B's default image, which is our `base`.
 const E2B_BASE: [&str; 4] =
@@ -52,7 +54,7 @@ pub(crate) enum Command {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Origin {
-    /// By its hash.
+    /// By its hash, which is empty if the client sent no context.
     Upload(String),
     Disk(Base),
 }
@@ -66,20 +68,64 @@ pub(crate) struct Copy {
     pub destination: Word,
     pub owner: Option<Word>,
     pub mode: Option<Word>,
+    pub excluded: Vec<Word>,
+    /// `--parents`: each source keeps its directories.
+    pub has_parents: bool,
+    /// `--link`: the files are put on top of what is there, as a layer would be.
+    pub is_link: bool,
     /// As ADD does: archives are unpacked, and URLs downloaded.
     pub is_add: bool,
-    /// What a download's SHA-256 must be.
+    /// Whether archives are unpacked, if it is not left to where they come from.
+    pub unpacks: Option<bool>,
+    pub keeps_git_dir: bool,
+    /// What a download's SHA-256, or a repository's commit, must be.
     pub checksum: Option<Word>,
+}
+
+impl Copy {
+    /// With no flags.
+    pub fn new(origin: Origin, sources: Vec<Word>, destination: Word) -> Copy {
+        Copy {
+            origin,
+            sources,
+            inline: Vec::new(),
+            destination,
+            owner: None,
+            mode: None,
+            excluded: Vec::new(),
+            has_parents: false,
+            is_link: false,
+            is_add: false,
+            unpacks: None,
+            keeps_git_dir: false,
+            checksum: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Exec {
+    pub command: Command,
+    /// In place of the present account.
+    pub user: Option<String>,
+    pub mounts: Vec<Mount>,
+    /// The path and the text of a here-document that is the program to run.
+    pub script: Option<(String, String)>,
+    pub is_offline: bool,
+}
+
+impl Exec {
+    /// With no flags.
+    pub fn new(command: Command) -> Exec {
+        Exec { command, user: None, mounts: Vec::new(), script: None, is_offline: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
-    Run {
-        command: Command,
-        user: Option<String>,
-    },
+    Run(Box<Exec>),
     Copy(Box<Copy>),
-    Env(Vec<(String, Word)>),
+    Env(Vec<(Word, Word)>),
     /// Variables for the build alone.
     Arg(Vec<(String, Word)>),
     Workdir(Word),
@@ -87,8 +133,30 @@ pub(crate) enum Action {
     Shell(Vec<String>),
     Cmd(Command),
     Entrypoint(Command),
-    /// Means nothing for a sandbox.
+    Label(Vec<(Word, Word)>),
+    Expose(Vec<Word>),
+    Volume(Vec<Word>),
+    StopSignal(Word),
+    Healthcheck(Healthcheck),
+    /// An instruction's text, for the builds that start from this stage.
+    OnBuild(String),
+    /// Changes nothing.
     Ignore,
+}
+
+impl Action {
+    /// The stages, images and templates that it takes files from.
+    pub fn bases(&self) -> Vec<&Base> {
+        let origins = match self {
+            Action::Copy(copy) => vec![&copy.origin],
+            Action::Run(exec) => exec.mounts.iter().filter_map(|mount| mount.from.as_ref()).collect(),
+            _ => Vec::new(),
+        };
+        origins
+            .into_iter()
+            .filter_map(|origin| if let Origin::Disk(base) = origin { Some(base) } else { None })
+            .collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,6 +179,14 @@ pub(crate) struct Stage {
     pub steps: Vec<Step>,
 }
 
+impl Stage {
+    /// The places of those that it starts from or takes files from.
+    pub fn earlier_stages(&self) -> impl Iterator<Item = usize> {
+        let bases = self.steps.iter().flat_map(|step| step.action.bases()).chain([&self.base]);
+        bases.filter_map(|base| if let Base::Stage(place) = base { Some(*place) } else { None })
+    }
+}
+
 /// What a build is to do.
 pub struct Plan {
     pub(crate) dialect: Dialect,
@@ -122,6 +198,10 @@ pub struct Plan {
     pub account: Option<Credentials>,
     /// What is PID 1 in its sandboxes.
     pub init: Init,
+    /// What its steps may mount.
+    pub secrets: Secrets,
+    /// What the ONBUILD triggers of its bases are read in. With none, they are kept and not run.
+    pub(crate) scope: Option<Scope>,
     pub(crate) startup: Startup,
     /// What is put on the last stage's disk, which has Docker.
     pub(crate) compose: Option<crate::compose::Project>,
@@ -139,6 +219,8 @@ impl Plan {
             is_forced: false,
             account: None,
             init: Init::default(),
+            secrets: Secrets::default(),
+            scope: None,
             startup: Startup::default(),
             compose: None,
         }
@@ -175,22 +257,18 @@ impl Plan {
         let given = |place: usize| arguments.get(place).filter(|value| !value.is_empty());
         let literal = |place| given(place).map(|value| Word::literal(value));
         let action = match (kind.as_str(), arguments, files_hash) {
-            ("RUN", [line, ..], _) => {
-                Action::Run { command: Command::Line(line.clone()), user: given(1).cloned() }
-            }
+            ("RUN", [line, ..], _) => Action::Run(Box::new(Exec {
+                user: given(1).cloned(),
+                ..Exec::new(Command::Line(line.clone()))
+            })),
             ("COPY" | "ADD", [source, destination, ..], Some(hash)) => Action::Copy(Box::new(Copy {
-                origin: Origin::Upload(hash),
-                sources: vec![Word::literal(source)],
-                inline: Vec::new(),
-                destination: Word::literal(destination),
                 owner: literal(2),
                 mode: literal(3),
-                is_add: false,
-                checksum: None,
+                ..Copy::new(Origin::Upload(hash), vec![Word::literal(source)], Word::literal(destination))
             })),
             ("ENV" | "ARG", pairs, _) if pairs.len() % 2 == 0 => {
-                let value = |text: &str| Syntax::PLAIN.word(text).unwrap_or_else(|_| Word::literal(text));
-                Action::Env(pairs.chunks(2).map(|pair| (pair[0].clone(), value(&pair[1]))).collect())
+                let value = |text: &str| Syntax::Plain.word(text).unwrap_or_else(|_| Word::literal(text));
+                Action::Env(pairs.chunks(2).map(|pair| (Word::literal(&pair[0]), value(&pair[1]))).collect())
             }
             ("WORKDIR", [path, ..], _) => Action::Workdir(Word::literal(path)),
             ("USER", [name, ..], _) => Action::User(Word::literal(name)),
@@ -214,6 +292,11 @@ impl Plan {
         ready_port: Option<u16>,
     ) {
         let argv = |line: Option<&str>| line.filter(|line| !line.trim().is_empty()).map(in_login_shell);
-        self.startup = Startup { command: argv(command), ready_command: argv(ready_command), ready_port };
+        self.startup = Startup {
+            command: argv(command),
+            ready_command: argv(ready_command),
+            ready_port,
+            may_fail: false,
+        };
     }
 }

@@ -4,75 +4,33 @@
 //! A guest is booted at the first step that is not cached, and serves the following ones.
 
 mod compose;
+mod downloads;
+mod exec;
 mod files;
+mod state;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use aenv_image::{DiskSize, Hasher};
-use aenv_sandbox::{GuestSetup, Kind, Level, NewTemplate, Startup, Workbench, check_variables};
+use aenv_image::{DiskSize, RunConfig};
+use aenv_sandbox::{GuestSetup, Kind, Level, NewTemplate, Startup, Workbench};
 use aenv_store::Stack;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
+use tokio::sync::OwnedMutexGuard;
 
+use self::state::{State, layer_ids};
 use crate::build::{Build, Failure};
 use crate::images::{DEFAULT_SPARE_BYTES, setup_of, size_of};
-use crate::plan::{Action, Base, Command, Dialect, Origin, Plan, Step, in_login_shell, label};
-use crate::word::{Budget, Word};
+use crate::plan::{Action, Base, Dialect, MAX_STEPS, Plan, Stage, Step};
 use crate::{Builder, Result, invalid};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Of all the ONBUILD triggers that one build runs.
+const MAX_TRIGGER_BYTES: usize = 1 << 20;
 
-/// A stage, as far as it has come.
-#[derive(Clone, Default)]
-struct State {
-    disk: Stack,
-    setup: GuestSetup,
-    arguments: BTreeMap<String, String>,
-    shell: Option<Vec<String>>,
-    entrypoint: Vec<String>,
-    cmd: Vec<String>,
-    startup: Startup,
-    /// The present step's.
-    budget: Arc<Budget>,
-}
-
-impl State {
-    fn expand(&self, word: &Word) -> Result<String> {
-        let value_of = |name: &str| {
-            let set = self.setup.env.get(name).or(self.arguments.get(name)).cloned();
-            set.or_else(|| (name == "PATH").then(|| DEFAULT_PATH.into()))
-        };
-        word.expand(&value_of, &self.budget).map_err(invalid)
-    }
-
-    fn argv(&self, dialect: Dialect, command: &Command) -> Vec<String> {
-        match (command, dialect) {
-            (Command::Argv(argv), _) => argv.clone(),
-            (Command::Line(line), Dialect::E2b) => in_login_shell(line),
-            (Command::Line(line), Dialect::Docker) => [
-                self.shell.clone().unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()]),
-                vec![line.clone()],
-            ]
-            .concat(),
-        }
-    }
-
-    /// An image's own CMD is not started: it is mostly a shell or a prompt.
-    fn start_by_command(&mut self) {
-        self.startup.command =
-            Some([&self.entrypoint[..], &self.cmd].concat()).filter(|argv| !argv.is_empty());
-    }
-
-    fn user(&self) -> &str {
-        self.setup.default_user.as_deref().unwrap_or_default()
-    }
-
-    fn hasher(&self) -> Hasher {
-        let mut hasher = Hasher::default();
-        hasher.add("step 1").add(self.disk.iter().map(|layer| layer.id().to_string()).collect::<String>());
-        hasher
-    }
+/// A value for `target`, which leaves out those that are empty.
+fn flag(is_set: bool) -> &'static str {
+    if is_set { "1" } else { "" }
 }
 
 fn target(route: &str, query: &[(&str, &str)]) -> String {
@@ -93,41 +51,47 @@ pub(crate) struct Run<'a> {
     state: State,
     /// Its disk is `state`'s.
     bench: Option<Workbench>,
+    /// By its key, the layers of each cache as this build last left it.
+    caches: BTreeMap<String, String>,
     is_forced: bool,
+}
+
+/// A stage that the last one needs.
+struct Needed {
+    /// With the steps that its base's triggers add.
+    stage: Stage,
+    /// How it starts, unless that is as an earlier stage ends.
+    start: Option<State>,
 }
 
 /// A step that is not cached, and that no other build is running.
 struct Due {
     key: String,
     bench: Workbench,
-    _turn: tokio::sync::OwnedMutexGuard<()>,
+    _turn: OwnedMutexGuard<()>,
 }
 
 impl<'a> Run<'a> {
     pub async fn all(builder: &'a Builder, build: &'a Build, plan: &'a Plan) -> Result<(), Failure> {
-        let (stages, state) = Default::default();
-        let mut run = Run { builder, build, plan, stages, state, bench: None, is_forced: plan.is_forced };
-        let needed = needed_stages(plan);
-        let steps = || {
-            plan.stages
-                .iter()
-                .zip(&needed)
-                .filter(|(_, is_needed)| **is_needed)
-                .flat_map(|(stage, _)| &stage.steps)
-        };
-        let (total, mut number) = (steps().count(), 0);
-        for (stage, is_needed) in plan.stages.iter().zip(&needed) {
-            if *is_needed {
-                build.log(Level::Info, &stage.label);
-                run.begin(&stage.base).await.map_err(|error| Failure::new("base", &stage.label, &error))?;
-                for step in &stage.steps {
-                    number += 1;
-                    build.log(Level::Info, &format!("[{number}/{total}] {}", step.label));
-                    let place = format!("step {number}, {}", step.label);
-                    run.step(step)
-                        .await
-                        .map_err(|error| Failure::new(&number.to_string(), &place, &error))?;
-                }
+        let (stages, state, caches) = Default::default();
+        let mut run =
+            Run { builder, build, plan, stages, state, bench: None, caches, is_forced: plan.is_forced };
+        let mut needed = run.needed_stages().await?;
+        let (total, mut number) = (needed.values().map(|needed| needed.stage.steps.len()).sum::<usize>(), 0);
+        for place in 0..plan.stages.len() {
+            let Some(Needed { stage, start }) = needed.remove(&place) else {
+                run.stages.push(State::default());
+                continue;
+            };
+            build.log(Level::Info, &stage.label);
+            run.begin(&stage.base, start)
+                .await
+                .map_err(|error| Failure::new("base", &stage.label, &error))?;
+            for step in &stage.steps {
+                number += 1;
+                build.log(Level::Info, &format!("[{number}/{total}] {}", step.label));
+                let place = format!("step {number}, {}", step.label);
+                run.step(step).await.map_err(|error| Failure::new(&number.to_string(), &place, &error))?;
             }
             run.stages.push(run.state.clone());
         }
@@ -137,56 +101,114 @@ impl<'a> Run<'a> {
         run.finalize().await.map_err(|error| Failure::new("finalize", "starting the template", &error))
     }
 
+    /// By their places. Their images are pulled first, since an image's triggers may name more stages.
+    async fn needed_stages(&self) -> Result<BTreeMap<usize, Needed>, Failure> {
+        let (mut needed, mut pending) = (BTreeMap::new(), BTreeSet::from([self.plan.stages.len() - 1]));
+        let mut all_triggers = Vec::new();
+        while let Some(place) = pending.pop_last() {
+            let found = self.look_up(place, &mut all_triggers).await;
+            let found =
+                found.map_err(|error| Failure::new("base", &self.plan.stages[place].label, &error))?;
+            pending.extend(found.stage.earlier_stages());
+            needed.insert(place, found);
+        }
+        Ok(needed)
+    }
+
+    async fn look_up(&self, place: usize, all_triggers: &mut Vec<String>) -> Result<Needed> {
+        let mut stage = self.plan.stages[place].clone();
+        let (start, triggers) = match &stage.base {
+            Base::Stage(earlier) => {
+                let actions = self.plan.stages[*earlier].steps.iter().map(|step| &step.action);
+                let trigger = |action: &Action| {
+                    if let Action::OnBuild(text) = action { Some(text.clone()) } else { None }
+                };
+                (None, Vec::from_iter(actions.filter_map(trigger)))
+            }
+            base => {
+                self.build.log(Level::Info, &format!("loading the base of {}", stage.label));
+                let start = self.load(base, self.disk_size()).await?;
+                let triggers = start.config.on_build.clone();
+                (Some(start), triggers)
+            }
+        };
+        if let Some(scope) = &self.plan.scope {
+            all_triggers.extend_from_slice(&triggers);
+            if all_triggers.len() > MAX_STEPS
+                || all_triggers.iter().map(String::len).sum::<usize>() > MAX_TRIGGER_BYTES
+            {
+                let mebibytes = MAX_TRIGGER_BYTES >> 20;
+                return Err(invalid(format!(
+                    "a build runs at most {MAX_STEPS} ONBUILD triggers, of {mebibytes} MiB in all"
+                )));
+            }
+            stage.steps.splice(..0, scope.triggered(&triggers, place).map_err(invalid)?);
+        }
+        Ok(Needed { stage, start })
+    }
+
+    fn disk_size(&self) -> DiskSize {
+        let wanted = &self.build.wanted;
+        let spare = DEFAULT_SPARE_BYTES.min(self.builder.0.config.max_disk_bytes).max(wanted.min_free_bytes);
+        wanted.disk_bytes.map_or(DiskSize::Spare(spare), DiskSize::Exactly)
+    }
+
+    /// Takes a line that a command printed.
+    fn output(&self, line: &str) {
+        self.build.output(&self.plan.secrets.masked(line));
+    }
+
     async fn load(&self, base: &Base, size: DiskSize) -> Result<State> {
         let node = &self.builder.0.node;
         match base {
-            Base::Stage(place) => Ok(State { arguments: BTreeMap::new(), ..self.stages[*place].clone() }),
+            Base::Stage(place) => Ok(self.stages[*place].child()),
             Base::Template(name) => {
                 let entry = node.catalog().find(name).await?;
                 let GuestSetup { env, default_user, default_workdir, init, .. } = entry.record.guest.clone();
                 let mut setup = GuestSetup { env, default_user, default_workdir, init, ..Default::default() };
+                let (startup, config) = match entry.record.kind.clone() {
+                    Kind::Template { startup, config, .. } => (startup, config.map(|config| *config)),
+                    _ => Default::default(),
+                };
+                let (user, working_dir) = (setup.default_user.clone(), setup.default_workdir.clone());
+                let config = config.unwrap_or(RunConfig { user, working_dir, ..Default::default() });
                 if self.plan.dialect == Dialect::Docker && setup.default_user.is_none() {
                     (setup.default_user, setup.default_workdir) = (Some("root".into()), Some("/".into()));
                 }
-                let startup = if let Kind::Template { startup, .. } = &entry.record.kind {
-                    startup.clone()
-                } else {
-                    Startup::default()
-                };
-                Ok(State { disk: node.disk_of(&entry).await?, setup, startup, ..Default::default() })
+                let mut state = State::new(node.disk_of(&entry).await?, setup, config);
+                state.startup = startup;
+                Ok(state)
             }
             Base::Image(name) => {
-                let account = self
-                    .plan
-                    .account
-                    .clone()
-                    .filter(|_| self.stages.is_empty() && self.plan.stages[0].base == *base);
+                let account = self.plan.account.clone().filter(|_| self.plan.stages[0].base == *base);
                 let image = self.builder.pull(name, account, size, &|line| self.build.output(line)).await?;
-                let (setup, entrypoint) =
-                    (setup_of(&image.config), image.config.entrypoint.unwrap_or_default());
-                Ok(State {
-                    disk: image.disk,
-                    setup,
-                    entrypoint,
-                    shell: image.config.shell,
-                    ..Default::default()
-                })
+                let mut state = State::new(image.disk, setup_of(&image.config), image.config);
+                state.is_from_scratch = name == "scratch";
+                Ok(state)
             }
         }
     }
 
-    async fn begin(&mut self, base: &Base) -> Result<()> {
+    async fn begin(&mut self, base: &Base, start: Option<State>) -> Result<()> {
         let wanted = &self.build.wanted;
-        let spare = DEFAULT_SPARE_BYTES.min(self.builder.0.config.max_disk_bytes).max(wanted.min_free_bytes);
-        self.bench = None;
-        self.state =
-            self.load(base, wanted.disk_bytes.map_or(DiskSize::Spare(spare), DiskSize::Exactly)).await?;
+        self.state = match start {
+            Some(start) => start,
+            None => self.load(base, self.disk_size()).await?,
+        };
+        // The guest of the stage before serves this one too, if it goes on from there.
+        if self.stages.last().is_none_or(|last| layer_ids(&last.disk) != layer_ids(&self.state.disk)) {
+            self.bench = None;
+        }
+        if self.plan.scope.is_some() {
+            self.state.config.on_build.clear();
+        }
         if let Some(bytes) = wanted.disk_bytes {
             self.enlarge(bytes).await?;
         }
         if self.plan.dialect == Dialect::E2b && matches!(base, Base::Image(_)) {
             (self.state.setup.default_user, self.state.setup.default_workdir) = (Some("user".into()), None);
-            self.ask(&target("/build/account", &[("name", "user"), ("open", "1")])).await?;
+            (self.state.config.user, self.state.config.working_dir) = (Some("user".into()), None);
+            self.ask(&[target("/build/account", &[("name", "user"), ("open", "1")])]).await?;
         }
         if matches!(base, Base::Image(_)) { Ok(()) } else { self.ensure_free().await }
     }
@@ -223,23 +245,40 @@ impl<'a> Run<'a> {
     }
 
     async fn take_bench(&mut self) -> Result<Workbench> {
-        match self.bench.take() {
+        self.take_bench_with(Vec::new()).await
+    }
+
+    /// A guest is booted anew if it lacks a drive with one of these names.
+    async fn take_bench_with(&mut self, drives: Vec<(String, Stack)>) -> Result<Workbench> {
+        match self.bench.take().filter(|bench| drives.iter().all(|(name, _)| bench.path_of(name).is_ok())) {
             Some(bench) => Ok(bench),
-            None => Ok(self.builder.0.node.workbench(self.state.disk.clone(), self.build.size).await?),
+            None => {
+                Ok(self.builder.0.node.workbench(self.state.disk.clone(), drives, self.build.size).await?)
+            }
         }
+    }
+
+    /// Takes a step from the cache, or else waits until no other build is running it.
+    async fn turn_unless_cached(&mut self, key: &str) -> Option<OwnedMutexGuard<()>> {
+        let turn = self.builder.turn(key).await;
+        if !self.is_forced
+            && let Some(disk) = self.builder.cached(key).await
+        {
+            self.build.log(Level::Info, "cached");
+            (self.state.disk, self.bench) = (disk, None);
+            return None;
+        }
+        Some(turn)
     }
 
     /// Takes a step from the cache, or else gives what it takes to run it.
     async fn due(&mut self, key: String) -> Result<Option<Due>> {
-        let _turn = self.builder.turn(&key).await;
-        if !self.is_forced
-            && let Some(disk) = self.builder.cached(&key).await
-        {
-            self.build.log(Level::Info, "cached");
-            (self.state.disk, self.bench) = (disk, None);
-            return Ok(None);
-        }
-        Ok(Some(Due { key, bench: self.take_bench().await?, _turn }))
+        self.due_with(key, Vec::new()).await
+    }
+
+    async fn due_with(&mut self, key: String, drives: Vec<(String, Stack)>) -> Result<Option<Due>> {
+        let Some(_turn) = self.turn_unless_cached(&key).await else { return Ok(None) };
+        Ok(Some(Due { key, bench: self.take_bench_with(drives).await?, _turn }))
     }
 
     /// What a step left running is ended, or the next would depend on whether this one was cached.
@@ -251,10 +290,13 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// A step that is one request to the daemon.
-    async fn ask(&mut self, target: &str) -> Result<()> {
-        let Some(due) = self.due(self.state.hasher().add(target).hex()).await? else { return Ok(()) };
-        drop(call(&due.bench, "POST", target).await?);
+    /// A step that is only requests to the daemon.
+    async fn ask(&mut self, targets: &[String]) -> Result<()> {
+        let key = self.state.hasher().add(targets.join(" ")).hex();
+        let Some(due) = self.due(key).await? else { return Ok(()) };
+        for target in targets {
+            drop(call(&due.bench, "POST", target).await?);
+        }
         self.done(due).await
     }
 
@@ -263,74 +305,34 @@ impl<'a> Run<'a> {
         tokio::task::yield_now().await;
         self.is_forced |= step.is_forced;
         self.state.budget = Arc::default();
-        let (state, dialect) = (&mut self.state, self.plan.dialect);
-        match &step.action {
-            Action::Run { command, user } => return self.run(command, user.clone()).await,
-            Action::Copy(copy) => return self.copy(copy).await,
-            Action::Env(pairs) => {
-                let values = pairs.iter().map(|(name, value)| Ok((name.clone(), state.expand(value)?)));
-                let values = values.collect::<Result<Vec<_>>>()?;
-                state.setup.env.extend(values);
-                check_variables(&state.setup.env).map_err(invalid)?;
-            }
-            Action::Arg(pairs) => {
-                for (name, value) in pairs {
-                    state.arguments.insert(name.clone(), state.expand(value)?);
-                }
-                check_variables(&state.arguments).map_err(invalid)?;
-            }
-            Action::Workdir(path) => {
-                let path = std::path::Path::new(state.setup.default_workdir.as_deref().unwrap_or("/"))
-                    .join(state.expand(path)?);
-                let path = format!(
-                    "/{}",
-                    String::from_utf8_lossy(&aenv_image::clean_path(path.as_os_str().as_encoded_bytes()))
-                );
-                // No files are sent, so only the directory is made.
-                let make =
-                    target("/build/copy", &[("path", &path), ("username", state.user()), ("owner", "-")]);
-                state.setup.default_workdir = Some(path);
-                self.ask(&make).await?;
-            }
-            Action::User(name) => {
-                state.setup.default_user = Some(state.expand(name)?);
-                let make = target("/build/account", &[("name", state.user())]);
-                if dialect == Dialect::E2b && state.user() != "root" {
-                    self.ask(&make).await?;
-                }
-            }
-            Action::Shell(shell) => state.shell = Some(shell.clone()),
-            Action::Cmd(command) => {
-                state.cmd = state.argv(dialect, command);
-                state.start_by_command();
-            }
-            Action::Entrypoint(command) => {
-                state.entrypoint = state.argv(dialect, command);
-                state.start_by_command();
-            }
-            Action::Ignore => {}
-        }
-        Ok(())
-    }
-
-    async fn run(&mut self, command: &Command, user: Option<String>) -> Result<()> {
-        let (argv, mut setup) = (self.state.argv(self.plan.dialect, command), self.state.setup.clone());
-        setup.env = self.state.arguments.clone().into_iter().chain(setup.env).collect();
-        setup.default_user = user.or(setup.default_user);
-        let given = serde_json::json!([argv, setup.env, setup.default_user, setup.default_workdir]);
-        let Some(due) = self.due(self.state.hasher().add(given.to_string()).hex()).await? else {
-            return Ok(());
+        self.state.configure(self.plan.dialect, &step.action)?;
+        let (state, is_e2b) = (&self.state, self.plan.dialect == Dialect::E2b);
+        // With no files to copy, only the directory is made.
+        let make = |path: &str, owner| {
+            target("/build/copy", &[("path", path), ("owner", owner), ("e2b", flag(is_e2b))])
         };
-        due.bench.run(&argv, &setup, &|line| self.build.output(line)).await.map_err(|error| {
-            let shown = if let Command::Line(line) = command { label(line) } else { label(&argv.join(" ")) };
-            invalid(format!("failed to run command '{shown}': command failed: {error}"))
-        })?;
-        self.done(due).await
+        let requests = match &step.action {
+            Action::Run(exec) => return self.run(exec).await,
+            Action::Copy(copy) => return self.copy(copy).await,
+            Action::Workdir(_) => {
+                let owner = if state.user().is_empty() { "-" } else { state.user() };
+                vec![make(&state.absolute("."), owner)]
+            }
+            Action::Volume(paths) => {
+                state.expand_all(paths)?.iter().map(|path| make(&format!("/{path}"), "")).collect()
+            }
+            Action::User(_) if is_e2b && state.user() != "root" => {
+                vec![target("/build/account", &[("name", state.user())])]
+            }
+            _ => return Ok(()),
+        };
+        self.ask(&requests).await
     }
 
     /// The template is booted afresh, so that its memory holds nothing of the build's.
     async fn finalize(mut self) -> Result<()> {
         self.ensure_free().await?;
+        let config = Some(Box::new(self.state.final_config()));
         let Run { builder, build, plan, state: State { disk, mut setup, startup, .. }, bench, .. } = self;
         drop(bench);
         build.log(Level::Info, "starting the template, and capturing it");
@@ -342,25 +344,9 @@ impl<'a> Run<'a> {
         };
         plan.init.apply(&mut setup, &mut startup);
         let startup = if plan.compose.is_some() { crate::compose::after_services(startup) } else { startup };
-        let kind = Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup };
+        let kind =
+            Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup, config };
         let new = NewTemplate { kind, names: build.names(), disk, size: build.size, guest: setup };
-        Ok(builder.0.node.make_template(new, &|line| build.output(line)).await?)
+        Ok(builder.0.node.make_template(new, &|line| build.output(&plan.secrets.masked(line))).await?)
     }
-}
-
-fn needed_stages(plan: &Plan) -> Vec<bool> {
-    let mut needed = vec![false; plan.stages.len()];
-    for (place, stage) in plan.stages.iter().enumerate().rev() {
-        needed[place] |= place + 1 == plan.stages.len();
-        let copied = stage.steps.iter().filter_map(|step| match &step.action {
-            Action::Copy(copy) if let Origin::Disk(base) = &copy.origin => Some(base),
-            _ => None,
-        });
-        for base in copied.chain([&stage.base]) {
-            if let Base::Stage(earlier) = base {
-                needed[*earlier] |= needed[place];
-            }
-        }
-    }
-    needed
 }

@@ -49,6 +49,9 @@ pub enum Kind {
         started_at: Time,
         /// What runs in it.
         startup: Startup,
+        /// The configuration that an image from the same build would have. Older templates lack it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        config: Option<Box<aenv_image::RunConfig>>,
     },
     /// An image's layers or a build's step, as a disk. Its ID is a hash of what went into it.
     Cached,

@@ -24,21 +24,29 @@ pub struct Startup {
     pub ready_command: Option<Vec<String>>,
     /// Is dialled again and again until it answers.
     pub ready_port: Option<u16>,
+    /// Whether the command's failure is only logged, unless there is a ready check.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_fail: bool,
 }
 
 impl Startup {
     pub(crate) async fn run(&self, link: &Link, setup: &GuestSetup, output: Output<'_>) -> Result<()> {
+        let is_checked = self.ready_command.is_some() || self.ready_port.is_some();
         let failure = async {
             if let Some(argv) = &self.command
                 && let Err(error) = command::run(link, argv, setup, output).await
             {
-                return format!("the start command failed: {error}");
+                let why = format!("the start command failed: {error}");
+                if is_checked || !self.may_fail {
+                    return why;
+                }
+                output(&format!("{why}; the template is made without it running"));
             }
             pending().await
         };
         let ready = async {
             let (deadline, mut last) = (Instant::now() + READY_TIMEOUT, "it never ended".to_owned());
-            if self.command.is_some() && self.ready_command.is_none() && self.ready_port.is_none() {
+            if self.command.is_some() && !is_checked {
                 sleep(READY_INTERVAL).await;
             }
             while let Ok(outcome) = timeout_at(deadline, self.probe(link, setup, output)).await {

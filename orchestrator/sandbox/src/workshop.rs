@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use aenv_common::describe;
-use aenv_guest_protocol::{ENVD_PORT, Request, boot};
+use aenv_guest_protocol::{ENVD_PORT, Init, Mount, Request, boot};
 use aenv_store::{Snapshot, Stack};
 use bytes::Bytes;
 use hyper::body::{Body, Incoming};
@@ -14,25 +14,32 @@ use hyper::header::HOST;
 
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::command::{self, Output};
+use crate::control;
 use crate::error::{Error, Result};
 use crate::http::BoxError;
 use crate::launcher::Instance;
 use crate::lifecycle::Kept;
+use crate::limits::MAX_MOUNTS;
 use crate::machine::AfterCapture;
 use crate::name::Name;
 use crate::node::{Node, Services};
 use crate::record::{GuestSetup, Size, SizeRequest, now};
 use crate::secret::new_id;
 use crate::templates::{self, BASE};
+use crate::timings::Timings;
 use crate::to_the_end;
 
 /// A guest that was booted to be changed. It ends when this is dropped.
-pub struct Workbench(Instance);
+pub struct Workbench {
+    instance: Instance,
+    /// The names of its drives, in their order.
+    drives: Vec<String>,
+}
 
 impl Workbench {
     /// Runs a command to its end. The error says how it failed.
     pub async fn run(&self, argv: &[String], setup: &GuestSetup, output: Output<'_>) -> Result<(), String> {
-        command::run(&self.0.link, argv, setup, output).await.map_err(|error| describe(&*error))
+        command::run(&self.instance.link, argv, setup, output).await.map_err(|error| describe(&*error))
     }
 
     /// Sends a request to the guest's daemon, and gives the body of its success.
@@ -42,7 +49,7 @@ impl Workbench {
     {
         let call = async {
             let request = hyper::Request::builder().method(method).uri(target).header(HOST, "localhost");
-            let response = self.0.link.send(ENVD_PORT as u16, request.body(body)?).await?;
+            let response = self.instance.link.send(ENVD_PORT as u16, request.body(body)?).await?;
             if response.status().is_success() {
                 return Ok(response.into_body());
             }
@@ -55,9 +62,29 @@ impl Workbench {
 
     /// The disk as it is now, with all that has been written to it.
     pub async fn disk(&mut self) -> Result<Stack> {
-        self.0.ask(&Request::Sync).await?;
-        Ok(root_of(self.0.capture(Kept::Disks, AfterCapture::Resume).await?))
+        self.capture_disks().await.map(root_of)
     }
+
+    /// The same for each of its drives, with its name.
+    pub async fn drives(&mut self) -> Result<Vec<(String, Stack)>> {
+        let disks = self.capture_disks().await?.disks.into_iter().skip(1);
+        Ok(self.drives.iter().cloned().zip(disks).collect())
+    }
+
+    async fn capture_disks(&mut self) -> Result<Snapshot> {
+        self.instance.ask(&Request::Sync).await?;
+        self.instance.capture(Kept::Disks, AfterCapture::Resume).await
+    }
+
+    /// Where the drive with this name is mounted.
+    pub fn path_of(&self, name: &str) -> Result<String> {
+        let position = self.drives.iter().position(|own| own == name);
+        position.map(drive_path).ok_or_else(|| Error::Invalid(format!("the guest has no drive {name}")))
+    }
+}
+
+fn drive_path(position: usize) -> String {
+    format!("{}/{position}", aenv_guest_protocol::build::DRIVES)
 }
 
 fn root_of(snapshot: Snapshot) -> Stack {
@@ -103,11 +130,37 @@ impl Node {
         request.resolve(self.0.catalog.resolve(BASE)?.record.size, self.0.max_size)
     }
 
-    /// Boots a disk.
-    pub async fn workbench(&self, disk: Stack, size: Size) -> Result<Workbench> {
-        let launcher = &self.0.launcher;
-        let seat = launcher.admission.insist();
-        launcher.boot_internal(on_disk(disk, size), boot::Mode::Build, seat).await.map(Workbench)
+    /// Boots a disk, with more disks as drives. Each has a name, by which its caller knows it.
+    pub async fn workbench(
+        &self,
+        disk: Stack,
+        drives: Vec<(String, Stack)>,
+        size: Size,
+    ) -> Result<Workbench> {
+        if drives.len() > MAX_MOUNTS {
+            return Err(Error::Invalid(format!(
+                "a step mounts at most {MAX_MOUNTS} caches, stages and images"
+            )));
+        }
+        let (launcher, mut disks) = (&self.0.launcher, on_disk(disk, size));
+        let (names, drives): (Vec<_>, Vec<_>) = drives.into_iter().unzip();
+        disks.disks.extend(drives);
+        let mut instance =
+            launcher.boot_internal(disks, boot::Mode::Build, launcher.admission.insist()).await?;
+        if !names.is_empty() {
+            let mounts =
+                (0..names.len()).map(|position| Mount { path: drive_path(position), ..Mount::default() });
+            instance.ask(&Request::Init(Init { mounts: mounts.collect(), ..control::nobody() })).await?;
+        }
+        Ok(Workbench { instance, drives: names })
+    }
+
+    /// Starts a copy of the template `base`, for its tools.
+    pub async fn workbench_of_base(&self) -> Result<Workbench> {
+        let (launcher, base) = (&self.0.launcher, self.0.catalog.resolve(BASE)?);
+        let from = self.0.catalog.snapshot_to_start(&base).await?.into();
+        let instance = launcher.start(from, None, launcher.admission.insist(), &mut Timings::start()).await?;
+        Ok(Workbench { instance, drives: Vec::new() })
     }
 
     /// An entry's root disk, with all that its guest had written.

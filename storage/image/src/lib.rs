@@ -13,6 +13,8 @@ pub use self::error::{Error, Result};
 pub use self::ext4::{Attributes, DiskSize, MAX_DISK_BYTES, UNSIZED_BYTES, empty_disk, finish_disk};
 #[cfg(feature = "fuzz")]
 pub use self::oci::fuzz;
-pub use self::oci::{Credentials, Hasher, Image, Layer, Registries, RemoteBlob, RunConfig, push};
+pub use self::oci::{
+    Credentials, Hasher, Healthcheck, Image, Layer, Present, Registries, RemoteBlob, RunConfig, push,
+};
 pub use self::tar::{Archive, MAX_LISTED_BYTES, Member, clean_path, decompressed, is_archive};
 pub use self::unpack::apply_layer;

@@ -36,8 +36,10 @@ pub struct Member {
     pub attributes: Attributes,
     /// The length of its contents.
     pub size: u64,
-    pub(crate) device: (u32, u32),
-    offset: u64,
+    /// A device's major and minor numbers.
+    pub device: (u32, u32),
+    /// Where its contents start, which tells it from every other member of its archive.
+    pub offset: u64,
 }
 
 /// `path` from the root, which `..` cannot leave.
@@ -182,7 +184,9 @@ impl Member {
 
     /// The memory that it takes in a list.
     pub fn listed_bytes(&self) -> usize {
-        size_of::<Self>() + self.path.len() + self.target.len()
+        let xattrs =
+            self.attributes.xattrs.iter().map(|xattr| size_of_val(xattr) + xattr.0.len() + xattr.1.len());
+        size_of::<Self>() + self.path.len() + self.target.len() + xattrs.sum::<usize>()
     }
 
     /// A record is `LENGTH KEY=VALUE` and a line feed.
@@ -237,8 +241,7 @@ impl Archive {
         let skip = |file: &mut BufReader<&File>, len| file.seek_relative(len as i64);
         let mut reader = Reader { skip, ..Reader::new(BufReader::new(&file)) };
         let (mut members, mut listed) = (Vec::new(), 0);
-        while let Some(mut member) = reader.next()? {
-            member.attributes.xattrs = Vec::new();
+        while let Some(member) = reader.next()? {
             listed += member.listed_bytes();
             if listed > MAX_LISTED_BYTES {
                 return Err(invalid(format!(

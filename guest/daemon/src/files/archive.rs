@@ -50,7 +50,7 @@ pub(super) fn send(fill: impl FnOnce(&mut Outgoing) -> io::Result<()> + Send + '
 }
 
 /// Sockets, devices and FIFOs are left out.
-pub(super) fn append(archive: &mut Outgoing, path: &Path, name: &Path, kind: FileType) -> io::Result<()> {
+fn append(archive: &mut Outgoing, path: &Path, name: &Path, kind: FileType) -> io::Result<()> {
     if kind.is_file() {
         append_file(archive, path, name)
     } else if kind.is_dir() || kind.is_symlink() {

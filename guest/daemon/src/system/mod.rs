@@ -29,6 +29,7 @@ pub use self::balloon::{Balloon, MUCH_BYTES};
 pub use self::cgroup::Cgroup;
 pub use self::drives::Drives;
 pub use self::etc::HOSTNAME;
+pub use self::network::raise_loopback;
 use self::run::IdFiles;
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;

@@ -12,12 +12,14 @@ use rustix::net::{AddressFamily, SocketType};
 use super::check;
 use super::etc::HOSTNAME;
 
+const UP: libc::__c_anonymous_ifr_ifru =
+    libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+
 /// Returns whether there is an `eth0`.
 pub fn configure() -> io::Result<bool> {
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let up = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
-    set(&socket, "lo", libc::SIOCSIFFLAGS, up)?;
+    raise_loopback()?;
     if !Path::new("/sys/class/net/eth0").exists() {
         return Ok(false);
     }
@@ -27,9 +29,15 @@ pub fn configure() -> io::Result<bool> {
     for (request, address) in [(libc::SIOCSIFADDR, GUEST), (libc::SIOCSIFNETMASK, netmask)] {
         set(&socket, "eth0", request, libc::__c_anonymous_ifr_ifru { ifru_addr: socket_address(address) })?;
     }
-    set(&socket, "eth0", libc::SIOCSIFFLAGS, up)?;
+    set(&socket, "eth0", libc::SIOCSIFFLAGS, UP)?;
     add_default_route(&socket)?;
     Ok(true)
+}
+
+/// In the network namespace of the calling thread.
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    set(&socket, "lo", libc::SIOCSIFFLAGS, UP)
 }
 
 fn socket_address(address: Ipv4Addr) -> libc::sockaddr {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_build::{Dockerfile, Init, Plan};
+use aenv_build::{Dockerfile, Init, NamedContext, Plan, Secrets};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -23,6 +24,32 @@ pub struct BuildStep {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
+pub enum BuildContext {
+    /// An image, or a template as `template://NAME`.
+    Image(String),
+    /// The hash of an upload.
+    FilesHash(String),
+}
+
+impl BuildContext {
+    fn named((name, context): (String, BuildContext)) -> (String, NamedContext) {
+        match context {
+            BuildContext::Image(image) => (name, NamedContext::Image(image)),
+            BuildContext::FilesHash(hash) => (name, NamedContext::Files(hash)),
+        }
+    }
+}
+
+fn decoded((id, base64): (String, String)) -> ApiResult<(String, Vec<u8>)> {
+    // The decoder's own error quotes a byte of the secret.
+    let secret = BASE64_STANDARD.decode(base64).ok();
+    let secret =
+        secret.ok_or_else(|| ApiError::invalid(format!("the secret {id:.200?} is not in base64")))?;
+    Ok((id, secret))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct BuildStart {
     /// With `dockerfile`, it replaces the first stage's image.
     from_image: Option<String>,
@@ -34,6 +61,10 @@ pub struct BuildStart {
     dockerfile: Option<String>,
     /// The hash of the upload that holds its context.
     context_hash: Option<String>,
+    /// What stands in for the images and the stages with these names.
+    build_contexts: Option<BTreeMap<String, BuildContext>>,
+    /// By their IDs, in base64. They are not stored.
+    secrets: Option<BTreeMap<String, String>>,
     build_args: Option<BTreeMap<String, String>>,
     /// Its stage to build.
     target: Option<String>,
@@ -67,8 +98,17 @@ impl BuildStart {
             }
             Some(text) => {
                 let arguments = self.build_args.unwrap_or_default();
-                Dockerfile { text, context: self.context_hash, arguments, target: self.target, image }
-                    .plan()?
+                let named_contexts =
+                    self.build_contexts.into_iter().flatten().map(BuildContext::named).collect();
+                Dockerfile {
+                    text,
+                    context: self.context_hash,
+                    named_contexts,
+                    arguments,
+                    target: self.target,
+                    image,
+                }
+                .plan()?
             }
             None => Plan::from(image.as_deref(), template.as_deref())?,
         };
@@ -82,6 +122,8 @@ impl BuildStart {
         }
         plan.start_with(self.start_cmd.as_deref(), self.ready_cmd.as_deref(), self.ready_port);
         plan.init = Init::parse(self.init.as_deref())?;
+        plan.secrets =
+            Secrets::new(self.secrets.into_iter().flatten().map(decoded).collect::<ApiResult<_>>()?)?;
         plan.is_forced = self.force == Some(true);
         plan.account = self.from_image_registry.map(RegistryAccount::credentials).transpose()?;
         Ok(plan)

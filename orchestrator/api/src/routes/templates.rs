@@ -2,7 +2,7 @@
 
 use aenv_build::{BuildInfo, Status, Template};
 use aenv_guest_protocol::ENVD_VERSION;
-use aenv_sandbox::{Error, Name};
+use aenv_sandbox::{Error, Kind, Name};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -89,6 +89,17 @@ pub struct TemplateInfo {
     /// Oldest first; only from `GET /templates/{templateID}`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     builds: Vec<TemplateBuild>,
+    /// The `config` of an OCI image, for the build that the name means; not in lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    image_config: Option<serde_json::Value>,
+}
+
+fn image_config(context: &Context, name: &str) -> Option<serde_json::Value> {
+    match &context.node.catalog().resolve(name).ok()?.record.kind {
+        Kind::Template { config: Some(config), .. } => Some(serde_json::json!(config)),
+        _ => None,
+    }
 }
 
 fn created_at(template: &Template) -> DateTime<Utc> {
@@ -117,6 +128,7 @@ impl TemplateInfo {
             size: default.or(latest).map(|build| TemplateBuild::new(build).size),
             default_build: default.map(TemplateBuild::new),
             builds: Vec::new(),
+            image_config: None,
         }
     }
 }
@@ -148,7 +160,8 @@ pub async fn list_templates_v1(State(context): Shared) -> Json<Vec<TemplateInfo>
 #[utoipa::path(get, path = "/v2/templates/{templateID}", params(("templateID" = String, Path)),
     responses((status = 200, description = "The template", body = TemplateInfo)))]
 pub async fn template(State(context): Shared, PathId(name): PathId) -> ApiResult<Json<TemplateInfo>> {
-    Ok(Json(TemplateInfo::new(&existing(&context, &name).await?)))
+    let template = existing(&context, &name).await?;
+    Ok(Json(TemplateInfo { image_config: image_config(&context, &name), ..TemplateInfo::new(&template) }))
 }
 
 /// Describe a template and all its builds
@@ -158,6 +171,7 @@ pub async fn template_v1(State(context): Shared, PathId(name): PathId) -> ApiRes
     let template = existing(&context, &name).await?;
     Ok(Json(TemplateInfo {
         builds: template.builds.iter().map(TemplateBuild::new).collect(),
+        image_config: image_config(&context, &name),
         ..TemplateInfo::new(&template)
     }))
 }

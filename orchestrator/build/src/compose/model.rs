@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::Project;
-use crate::plan::{Action, Base, Origin};
+use crate::plan::Base;
 use crate::{Dockerfile, Plan, Result, invalid};
 
 const MAX_SERVICES: usize = 256;
@@ -102,15 +102,11 @@ fn frontend(text: &str) -> Option<String> {
     value.split_whitespace().next().map(Into::into)
 }
 
-/// The images that the stages which a plan needs start from, or copy from.
+/// The images that the stages which a plan needs start from, copy from or mount.
 fn images_of(plan: &Plan) -> Vec<String> {
     let (mut pending, mut images) = (BTreeSet::from_iter(plan.stages.len().checked_sub(1)), Vec::new());
     while let Some(stage) = pending.pop_last().map(|place| &plan.stages[place]) {
-        let copied = stage.steps.iter().filter_map(|step| match &step.action {
-            Action::Copy(copy) if let Origin::Disk(base) = &copy.origin => Some(base),
-            _ => None,
-        });
-        for base in copied.chain([&stage.base]) {
+        for base in stage.steps.iter().flat_map(|step| step.action.bases()).chain([&stage.base]) {
             match base {
                 Base::Image(name) => images.push(name.clone()),
                 Base::Stage(earlier) => drop(pending.insert(*earlier)),

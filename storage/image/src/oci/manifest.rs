@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::bounded::Bounded;
+use super::config::RunConfig;
 use super::digest::Digest;
 use crate::error::{Error, Result, invalid};
 
@@ -108,21 +109,4 @@ pub struct Config {
 #[derive(Deserialize)]
 pub struct RootFs {
     pub diff_ids: Option<Vec<Digest>>,
-}
-
-/// How an image's programs are meant to run.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct RunConfig {
-    /// Variables, as `NAME=VALUE`.
-    pub env: Option<Vec<String>>,
-    /// The account.
-    pub user: Option<String>,
-    /// The directory.
-    pub working_dir: Option<String>,
-    /// What comes before a command.
-    pub entrypoint: Option<Vec<String>>,
-    /// What runs a Dockerfile's commands.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shell: Option<Vec<String>>,
 }

@@ -1,6 +1,7 @@
 //! An image, wherever it lies: its configuration, and its layers as verified streams.
 
 mod bounded;
+mod config;
 mod digest;
 mod files;
 #[cfg(any(test, feature = "fuzz"))]
@@ -19,10 +20,10 @@ use std::time::Duration;
 use aenv_overlaybd::Stack;
 
 use self::bounded::Bounded;
+pub use self::config::{Healthcheck, Present, RunConfig};
 use self::digest::Digest;
 pub use self::digest::Hasher;
 use self::files::Files;
-pub use self::manifest::RunConfig;
 use self::manifest::{Config, Descriptor, Manifest, OVERLAYBD, Saved};
 pub use self::push::push;
 use self::reference::{DOCKER_HUB, Reference};

@@ -8,8 +8,9 @@ use aenv_overlaybd::zfile::{self, Algorithm};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
+use super::config::RunConfig;
 use super::digest::Digest;
-use super::manifest::{OCI_MANIFEST, OVERLAYBD, RunConfig};
+use super::manifest::{OCI_MANIFEST, OVERLAYBD};
 use super::reference::{DOCKER_HUB, Reference};
 use super::registry::{self, Call, Payload, Repository};
 use super::settings::{Credentials, Registries};
