@@ -137,6 +137,7 @@ $(NODEJS)/installed: tests/e2e/js/package.json tests/e2e/js/install
 
 $(TARGET)/systemd.tar: tests/e2e/systemd-root | packages
 	$< $@
+
 $(SOFTWARE_TASK): examples/software-task/requirements.txt | $(VENV)/installed
 	$(VENV)/bin/pip download --quiet --disable-pip-version-check --requirement $< --dest $(@D)
 	touch $@

@@ -14,6 +14,7 @@ from datetime import datetime, timezone
 
 import httpx
 from e2e import AENV, PATIENCE, ROOT, Node, eventually
+from oci import PORT
 
 HUB, BRIDGE = "10.9.0.1", "aenv-hub"
 ETCD = f"http://{HUB}:2379"
@@ -137,7 +138,9 @@ class Cluster:
             "AENV_PEERS": "true",
             "AENV_LOG_FORMAT": "json",
             "AENV_LOG_LEVEL": "debug",
-            "AENV_DEFAULT_REGISTRY": "127.0.0.1:1",
+            "AENV_DEFAULT_REGISTRY": f"{HUB}:{PORT}",
+            "AENV_INSECURE_REGISTRIES": f"{HUB}:{PORT}",
+            "AENV_IMAGE_METADATA_KEY": "image",
         }
         etcd = ["etcd", "--data-dir", directory / "etcd", "--listen-client-urls", ETCD]
         self.etcd = Service(

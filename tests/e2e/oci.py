@@ -84,12 +84,12 @@ class Layout:
 
 
 class Registry:
-    """Docker's registry, on loopback."""
+    """Docker's registry, on loopback unless a test's own network has another address for it."""
 
-    def __init__(self, directory):
-        self.log = directory / "log"
+    def __init__(self, directory, host="127.0.0.1"):
+        self.log, self.host = directory / "log", host
         storage = f"storage: {{filesystem: {{rootdirectory: {directory}/blobs}}}}"
-        write(directory, {"config.yml": f"version: 0.1\n{storage}\nhttp: {{addr: '{LOCAL}'}}\n"})
+        write(directory, {"config.yml": f"version: 0.1\n{storage}\nhttp: {{addr: '{host}:{PORT}'}}\n"})
         command = ["docker-registry", "serve", directory / "config.yml"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=subprocess.DEVNULL)
@@ -98,10 +98,10 @@ class Registry:
     def is_up(self):
         assert self.process.poll() is None
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", PORT)) == 0
+            return probe.connect_ex((self.host, PORT)) == 0
 
     def push(self, image, name):
-        sh("skopeo", "copy", "--dest-tls-verify=false", image, f"docker://{LOCAL}/{name}")
+        sh("skopeo", "copy", "--dest-tls-verify=false", image, f"docker://{self.host}:{PORT}/{name}")
 
     def tag_lowest_layer(self, repository, tag, new_tag):
         """Makes an image of another's lowest layer alone."""

@@ -10,9 +10,10 @@ import time
 
 import httpx
 import pytest
-from cluster import KEY, SEATS, Cluster
-from e2b import RateLimitException, Sandbox, Template, Volume
+from cluster import HUB, KEY, SEATS, Cluster
+from e2b import RateLimitException, Sandbox, SandboxException, Template, Volume
 from e2e import AENV, DATA, PATIENCE, error_of, eventually, fork, routing, run, serve
+from oci import Layout, Registry, like_alpine
 from playwright.sync_api import expect
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from test_console import console
@@ -143,6 +144,33 @@ def test_a_paused_sandbox_resumes_where_there_is_room_and_a_snapshot_starts_anyw
 
 
 @pytest.mark.full
+@pytest.mark.full
+def test_images_by_name_and_cancelled_builds_pass_through_gateways(cluster, tmp_path):
+    first, second = cluster.gateways
+    registry = Registry(tmp_path, HUB)
+    try:
+        image = Layout(tmp_path / "layout").add("v1", like_alpine(tmp_path / "tree"), "--config.env", "A=b")
+        registry.push(image, "team/task:v1")
+        with pytest.raises(SandboxException, match="image docker://team/task:v2: .* 404"):
+            create("docker://team/task:v2")
+        # More than one node has room for.
+        sandboxes = [
+            create("docker://team/task:v1"),
+            *(create(metadata={"image": "team/task:v1"}) for _ in range(SEATS)),
+        ]
+    finally:
+        registry.stop()
+    on_each = {node_of(cluster, sandbox): sandbox for sandbox in sandboxes}
+    assert [run(sandbox, "echo $A") for sandbox in on_each.values()] == ["b\n"] * 2
+    assert len(second.get("/v2/sandboxes", template="docker://team/task:v1")) == len(sandboxes)
+    assert first.api.delete("/build-cache").is_success
+
+    build = Template.build_in_background(Template().from_template("base").run_cmd("sleep 100000"), "stopped")
+    path = f"/templates/stopped/builds/{build.build_id}"
+    second.post(f"{path}/cancel", 204)
+    assert first.get(f"{path}/logs")["logs"][-1]["message"] == "the build was cancelled"
+
+
 def test_builds_volumes_keys_and_every_kind_of_traffic_pass_through_gateways(cluster, tmp_path):
     first, second = cluster.gateways
     data = Volume.connect(first.post("/volumes", 201, name="data", mode="ro", sizeMB=64)["volumeID"])

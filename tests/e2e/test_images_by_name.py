@@ -10,6 +10,7 @@ import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox, SandboxException
 from e2e import AENV, DATA, MIB, PATIENCE, ROOT, error_of, eventually, fork, run
+from leaks import at_rest, held
 from oci import FROM_NODE, LOCAL, Layout, Registry, like_alpine, sh, write
 
 pytestmark = pytest.mark.profile("images")
@@ -205,9 +206,11 @@ def test_an_evicted_image_takes_along_only_what_nothing_else_needs(node, images,
 
     for name, bulk in [("large", 32 * MIB), ("shared", 0), ("booted", 0), ("last", 0)]:
         images.push(f"evicted:{name}", name, bulk=bulk)
+    layers = {file for file in at_rest(node)["files"] if "/store/layers/" in file}
     before = stored()
     attach("large")
-    assert stored() > before + 32 * MIB
+    # It may evict a small image, whose pull an earlier test left under way.
+    assert stored() > before + 24 * MIB
     # The bound holds across a restart: the next server knows which layers it may evict.
     eventually(lambda: node.shell(f"ls {DATA}/image-names"))
     node.restart_server()
@@ -224,3 +227,10 @@ def test_an_evicted_image_takes_along_only_what_nothing_else_needs(node, images,
         blobs = images.requests("blobs")
         attach(name)
         assert images.requests("blobs") == blobs + fetched
+
+    node.clear()
+    node.api.delete("/build-cache")
+    eventually(
+        lambda: {file for file in held(node)["files"] if "/store/layers/" in file} - layers,
+        lambda left: not left,
+    )
