@@ -8,6 +8,8 @@ sandbox of it, psql begins a transaction. The sandbox is forked, and each fork f
     export REGISTRY=10.0.2.2:5000                     # 127.0.0.1:5000 unless the node is emulated
     AENV_INSECURE_REGISTRIES=$REGISTRY aenv up && eval "$(aenv env)"
     python examples/compose/transactions.py
+
+On an emulated node the first build takes many minutes.
 """
 
 import os
