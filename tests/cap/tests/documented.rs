@@ -11,6 +11,7 @@ fn stated(text: &str) -> u64 {
         "" | "ms" => 1,
         "KiB" => 1 << 10,
         "MiB" => 1 << 20,
+        "GiB" => 1 << 30,
         "s" => 1000,
         "minutes" => 60_000,
         "hour" | "hours" => 3_600_000,
