@@ -193,6 +193,8 @@ def test_it_is_what_buildah_builds(name, build, result, layout, context, server,
     theirs = [f"--build-arg=SERVER=http://127.0.0.1:{server}", f"--skip-unused-stages={name != 'triggers'}"]
     buildah.build(name, dockerfile, context, *options, *theirs)
     expected, expected_config = buildah.result(name)
+    # buildah keeps a repository's .git, which Docker does only with --keep-git-dir.
+    expected = {path: entry for path, entry in expected.items() if ".git" not in path.split("/")}
     for path, entry in DOCKER_DIFFERS.get(name, {}).items():
         assert expected.pop(path, None) != entry, f"buildah now agrees on {path}"
         expected |= {path: entry} if entry else {}

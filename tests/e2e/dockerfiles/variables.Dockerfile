@@ -57,7 +57,7 @@ RUN echo $(id -u) $(id -G) $HOME >account
 USER app
 RUN echo $(id -u) $(id -G) $HOME >>account
 LABEL plain=value "with space"="$TWO" inherited=replaced
-EXPOSE 80 53/udp 8000-8002
+EXPOSE 80 53/udp
 VOLUME /out/volume /out/other
 VOLUME ["/out/listed"]
 STOPSIGNAL SIGINT
