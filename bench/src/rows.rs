@@ -15,6 +15,8 @@ pub struct Row {
     pub against: Against,
     pub target: Target,
     pub samples: u32,
+    /// How many templates each side makes, to take that many samples from each.
+    pub templates: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +37,7 @@ pub enum Target {
 }
 
 const fn versus(name: &'static str, scenario: Scenario, target: Target, samples: u32) -> Row {
-    Row { name, scenario, setup: Setup::Usual, against: Against::Firecracker, target, samples }
+    Row { name, scenario, setup: Setup::Usual, against: Against::Firecracker, target, samples, templates: 1 }
 }
 
 const fn growth(
@@ -147,7 +149,8 @@ pub const ROWS: &[Row] = &[
         3,
     ),
     alone("density", Scenario::Density, AtMost(5.0)),
-    of_modules("modules-start-python", Scenario::StartPython, 21),
+    // Two templates of Linux that were made alike can differ by a fifth.
+    Row { templates: 5, ..of_modules("modules-start-python", Scenario::StartPython, 4) },
     of_modules("modules-density", Scenario::Density, 1),
     alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
     alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),

@@ -13,8 +13,12 @@ use crate::vmm::{Images, Vmm};
 
 pub async fn measure(rows: &[&Row], options: &Options, images: Option<&Images>) -> Result<()> {
     for row in rows {
-        let samples =
-            measure_row(row, options, images).await.with_context(|| format!("in row {}", row.name))?;
+        let mut samples = [Vec::new(), Vec::new()];
+        for _ in 0..row.templates {
+            let more =
+                measure_row(row, options, images).await.with_context(|| format!("in row {}", row.name))?;
+            samples.iter_mut().zip(more).for_each(|(all, more)| all.extend(more));
+        }
         report::print_row(row, &samples, options);
     }
     Ok(())
