@@ -105,6 +105,14 @@ def create(node):
 
 
 @pytest.fixture
+def no_templates_left(node):
+    yield
+    for template in node.get("/templates"):
+        node.api.delete(f"/templates/{template['templateID']}")
+    node.api.delete("/build-cache")
+
+
+@pytest.fixture
 def sandbox(create):
     return create()
 

@@ -9,6 +9,8 @@ from e2b import BuildException, Template, wait_for_port
 from e2e import PATIENCE, ROOT, error_of, eventually, fork, run
 from oci import Layout, like_alpine, sh, write
 
+pytestmark = pytest.mark.usefixtures("no_templates_left")
+
 
 @pytest.fixture(scope="module")
 def alpine(tmp_path_factory):
@@ -18,14 +20,6 @@ def alpine(tmp_path_factory):
     image = Layout(directory / "layout").add("v1", like_alpine(directory / "tree"), *settings)
     sh("skopeo", "copy", image, f"docker-archive:{directory}/saved.tar:alpine:v1")
     return directory / "saved.tar"
-
-
-@pytest.fixture(autouse=True)
-def no_templates_left(node):
-    yield
-    for template in node.get("/templates"):
-        node.api.delete(f"/templates/{template['templateID']}")
-    node.api.delete("/build-cache")
 
 
 def build(template, name, **options):

@@ -15,6 +15,7 @@ from e2b import Template
 from e2e import DATA, PATIENCE, run
 from oci import sh, write
 
+pytestmark = pytest.mark.usefixtures("no_templates_left")
 CORPUS = Path(__file__).parent / "dockerfiles"
 # An emulated node that is not offline finds this machine's loopback there.
 HOST_FROM_NODE = "10.0.2.2"
@@ -49,14 +50,6 @@ DOCKER_DIFFERS = {
         "out/context": file("kept.log\n"),
     },
 }
-
-
-@pytest.fixture(autouse=True)
-def no_templates_left(node):
-    yield
-    for template in node.get("/templates"):
-        node.api.delete(f"/templates/{template['templateID']}")
-    node.api.delete("/build-cache")
 
 
 @pytest.fixture(scope="module")

@@ -4,19 +4,12 @@ import pytest
 from e2e import AENV, PATIENCE, error_of, eventually, fork, run
 from oci import Layout, like_alpine, write
 
+pytestmark = pytest.mark.usefixtures("no_templates_left")
 COUNTER = """[Service]
 ExecStart=/bin/sh -c 'echo started as $$$$; exec sleep infinity'
 [Install]
 WantedBy=multi-user.target
 """
-
-
-@pytest.fixture(autouse=True)
-def no_templates_left(node):
-    yield
-    for template in node.get("/templates"):
-        node.api.delete(f"/templates/{template['templateID']}")
-    node.api.delete("/build-cache")
 
 
 def test_an_init_that_exits_or_is_missing_fails_its_build_by_name(node, tmp_path):
