@@ -144,7 +144,6 @@ def test_a_paused_sandbox_resumes_where_there_is_room_and_a_snapshot_starts_anyw
 
 
 @pytest.mark.full
-@pytest.mark.full
 def test_images_by_name_and_cancelled_builds_pass_through_gateways(cluster, tmp_path):
     first, second = cluster.gateways
     registry = Registry(tmp_path, HUB)
@@ -171,6 +170,7 @@ def test_images_by_name_and_cancelled_builds_pass_through_gateways(cluster, tmp_
     assert first.get(f"{path}/logs")["logs"][-1]["message"] == "the build was cancelled"
 
 
+@pytest.mark.full
 def test_builds_volumes_keys_and_every_kind_of_traffic_pass_through_gateways(cluster, tmp_path):
     first, second = cluster.gateways
     data = Volume.connect(first.post("/volumes", 201, name="data", mode="ro", sizeMB=64)["volumeID"])
