@@ -144,8 +144,10 @@ def test_an_exported_snapshot_starts_from_the_registry_on_demand(node, registry)
 @pytest.mark.full
 def test_add_downloads_in_a_guest(node, create, tmp_path):
     add = "FROM alpine\nADD --checksum=sha256:{} http://{}/v2/ /answer\n"
-    write(tmp_path, {"Dockerfile": add.format(hashlib.sha256(b"{}").hexdigest(), FROM_NODE)})
+    checksum = hashlib.sha256(b"{}").hexdigest()
+    write(tmp_path, {"Dockerfile": add.format(checksum, FROM_NODE)})
     node.aenv("build", tmp_path, "--name", "added")
     assert run(create("added"), "cat /answer") == "{}"
     write(tmp_path, {"Dockerfile": add.format("0" * 64, FROM_NODE)})
-    assert "did NOT match" in node.aenv("build", tmp_path, "--name", "added", check=False).stderr
+    refused = node.aenv("build", tmp_path, "--name", "added", check=False)
+    assert refused.returncode == 1 and f"its checksum is sha256:{checksum}, not sha256:000" in refused.stderr
