@@ -7,6 +7,7 @@ use super::*;
 
 /// All that debugfs says of each file, but for what differs between any two file systems.
 fn describe(workspace: &Workspace, disk: &str) -> BTreeMap<String, Vec<String>> {
+    let is_umocis = disk == "theirs";
     let ask = |verb: &str, inodes: &[String]| {
         let script: String = inodes.iter().map(|inode| format!("{verb} <{inode}>\n")).collect();
         fs::write(workspace.path("script"), script).unwrap();
@@ -45,7 +46,10 @@ fn describe(workspace: &Workspace, disk: &str) -> BTreeMap<String, Vec<String>> 
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["Links:", count, ..] => facts.push(format!("{count} links")),
                 // A directory that no entry names has the time of the unpacking.
-                ["mtime:", time, ..] if !listed.starts_with("040755") => facts.push(time[..10].into()),
+                ["mtime:", ..] if listed.starts_with("040755") => {}
+                // So has, in umoci, one that a whiteout further up has emptied. The archive's time is the right one.
+                ["mtime:", ..] if is_umocis && listed.starts_with("04") => facts.push(format!("{MTIME:#x}")),
+                ["mtime:", time, ..] => facts.push(time[..10].into()),
                 _ if ["major/minor", "Fast link", ") = "].iter().any(|mark| line.contains(mark)) => {
                     facts.push(line.into())
                 }
@@ -136,6 +140,14 @@ fn every_kind_of_entry_is_as_umoci_unpacks_it() {
     }
     assert!(!files.contains_key("/opaque/kept/old") && !files.contains_key("/gone"));
     assert!(files["/usr/ping"].iter().any(|fact| fact.contains("security.capability")));
+}
+
+#[test]
+fn a_directory_that_a_whiteout_empties_keeps_the_time_of_its_entry() {
+    let base = Tar::default().dir("a").dir("a/b").file("a/b/old", "");
+    let files = compare(&[base, Tar::default().dir("a").dir("a/b").file("a/.wh..wh..opq", "")]).unwrap();
+    assert_eq!(Vec::from_iter(files.keys()), ["/a", "/a/b"]);
+    assert!(files["/a/b"].contains(&format!("{MTIME:#x}")));
 }
 
 fn any_layer() -> impl Strategy<Value = Tar> {

@@ -16,6 +16,8 @@ use tar::{EntryType, Header};
 use tempfile::TempDir;
 
 const GIB: u64 = 1 << 30;
+/// That of every entry, unless it gives its own.
+const MTIME: u64 = 1_700_000_000;
 
 fn try_run(directory: &Path, script: &str) -> Result<Vec<u8>, String> {
     let output = Command::new("sh").args(["-ec", script]).current_dir(directory).output().unwrap();
@@ -54,7 +56,7 @@ impl Tar {
         header.set_mode(if kind.is_dir() { 0o1750 } else { 0o4751 });
         header.set_uid(1000);
         header.set_gid(50);
-        header.set_mtime(1_700_000_000);
+        header.set_mtime(MTIME);
         header.set_device_major(if kind.is_block_special() { 259 } else { 1 }).unwrap();
         header.set_device_minor(if kind.is_block_special() { 70_000 } else { 3 }).unwrap();
         this.record(header, contents)
