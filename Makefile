@@ -24,7 +24,7 @@ SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 FUZZ_SECONDS ?= 600
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
-SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated restart sdks streaming)
+SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated power restart safety sdks streaming)
 pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$(TARGET)/second-half.log 2>&1 & \
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]

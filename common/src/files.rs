@@ -2,11 +2,14 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+
+use crate::lock;
 
 /// Makes a directory, with those above it, unless it is there.
 pub fn create_private_dir(path: impl AsRef<Path>) -> io::Result<()> {
@@ -29,7 +32,24 @@ pub fn replace_file(draft: &Path, path: &Path, bytes: &[u8], sync: bool) -> io::
 /// The same, and waits until the new file would survive a power cut.
 pub fn write_durably(draft: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace_file(draft, path, bytes, true)?;
-    File::open(path.with_file_name("."))?.sync_all()
+    sync_path(&path.with_file_name("."))
+}
+
+/// Waits until a file or a directory would survive a power cut. Once that has failed for one, it always does:
+/// Linux reports a failed write once, and then takes the lost pages for clean.
+pub fn sync_path(path: &Path) -> io::Result<()> {
+    sync_with(File::open(path)?, File::sync_all)
+}
+
+fn sync_with(file: File, sync: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    /// Each file stays open, so that no other gets its inode.
+    static FAILED: Mutex<Vec<((u64, u64), File, String)>> = Mutex::new(Vec::new());
+    let inode = file.metadata().map(|file| (file.dev(), file.ino()))?;
+    let (outcome, mut failed) = (sync(&file), lock(&FAILED));
+    if let Some((.., cause)) = failed.iter().find(|(other, ..)| *other == inode) {
+        return Err(io::Error::other(format!("an earlier sync of it failed: {cause}")));
+    }
+    outcome.inspect_err(|error| failed.push((inode, file, error.to_string())))
 }
 
 /// Refuses another version than the `known` one. The error goes after the name of what has it.
@@ -69,6 +89,16 @@ pub fn file_or_text(setting: &str) -> io::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_sync_is_never_forgotten_and_spares_other_files() {
+        let [failing, other] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        assert!(sync_with(failing.reopen().unwrap(), |_| Err(io::Error::other("bad sector"))).is_err());
+        for _ in 0..2 {
+            assert!(sync_path(failing.path()).unwrap_err().to_string().contains("bad sector"));
+        }
+        sync_path(other.path()).unwrap();
+    }
 
     #[test]
     fn a_secret_may_begin_with_a_slash_and_a_mistyped_path_is_no_secret() {

@@ -9,7 +9,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::{Digest, Sha256};
 
 pub use self::files::{
-    check_version, create_private_dir, file_or_text, parse_versioned, replace_file, write_durably,
+    check_version, create_private_dir, file_or_text, parse_versioned, replace_file, sync_path, write_durably,
 };
 pub use self::threads::{in_parallel, lock, processors};
 

@@ -36,8 +36,10 @@ fn cpu() -> Cpu {
 fn requests() -> Vec<Vec<u8>> {
     let (fd, shape) = (fd(), Shape { vcpus: 2, memory_bytes: 1 << 30, drives: 1 });
     let (upper, keepsakes) = (|| Upper { writer: fd, reader: fd }, || [("kept".into(), fd)].into());
+    let drive = || Drive { lowers: vec![fd], checksums: vec![Some(fd)], upper: upper(), is_durable: true };
     let backends = || Backends {
-        drives: vec![Drive { lowers: vec![fd], upper: upper() }],
+        modules_checksums: Some(fd),
+        drives: vec![drive()],
         modules: Some(fd),
         tap: Some(fd),
         limits: IoLimits { upper_bytes: Some(1 << 30), ..IoLimits::default() },
@@ -67,7 +69,9 @@ fn requests() -> Vec<Vec<u8>> {
         Request::Restore { state: vec![1; 20], backends: backends() },
         Request::Capture(Capture { memory: Some(memory), next_uppers: vec![upper()], resume: true }),
         Request::Resume,
-        Request::ReplaceLowers { drive: 0, lowers: vec![fd] },
+        Request::ReplaceLowers { drive: 0, lowers: vec![fd], checksums: vec![None] },
+        Request::ReplaceDrive { drive: 1, with: drive() },
+        Request::SetFreeBytes(1 << 30),
         Request::Prefetch { read: vec![PageRun(1, 300)], write: vec![PageRun(70_000, 2)] },
         Request::Written { most_runs: 4096 },
     ];
@@ -87,7 +91,9 @@ fn replies() -> Vec<Vec<u8>> {
         Reply::Failed("it does not fit".into()),
         Reply::GuestBooted,
         Reply::Stopped(StopReason::Fault("an unknown exit".into())),
+        Reply::Damaged([7; 16]),
         Reply::Adopted(Standing {
+            revision: 1,
             is_frozen: true,
             seals: vec![3],
             keepsakes: [("dials".into(), fd())].into(),

@@ -72,6 +72,9 @@ const DEVICES: &[Allow] = &[
     any(libc::SYS_pwritev),
     any(libc::SYS_pread64),
     any(libc::SYS_pwrite64),
+    // Room for an upper to grow into.
+    any(libc::SYS_fstatfs),
+    any(libc::SYS_fallocate),
     // vsock streams.
     any(libc::SYS_recvmsg),
     any(libc::SYS_sendto),
@@ -106,6 +109,8 @@ const CONTROL: &[Allow] = &[
     // Kernels and layer indexes.
     any(libc::SYS_pread64),
     any(libc::SYS_lseek),
+    // A volume's upper is flushed before it is sealed.
+    any(libc::SYS_fdatasync),
     // Disk layers on tmpfs.
     with(libc::SYS_fcntl, 1, libc::F_GET_SEALS as u32),
     with(libc::SYS_fcntl, 1, libc::F_DUPFD_CLOEXEC as u32),

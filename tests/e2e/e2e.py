@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -106,6 +107,17 @@ class Node:
                 if f"file={self.directory}/data.ext4".encode() in (process / "cmdline").read_bytes():
                     return int(process.name)
         raise AssertionError("no emulator runs")
+
+    def cut_power(self):
+        """Kills its emulator, and starts it again."""
+        settings = self.settings
+        os.kill(self.emulator(), signal.SIGKILL)
+        self.stop()
+        self.use(settings)
+
+    def vmm_of(self, sandbox):
+        books = self.shell(f"cd {DATA}/vmms; grep -l {sandbox.sandbox_id} *.books")
+        return int(books.partition(".")[0])
 
     def restart_server(self):
         """Kills the server alone, and waits for the one that `aenv up` starts in its place."""

@@ -1,5 +1,7 @@
 """Small images, assembled from the files of this machine's Debian packages, and a registry for them."""
 
+import hashlib
+import json
 import re
 import shutil
 import socket
@@ -12,6 +14,7 @@ from e2e import eventually
 # An emulated node that is not offline finds this machine's loopback at 10.0.2.2.
 PORT = 5071
 LOCAL, FROM_NODE = f"127.0.0.1:{PORT}", f"10.0.2.2:{PORT}"
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 ROOT_ACCOUNT = {"etc/passwd": "root:x:0:0:root:/root:/bin/sh\n", "etc/group": "root:x:0:\n"}
 
 
@@ -101,14 +104,35 @@ class Registry:
             return probe.connect_ex((self.host, PORT)) == 0
 
     def push(self, image, name):
-        sh("skopeo", "copy", "--dest-tls-verify=false", image, f"docker://{self.host}:{PORT}/{name}")
+        sh(
+            "skopeo",
+            "copy",
+            "--src-tls-verify=false",
+            "--dest-tls-verify=false",
+            image,
+            f"docker://{self.host}:{PORT}/{name}",
+        )
 
-    def tag_lowest_layer(self, repository, tag, new_tag):
-        """Makes an image of another's lowest layer alone."""
-        url, kind = f"http://{LOCAL}/v2/{repository}/manifests", "application/vnd.oci.image.manifest.v1+json"
-        manifest = httpx.get(f"{url}/{tag}", headers={"Accept": kind}).json()
-        del manifest["layers"][1:]
-        httpx.put(f"{url}/{new_tag}", headers={"Content-Type": kind}, json=manifest).raise_for_status()
+    def manifest(self, repository, tag):
+        return httpx.get(
+            f"http://{LOCAL}/v2/{repository}/manifests/{tag}", headers={"Accept": MANIFEST}
+        ).json()
+
+    def blob(self, repository, descriptor):
+        return httpx.get(f"http://{LOCAL}/v2/{repository}/blobs/{descriptor['digest']}").content
+
+    def tag_with_layer(self, repository, tag, new_tag, layer):
+        """Makes an image like another, which has one layer, with these bytes in that layer's place."""
+        url, digest = f"http://{LOCAL}/v2/{repository}", f"sha256:{hashlib.sha256(layer).hexdigest()}"
+        upload = httpx.post(f"{url}/blobs/uploads/").headers["location"]
+        httpx.put(f"{upload}&digest={digest}", content=layer).raise_for_status()
+        manifest = self.manifest(repository, tag)
+        old = manifest["layers"][0]["digest"]
+        manifest["layers"][0]["size"] = len(layer)
+        text = json.dumps(manifest).replace(old, digest)
+        httpx.put(
+            f"{url}/manifests/{new_tag}", headers={"Content-Type": MANIFEST}, content=text
+        ).raise_for_status()
 
     def bytes_served(self):
         return sum(map(int, re.findall(r'"GET \S+/blobs/\S+ \S+ 20\d (\d+)', self.log.read_text())))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,6 +129,20 @@ def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, 
     assert ask(node, connect(subject.sandbox_id), "read") == state
 
 
+@pytest.mark.full
+def test_an_error_that_passes_costs_no_guest_its_adoption(node, subject):
+    state = change(node, subject)
+    (upper,) = set(node.shell(f"readlink /proc/{node.vmm_of(subject)}/fd/* | grep /pending/").split())
+    node.shell(f"ln {upper} {DATA}/aside; ln -sf {upper} {DATA}/loop; mv -T {DATA}/loop {upper}")
+    try:
+        refused = node.aenv("restart", check=False)
+    finally:
+        node.shell(f"mv -T {DATA}/aside {upper}")
+    assert refused.returncode == 1 and "all guests are left running" in refused.stderr
+    until_serving(node)
+    assert ask(node, subject, "read") == state
+
+
 def assert_back_to(node, before):
     """A new server maps a template's memory only when it is next used, and on other devices."""
 
@@ -142,8 +157,9 @@ def assert_back_to(node, before):
 
 def request(node, sandbox, operation, **body):
     """The answer, or None if the server died first."""
+    fields = {"fork": {"timeout": 3600}, "connect": {"timeout": 3600}, "rewind": {"timeout": 3600} | body}
     with contextlib.suppress(httpx.TransportError):
-        return node.api.post(f"/sandboxes/{sandbox.sandbox_id}/{operation}", json={"timeout": 3600} | body)
+        return node.api.post(f"/sandboxes/{sandbox.sandbox_id}/{operation}", json=fields.get(operation, {}))
 
 
 def assert_whole(node, create, sandbox, states, answer, victim):
@@ -232,26 +248,41 @@ def test_deaths_at_random_lose_nothing_else(node, create, template):
 
 
 @pytest.mark.full
-def test_a_full_disk_fails_every_capture_and_leaves_the_sandbox_running(node, create, template):
+def test_on_a_full_disk_writes_wait_new_work_is_refused_and_pause_and_kill_work(node, create, template):
     volume = Volume.create("work")
-    sandbox = create(template("subject.py"), volume_mounts={"/mnt": volume})
-    run(sandbox, "echo -n kept >/mnt/note; sync")
-    state, path = change(node, sandbox), f"/sandboxes/{sandbox.sandbox_id}"
-    at_most = f"$(($(df --output=avail -B1 {DATA} | tail -1)))"
-    node.shell(f"sync; fallocate -l {at_most} {DATA}/filler || :; cat /dev/zero >>{DATA}/filler 2>&- || :")
-    try:
-        for refused in [
-            *(request(node, sandbox, op) for op in ["pause", "snapshots", "fork"]),
-            node.api.delete(path),
-        ]:
-            assert "No space left" in error_of(refused, 500)
-        sandbox.set_timeout(3000)
-        assert ask(node, sandbox, "read") == state
+    writer, paused = create(volume_mounts={"/mnt": volume}), create(template("subject.py"))
+    state = change(node, paused)
+
+    @contextlib.contextmanager
+    def full():
+        at_most = f"$(($(df --output=avail -B1 {DATA} | tail -1)))"
+        node.shell(
+            f"sync; fallocate -l {at_most} {DATA}/filler || :; cat /dev/zero >>{DATA}/filler 2>&- || :"
+        )
+        try:
+            yield
+        finally:
+            node.shell(f"rm {DATA}/filler; sync")
+
+    write = "for f in ~/noise /mnt/noise; do head -c 8M /dev/urandom | dd of=$f conv=fsync status=none; done"
+    with full():
+        assert "nearly full" in error_of(node.api.get("/health"), 503)
+        creating = node.api.post("/v2/sandboxes", json={"templateID": "base"})
+        for refused in [creating, *(request(node, paused, op) for op in ["snapshots", "fork"])]:
+            assert "nearly full" in error_of(refused, 503)
+        writing = writer.commands.run(f"set -e; {write}; touch /dev/shm/done", background=True, timeout=0)
+        time.sleep(16)
+        assert not writer.files.exists("/dev/shm/done")
+    assert writing.wait().exit_code == 0
+    until_serving(node)
+    assert not re.search("I/O error|EXT4-fs error|[Aa]bort", run(writer, "dmesg", user="root"))
+
+    writer.files.write("/mnt/note", "kept")
+    with full():
+        paused.set_timeout(3000)
         node.restart_server()
-        assert ask(node, sandbox, "read") == state
-    finally:
-        node.shell(f"rm {DATA}/filler")
-    sandbox.pause()
-    assert ask(node, connect(sandbox.sandbox_id), "read") == state
-    sandbox.kill()
-    assert volume.read_file("/note") == "kept"
+        assert ask(node, paused, "read") == state
+        assert paused.pause() and writer.kill()
+    until_serving(node)
+    assert ask(node, connect(paused.sandbox_id), "read") == state
+    assert volume.read_file("/note") == "kept" and volume.get_info("/noise").size == 8 << 20

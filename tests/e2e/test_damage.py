@@ -23,7 +23,7 @@ def overwrite(path, offset):
 def test_damaged_files_fail_their_own_sandbox_alone(node, create, neighbour):
     def listing():
         return set(
-            node.shell(f"ls -d {DATA}/store/layers/* {DATA}/store/snapshots/* {DATA}/paused/* || :").split()
+            node.shell(f"ls -d {DATA}/store/layers/*.lsmt {DATA}/store/snapshots/* {DATA}/paused/* || :").split()
         )
 
     def paused_with_files():
@@ -70,6 +70,8 @@ def test_a_server_that_cannot_start_says_why(node, neighbour):
         f"--data-dir /tmp/other --kernel /no/vmlinux {BASE_DISK}"
     )
     assert "/tmp/cut.layer" in complaint(f"--data-dir /tmp/other {KERNEL} --base-disk /tmp/cut.layer")
+    unmounted = f"--data-dir /tmp/other {KERNEL} {BASE_DISK} --repository /tmp/nfs/aenv"
+    assert "is a file system missing on /tmp/nfs" in complaint(unmounted)
     assert "another server" in complaint(f"--data-dir {DATA} {KERNEL} {BASE_DISK}")
 
 

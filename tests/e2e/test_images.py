@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import subprocess
 
 import pytest
 from e2b import Sandbox, Template
-from e2e import DATA, MIB, error_of, eventually, fork, run
-from oci import FROM_NODE, Layout, Registry, like_alpine, like_ubuntu, without_shell, write
+from e2e import AENV, DATA, MIB, error_of, eventually, fork, run
+from oci import FROM_NODE, LOCAL, Layout, Registry, like_alpine, like_ubuntu, without_shell, write
 
 pytestmark = pytest.mark.profile("images")
 
@@ -120,22 +121,40 @@ def test_twenty_tasks_cost_their_base_once(node, images, layout, registry):
         node.api.delete(f"/volumes/{volume['volumeID']}")
 
 
-def test_an_exported_snapshot_starts_from_the_registry_on_demand(node, registry):
-    source = cold(node, "alpine", envVars={"KEPT": "yes"}, diskSizeMB=256)
-    digest = run(source, "head -c 24m /dev/urandom >/bulk; echo unsynced >/note; md5sum /bulk")
-    name = node.aenv("snapshot", "export", source.create_snapshot().snapshot_id, "exported:v1").stdout.strip()
+def test_an_exported_snapshot_has_its_files_alone_and_starts_on_demand(node, registry, tmp_path):
+    source = cold(node, "alpine", envVars={"KEY": "given-at-create"}, diskSizeMB=256)
+    run(source, "yes deleted-$((6 * 7)) | head -c 1m >/gone; echo deleted-$((6 * 7)) >/small; sync")
+    source.create_snapshot()
+    digest = run(
+        source, "head -c 24m /dev/urandom >/bulk; rm /gone /small; echo unsynced >/note; md5sum /bulk"
+    )
+    snapshot = source.create_snapshot().snapshot_id
+    name = node.aenv("snapshot", "export", snapshot, "exported:v1").stdout.strip()
     assert name.startswith(f"{FROM_NODE}/exported:v1@sha256:")
+    manifest = registry.manifest("exported", "v1")
+    config = registry.blob("exported", manifest["config"])
+    assert b"PATH=/opt/bin" in config and b"given-at-create" not in config
+    (layer,) = manifest["layers"]
+    (tmp_path / "layer").write_bytes(registry.blob("exported", layer))
+    disk = subprocess.run([AENV, "layer", "cat", tmp_path / "layer"], capture_output=True, check=True).stdout
+    assert (b"unsynced" in disk, b"deleted-42" in disk) == (True, False)
 
     served = registry.bytes_served()
     copy = cold(node, name, diskSizeMB=512)
-    assert (
-        run(copy, "echo $KEPT $(cat /note) $(df -m / | awk 'END { print ($2 > 450) }')") == "yes unsynced 1\n"
-    )
+    assert run(copy, "echo $KEY $(cat /note) $(df -m / | awk 'END { print ($2 > 450) }')") == "unsynced 1\n"
     assert registry.bytes_served() - served < 12 * MIB
     assert run(copy, "md5sum /bulk") == digest and registry.bytes_served() - served > 24 * MIB
 
-    # The lowest layer states 2 TiB, which only a layer under others may.
-    registry.tag_lowest_layer("exported", "v1", "unfinished")
+    # What is read on demand is not checked against its digest, so another repository's image does not get it.
+    registry.push(f"docker://{LOCAL}/exported:v1", "other:v1")
+    served = registry.bytes_served()
+    cold(node, "other:v1")
+    assert registry.bytes_served() - served >= layer["size"]
+
+    # A header and a trailer give the disk's size at their byte 48. Only a layer under others may state 2 TiB.
+    huge = bytearray.fromhex(node.shell(f"od -An -v -tx1 $(ls -S {DATA}/store/layers/*.lsmt | tail -1)"))
+    huge[48:56] = huge[48 - 4096 : 56 - 4096] = (2 << 40).to_bytes(8, "little")
+    registry.tag_with_layer("exported", "v1", "unfinished", bytes(huge))
     for size in [{}, {"diskSizeMB": 512}]:
         refusal = node.api.post("/sandboxes-cold", json={"image": "exported:unfinished"} | size)
         assert "a disk of at most 1024 GiB" in error_of(refusal, 400)

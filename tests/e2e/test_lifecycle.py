@@ -132,7 +132,7 @@ def test_a_name_means_the_newest_snapshot_and_descendants_outlive_a_deletion(nod
         (taken[1].snapshot_id, ["app:default"]),
         (taken[0].snapshot_id, []),
     ]
-    assert node.get("/snapshots/team%2Fapp%3Adefault")["sandboxID"] == sandbox.sandbox_id
+    assert node.get("/snapshots/app%3Adefault")["sandboxID"] == sandbox.sandbox_id
     older, newer = create(taken[0].snapshot_id), create("app", envs={"REPLACED": "new"})
     older.pause()
     sandbox.kill()

@@ -117,14 +117,6 @@ def marked(node, sandbox):
     return state["memory"][0]
 
 
-def cut_power(node):
-    """Kills the node's emulator, and starts the node again."""
-    settings = node.settings
-    os.kill(node.emulator(), signal.SIGKILL)
-    node.stop()
-    node.use(settings)
-
-
 def try_pause_stored(node, sandbox):
     try:
         return node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause?wait=stored").status_code in (204, 409)
@@ -167,13 +159,13 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     for sandbox in [repaused, sudden]:
         mark(node, connect(sandbox.sandbox_id), 2)
     repaused.pause()
-    sudden.pause()
-    cut_power(node)
+    node.post(f"/sandboxes/{sudden.sandbox_id}/pause?wait=local", 204)
+    node.cut_power()
     assert node.get(f"/sandboxes/{stored.sandbox_id}")["storage"] == "stored"
     for sandbox, value in [(local, 1), (repaused, 2), (sudden, 2)]:
         answer = node.api.post(f"/v2/sandboxes/{sandbox.sandbox_id}/connect")
         print(value, answer.status_code, answer.text)
-        if answer.is_success or sandbox is local:
+        if answer.is_success or sandbox is not sudden:
             assert marked(node, sandbox) == value
         else:
             assert any(word in answer.text for word in ["lost", "not found", DATA])

@@ -1,5 +1,6 @@
 """Volumes, through the SDK's `Volume` class and the CLI."""
 
+import itertools
 import json
 import os
 
@@ -84,6 +85,44 @@ def test_forks_and_snapshots_copy_an_exclusive_volume_and_share_a_read_only_one(
     assert [restored.files.read(f"/mnt/{name}/file") for name in ["work", "data"]] == ["parent", "original"]
 
 
+def test_what_a_guest_has_flushed_survives_a_rewind_and_its_vmms_death(node, create):
+    volume = Volume.create("work")
+    sandbox = create(volume_mounts={"/data": volume})
+    run(sandbox, "echo early >/data/early; echo old >/data/f; cat /data/*")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    assert node.get("/volumes/work", wait="stored")["storage"] == "stored"
+    run(sandbox, "echo result >/data/f; rm /data/early; echo later >later; sync")
+    assert node.get("/volumes/work")["storage"] == "local"
+
+    node.aenv("rewind", sandbox.sandbox_id, snapshot)
+    assert run(sandbox, "ls; ls /data | grep -v lost; cat /data/f") == "f\nresult\n"
+    run(sandbox, "echo kept >/data/g; sync")
+    node.shell(f"kill -KILL {node.vmm_of(sandbox)}")
+    wait_until_free(node, volume)
+    assert [volume.read_file(name) for name in "fg"] == ["result\n", "kept\n"]
+
+
+@pytest.mark.full
+def test_a_rewind_to_any_kind_of_snapshot_keeps_a_volume_unless_it_is_asked_not_to(node, create):
+    volume = Volume.create("work")
+    sandbox = create(volume_mounts={"/data": volume})
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    # A process that has a file open on the volume, and keeps writing to it.
+    writer = "exec 3>/data/open; while :; do echo stale >&3; sleep .1; done"
+    sandbox.commands.run(writer, background=True, timeout=0).disconnect()
+    run(sandbox, "echo 0 >/data/f")
+    snapshots = [node.post(f"{path}/snapshots", 201, memory=kept)["snapshotID"] for kept in [True, False]]
+    for number, (snapshot, pauses) in enumerate(itertools.product(snapshots, [False, True]), 1):
+        run(sandbox, f"echo {number} >/data/f; rm -f /data/open")
+        if pauses:
+            sandbox.pause()
+        node.post(f"{path}/rewind", 200, snapshotID=snapshot)
+        assert run(sandbox, "sleep 1; sync; ls /data | grep -v lost; cat /data/f") == f"f\n{number}\n"
+    node.aenv("rewind", "--volumes", sandbox.sandbox_id, snapshots[0])
+    assert volume.read_file("/f") == "0\n"
+    assert "EXT4-fs error" not in run(sandbox, "dmesg", user="root")
+
+
 def test_bad_requests_are_refused_by_name(node):
     node.post("/volumes", 201, name="taken", sizeMB=16)
     for body, status, fault in [
@@ -115,16 +154,16 @@ def test_a_volume_is_saved_however_its_sandbox_ends(node, create):
 
     manifest = f"cksum {DATA}/volumes/*.json"
     before = node.shell(manifest)
-    writing("checkpointed")
+    sandbox = writing("checkpointed")
     eventually(lambda: node.shell(manifest) != before)
-    inventory = node.python("inventory.py", DATA)
-    (vmm,) = set(inventory["vmms"]) - set(inventory["idle_vmms"])
-    node.shell(f"kill -KILL {vmm}")
+    node.restart_server()
+    run(sandbox, "echo -n whole >/mnt/adopted; sync")
+    node.shell(f"kill -KILL {node.vmm_of(sandbox)}")
     wait_until_free(node, volume)
 
     assert node.get("/volumes/work", wait="stored")["storage"] == "stored"
     node.restart_server()
-    for name in ["expired", "panicked", "checkpointed"]:
+    for name in ["expired", "panicked", "checkpointed", "adopted"]:
         assert volume.read_file(name) == "whole"
 
 
@@ -142,7 +181,7 @@ def test_volumes_stay_through_a_rewind_a_reboot_and_many_writes(node, create):
     snapshot = sandbox.create_snapshot().snapshot_id
 
     run(sandbox, "rm /mnt/v12/3?")
-    node.post(f"/sandboxes/{sandbox.sandbox_id}/rewind", 200, snapshotID=snapshot)
+    node.post(f"/sandboxes/{sandbox.sandbox_id}/rewind", 200, snapshotID=snapshot, volumes=True)
     assert run(sandbox, f"{count}; rm /mnt/v12/2?") == "40\n"
     node.post(f"/sandboxes/{sandbox.sandbox_id}/rewind", 200, snapshotID="base")
     sandbox.pause(keep_memory=False)

@@ -11,6 +11,7 @@ use aenv_vmm_protocol::{Descriptors, Incoming, Outgoing, Reply, Request};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::capture::Capturer;
+use crate::devices::{DriveFiles, LowerFiles};
 use crate::error::{Context, Error};
 use crate::notice::Notices;
 use crate::succession::Succession;
@@ -151,9 +152,15 @@ fn answer(
             return Ok(Reply::Captured(captured));
         }
         Request::Resume => vm.thaw(),
-        Request::ReplaceLowers { drive, lowers } => {
-            vm.replace_lowers(drive.into(), &fds.take_all(&lowers)?)?
+        Request::ReplaceLowers { drive, lowers, checksums } => {
+            let lowers = LowerFiles::take_all(&lowers, &checksums, &mut fds)?;
+            vm.change_drive(drive, |block| block.replace_lowers(lowers))?
         }
+        Request::ReplaceDrive { drive, with } => {
+            let files = DriveFiles::take(&with, &mut fds)?;
+            vm.change_drive(drive, |block| block.replace(files))?
+        }
+        Request::SetFreeBytes(bytes) => vm.devices()?.set_free_bytes(bytes),
         Request::Prefetch { read, write } => vm.prefetch.plan(read, write),
         Request::Written { most_runs } => {
             let mut runs = capturer.written_so_far(vm)?;

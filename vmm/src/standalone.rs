@@ -56,7 +56,8 @@ pub fn run(path: &Path) -> Result<(), Error> {
         let writer = memfd_create("upper", MemfdFlags::CLOEXEC).context("make an upper layer")?;
         let reader =
             File::open(format!("/proc/self/fd/{}", writer.as_raw_fd())).context("make an upper layer")?;
-        drives.push(Drive { lowers, upper: Upper { writer: fds.add(writer), reader: fds.add(reader) } });
+        let upper = Upper { writer: fds.add(writer), reader: fds.add(reader) };
+        drives.push(Drive { lowers, checksums: Vec::new(), upper, is_durable: false });
     }
     let modules = config.modules.map(|layer| open(&mut fds, &layer)).transpose()?;
     let boot = Boot {

@@ -5,7 +5,7 @@
 
 use std::os::fd::OwnedFd;
 
-use aenv_vmm_protocol::{Descriptors, Fd, Keepsakes, Reply, Standing};
+use aenv_vmm_protocol::{Descriptors, Fd, Keepsakes, REVISION, Reply, Standing};
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::error::{Context, Error};
@@ -44,6 +44,9 @@ impl Succession {
         for (name, fd) in &self.keepsakes {
             keepsakes.insert(name.clone(), fds.add(fd.try_clone().context("hand a keepsake back")?));
         }
-        Ok((Reply::Adopted(Standing { is_frozen, seals: self.seals.clone(), keepsakes }), fds))
+        Ok((
+            Reply::Adopted(Standing { is_frozen, seals: self.seals.clone(), keepsakes, revision: REVISION }),
+            fds,
+        ))
     }
 }

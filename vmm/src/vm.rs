@@ -8,7 +8,7 @@ use aenv_seccomp::{Filter, Role};
 use aenv_vmm_protocol::{Backends, Boot, Descriptors, Mapping, Prepare, Shape};
 
 use crate::arch::{self, Platform};
-use crate::devices::{DeviceThread, Devices, Windows, Wiring};
+use crate::devices::{Block, DeviceThread, Devices, Windows, Wiring};
 use crate::error::{Context, Error};
 use crate::memory::{Prefetch, Ram};
 use crate::notice::Notices;
@@ -144,11 +144,15 @@ impl Vm {
     }
 
     /// Holds up the guest's I/O for a moment, but not its vCPUs.
-    pub fn replace_lowers(&self, drive: usize, lowers: &[File]) -> Result<(), Error> {
+    pub fn change_drive(
+        &self,
+        drive: u8,
+        change: impl FnOnce(&mut Block) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         if self.running {
             self.device_thread.park();
         }
-        let outcome = self.devices().and_then(|devices| devices.replace_lowers(drive, lowers));
+        let outcome = self.devices().and_then(|devices| devices.change_drive(drive, change));
         if self.running {
             self.device_thread.unpark();
         }

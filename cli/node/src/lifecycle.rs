@@ -1,5 +1,6 @@
 //! `aenv up`, `aenv restart` and `aenv down`: the short-lived processes around the supervisor's life.
 
+use std::cmp::Ordering;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, TcpListener};
@@ -11,7 +12,7 @@ use rustix::process::Signal;
 
 use crate::error::{Context, Error, Result, log_tail};
 use crate::images::{GuestImages, NodeImages};
-use crate::supervisor::{Plan, READY, SERVER_ENDED, is_healthy};
+use crate::supervisor::{Plan, READY, SERVER_ENDED, answers};
 use crate::{DataDir, Mode, RunningNode, doctor, emulated, kvm, programs};
 
 const DEFAULT_PORT: u16 = 8000;
@@ -26,7 +27,7 @@ pub struct UpOptions {
     /// Sandboxes' kernel, instead of Debian's.
     pub kernel: Option<PathBuf>,
     /// The emulated node's memory in GiB.
-    pub node_memory_gib: u32,
+    pub node_memory_mib: u32,
     /// Lets nothing leave the emulated node.
     pub offline: bool,
     /// Listens on every address of this machine, and not only on its loopback.
@@ -89,7 +90,7 @@ fn plan(directory: &DataDir, options: &UpOptions) -> Result<Plan> {
         Mode::Emulated => Some(emulated::Settings {
             images: NodeImages::prepare()?,
             own_kernel: own_kernel.is_some(),
-            memory_gib: options.node_memory_gib,
+            memory_mib: options.node_memory_mib,
             offline: options.offline,
         }),
     };
@@ -176,25 +177,27 @@ pub async fn restart(directory: &DataDir) -> Result<()> {
     let failure = || Error::Start { tail: log_tail(&log), log: log.clone() };
     let endings =
         || String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).matches(SERVER_ENDED).count();
-    let before = endings();
-    // The file names a living server only while that answers.
-    if !is_healthy(node.port).await.unwrap_or(false) {
-        return Err(failure());
+    // Waits for the server that follows this many endings.
+    let answering = async |expected: usize| loop {
+        match endings().cmp(&expected) {
+            Ordering::Equal if answers(node.port).await.unwrap_or(false) => return Ok(()),
+            Ordering::Equal | Ordering::Less => directory.running().map(drop)?,
+            Ordering::Greater => return Err(failure()),
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    };
+    // The file names a living server only while that answers. One that has just died may not be counted yet.
+    if answering(endings()).await.is_err() {
+        answering(endings()).await?;
     }
+    let before = endings();
     let data_dir = if node.mode == Mode::Emulated { emulated::DATA_DIR.as_ref() } else { directory.path() };
     let kill =
         ["sh".into(), "-c".into(), r#"kill -KILL "$(cat "$0")""#.into(), data_dir.join("server.pid").into()];
     if crate::run_command(directory, kill.into()).await? != 0 {
         return Err(failure());
     }
-    loop {
-        tokio::time::sleep(Duration::from_millis(50)).await;
-        match endings() - before {
-            1 if is_healthy(node.port).await.unwrap_or(false) => return Ok(()),
-            0 | 1 => directory.running().map(drop)?,
-            _ => return Err(failure()),
-        }
-    }
+    answering(before + 1).await
 }
 
 /// Stops the node, which pauses its sandboxes, and waits until it is gone. False if none was running.

@@ -1,6 +1,6 @@
 //! The process that `aenv up` leaves behind. It owns the emulator, if there is one, and the server.
 //!
-//! A server that fails before it was ever healthy fails the start; one that dies later is started
+//! A server that fails before it has answered fails the start; one that dies later is started
 //! again, and adopts the sandboxes. On SIGTERM a server gets all the time it needs to pause them.
 
 use std::ffi::OsString;
@@ -147,7 +147,7 @@ impl Node<'_> {
                 self.stop.requested().await;
                 // One that has only just been started would die of the signal, and pause nothing.
                 if !is_first {
-                    until_healthy(self.port).await;
+                    until_answering(self.port).await;
                 }
             }))
         };
@@ -158,7 +158,7 @@ impl Node<'_> {
                 let failure = Error::Ended("aenv-server", format!("exit code {code}"));
                 return if self.stop.is_requested() { Ok(()) } else { Err(failure) };
             }
-            key = self.key_once_healthy() => self.announce(Some(key?))?,
+            key = self.key_once_answering() => self.announce(Some(key?))?,
         }
         let (mut next_start, mut stop_attempts) = (Instant::now(), 0);
         loop {
@@ -195,8 +195,8 @@ impl Node<'_> {
         Job::with_our_settings(command)
     }
 
-    async fn key_once_healthy(&self) -> Result<String> {
-        until_healthy(self.port).await;
+    async fn key_once_answering(&self) -> Result<String> {
+        until_answering(self.port).await;
         let key = match std::env::var("AENV_API_KEY") {
             Ok(key) => key,
             Err(_) => self.host.read_to_string(&self.data_dir.join("api-key")).await?,
@@ -215,15 +215,15 @@ impl Node<'_> {
     }
 }
 
-async fn until_healthy(port: u16) {
-    while !is_healthy(port).await.unwrap_or(false) {
+async fn until_answering(port: u16) {
+    while !answers(port).await.unwrap_or(false) {
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
 }
 
-pub(crate) async fn is_healthy(port: u16) -> std::io::Result<bool> {
+pub(crate) async fn answers(port: u16) -> std::io::Result<bool> {
     let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-    stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").await?;
+    stream.write_all(b"GET /livez HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").await?;
     let mut status = [0; 12];
     stream.read_exact(&mut status).await?;
     Ok(status.ends_with(b" 204"))

@@ -45,8 +45,8 @@ pub struct Up {
     /// Sandboxes' kernel [default: Debian's cloud kernel]
     #[arg(long, env = "AENV_KERNEL", value_name = "ELF")]
     kernel: Option<PathBuf>,
-    /// An emulated node's memory
-    #[arg(long, value_name = "GIB", default_value_t = 6, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    /// An emulated node's memory, in GiB or as in 1536MiB
+    #[arg(long, value_name = "SIZE", default_value = "6", value_parser = super::values::node_memory)]
     node_memory: u32,
     /// Run an emulated node that nothing can leave
     #[arg(long)]
@@ -144,7 +144,7 @@ impl Up {
             port: self.port,
             mode,
             kernel: self.kernel,
-            node_memory_gib: self.node_memory,
+            node_memory_mib: self.node_memory,
             offline: self.offline,
             is_exposed: self.expose,
             server: !self.no_server,

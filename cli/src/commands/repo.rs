@@ -12,7 +12,7 @@ use crate::output::{self, inert};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Read everything in the repository, and name what is damaged
+    /// Read everything in the repository and the node's own layers, and name what is damaged
     Check {
         /// Print JSON
         #[arg(long)]
@@ -33,23 +33,31 @@ pub enum Command {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Storage {
+enum Until {
+    /// It would survive the death of any process
     Local,
+    /// It is on the node's disk
+    Synced,
+    /// It is in the repository
     Stored,
 }
 
 /// The flag of the commands that capture.
 #[derive(Args)]
 pub struct Wait {
-    /// With `stored`, return only once it is in the repository
-    #[arg(long, value_name = "UNTIL", default_value = "local", ignore_case = true)]
-    wait: Storage,
+    /// When to return
+    #[arg(long, value_name = "UNTIL", default_value = "synced", ignore_case = true)]
+    wait: Until,
 }
 
 impl Wait {
     /// What to append to a route's path.
     pub fn query(&self) -> &'static str {
-        if self.wait == Storage::Stored { "?wait=stored" } else { "" }
+        match self.wait {
+            Until::Local => "?wait=local",
+            Until::Synced => "",
+            Until::Stored => "?wait=stored",
+        }
     }
 }
 

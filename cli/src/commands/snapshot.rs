@@ -106,12 +106,16 @@ pub struct Rewind {
     sandbox: String,
     /// The snapshot's ID or name
     snapshot: String,
+    /// Also put its volumes back, and erase what has been written to them since
+    #[arg(long)]
+    volumes: bool,
 }
 
 impl Rewind {
     pub async fn run(self, api: &Api) -> Result<()> {
         let (sandbox, snapshot) = tokio::try_join!(api.sandbox(&self.sandbox), api.snapshot(&self.snapshot))?;
-        api.act(&sandbox.path("/rewind"), &json!({ "snapshotID": snapshot.id })).await?;
+        api.act(&sandbox.path("/rewind"), &json!({ "snapshotID": snapshot.id, "volumes": self.volumes }))
+            .await?;
         output::tell(format!("Rewound {} to {}.", sandbox.id, snapshot.id));
         Ok(())
     }

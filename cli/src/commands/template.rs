@@ -108,13 +108,24 @@ pub struct Pull {
 
 impl Pull {
     pub async fn run(self, api: &Api) -> Result<()> {
-        let last =
-            self.image.split('@').next().and_then(|name| name.trim_end_matches('/').rsplit('/').next());
-        let derived = last.unwrap_or_default().replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
-        let plan =
-            json!({ "dockerfile": "FROM scratch", "fromImage": image_for_node(api, &self.image).await? });
-        self.blueprint.build(api, &self.name.unwrap_or(derived), plan).await
+        let image = image_for_node(api, &self.image).await?;
+        let is_file = image != self.image || FILE_SCHEMES.iter().any(|scheme| image.starts_with(scheme));
+        let name = self.name.unwrap_or_else(|| name_after(&self.image, is_file));
+        self.blueprint.build(api, &name, json!({ "dockerfile": "FROM scratch", "fromImage": image })).await
     }
+}
+
+/// A template's name that keeps an image's registry, owner, tag and digest, but for what Docker Hub implies.
+fn name_after(image: &str, is_file: bool) -> String {
+    let plain =
+        |text: &str, kept: &str| text.replace(|c: char| !c.is_ascii_alphanumeric() && !kept.contains(c), "-");
+    let image = image.trim().trim_start_matches("docker://").trim_end_matches('/');
+    let (image, digest) =
+        image.split_once('@').map_or((image, None), |(image, digest)| (image, digest.rsplit(':').next()));
+    let image = image.trim_start_matches("docker.io/").trim_start_matches("library/");
+    let (owner, last) = image.split_at(image.rfind('/').map_or(0, |at| at + 1));
+    let digest = digest.map(|hex| format!("-{hex:.12}")).unwrap_or_default();
+    format!("{}{}{digest}", if is_file { String::new() } else { plain(owner, "_./") }, plain(last, "_"))
 }
 
 #[derive(Subcommand)]
@@ -196,4 +207,18 @@ async fn list(api: &Api, format: &Format) -> Result<()> {
         ["NAME", "STATUS", "BUILDS", "CPU", "MEMORY", "DISK", "UPDATED"],
         templates.iter().map(row),
     )?)
+}
+
+#[test]
+fn images_that_differ_get_names_that_differ() {
+    for (image, name) in [
+        ("python:3.12", "python-3-12"),
+        ("docker.io/library/python:3.12", "python-3-12"),
+        ("red/task", "red/task"),
+        ("host.test:5000/red/task:1", "host.test-5000/red/task-1"),
+        ("task@sha256:0123456789abcdef", "task-0123456789ab"),
+    ] {
+        assert_eq!(name_after(image, false), name);
+    }
+    assert_eq!(name_after("./out/app.tar", true), "app-tar");
 }

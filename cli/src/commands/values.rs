@@ -2,6 +2,16 @@
 
 pub use aenv_units::{mebibytes, seconds};
 
+/// In MiB. A bare number is in GiB.
+pub fn node_memory(text: &str) -> Result<u32, String> {
+    let size = text
+        .trim()
+        .parse::<u32>()
+        .map_or_else(|_| mebibytes(text).ok(), |gibibytes| gibibytes.checked_mul(1 << 10));
+    size.filter(|size| (1 << 10..=1 << 20).contains(size))
+        .ok_or_else(|| "expected a size from 1GiB to 1TiB".into())
+}
+
 pub fn pair(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     pair.map(|(name, value)| (name.to_owned(), value.to_owned()))

@@ -98,6 +98,9 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
             tokio::task::spawn_blocking(rustix::fs::sync).await?;
             Ok(Reply::Done)
         }
+        Request::ReleaseDrives { positions } => {
+            daemon.drives.release(positions, daemon.machine.as_ref()).await.map(|()| Reply::Done)
+        }
         Request::SyncDrives => daemon.drives.sync().await.map(|()| Reply::Done),
     }
 }

@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The version of this protocol, which the daemon reports in [`Reply::Ready`].
-pub const VERSION: u32 = 1;
+/// The version of this protocol, which the daemon reports in [`Reply::Ready`]. From 2 on it knows
+/// [`Request::ReleaseDrives`].
+pub const VERSION: u32 = 2;
 
 /// The envd version that the SDKs are told; it unlocks every feature that they gate.
 pub const ENVD_VERSION: &str = "0.6.13";
@@ -50,6 +51,12 @@ pub enum Request {
     Sync,
     /// The same for the disks after the root alone.
     SyncDrives,
+    /// Let go of these disks after the root, whose contents are about to be replaced. Files that are open on
+    /// them fail from now on. Commands stand still until the next [`Init`], which mounts the disks again.
+    ReleaseDrives {
+        /// Their places in [`Init::mounts`].
+        positions: Vec<usize>,
+    },
 }
 
 /// Where one of the disks after the root appears. It holds an ext4 file system.

@@ -53,9 +53,11 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> ApiError {
         let status = match error {
             _ if error.is_moved() => StatusCode::MISDIRECTED_REQUEST,
-            Error::NoSandbox { .. } | Error::NoSnapshot(_) | Error::NoVolume(_) | Error::VolumeLost(_) => {
-                StatusCode::NOT_FOUND
-            }
+            Error::NoSandbox { .. }
+            | Error::NoSnapshot(_)
+            | Error::NameLost { .. }
+            | Error::NoVolume(_)
+            | Error::VolumeLost(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) | Error::Store(aenv_store::Error::Repository(aenv_repo::Error::BadName(_))) => {
                 StatusCode::BAD_REQUEST
             }
@@ -66,6 +68,7 @@ impl From<Error> for ApiError {
             Error::Image(ImageError::Unavailable(_)) => StatusCode::BAD_GATEWAY,
             Error::Full(_) | Error::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Draining
+            | Error::DiskFull { .. }
             | Error::CutShort
             | Error::Unresponsive(_)
             | Error::NotStored(_)
@@ -78,7 +81,7 @@ impl From<Error> for ApiError {
 
 pub(crate) fn hint_of(error: &Error) -> Option<Hint> {
     match error {
-        Error::Full(_) | Error::Draining => Some(Hint::Full),
+        Error::Full(_) | Error::DiskFull { .. } | Error::Draining => Some(Hint::Full),
         Error::Unfit { needs, .. } => Some(Hint::Unfit(needs.clone())),
         _ => error.is_moved().then_some(Hint::Moved),
     }

@@ -8,27 +8,46 @@ use aenv_sandbox::Sandbox;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::HOST;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Uri};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
 
 use crate::Context;
 use crate::body::read_body;
 use crate::error::{ApiError, ApiResult};
+use crate::fields::check_fields;
 
 pub(crate) type Shared = axum::extract::State<Arc<Context>>;
 
-/// A JSON object, whatever the content type says. An empty body is an empty object.
+/// A JSON object, whatever the content type says. An empty body is an empty object. Unknown fields are refused.
 pub(crate) struct Body<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned + ToSchema + 'static, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
-        parse_json(&read_body(request.into_body()).await?).map(Body)
+        parse_request(&read_body(request.into_body()).await?).map(Body)
     }
 }
 
-/// Reads a body as every route does.
+/// The same, with any fields: the extension's, or those of a newer node.
+pub(crate) struct OpenBody<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for OpenBody<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
+        parse_json(&read_body(request.into_body()).await?).map(OpenBody)
+    }
+}
+
+/// Reads a body as a client's request.
+pub fn parse_request<T: DeserializeOwned + ToSchema + 'static>(body: &[u8]) -> ApiResult<T> {
+    check_fields::<T>(&parse_json(body)?)?;
+    parse_json(body)
+}
+
+/// Reads a body, and passes over unknown fields.
 pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
     let json = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii() {
         b"" | b"null" => b"{}",
@@ -85,7 +104,16 @@ impl FromRequestParts<Arc<Context>> for Found {
 
     async fn from_request_parts(parts: &mut Parts, context: &Arc<Context>) -> ApiResult<Self> {
         let PathId(id) = PathId::<String>::from_request_parts(parts, context).await?;
-        Ok(Found(context.node.find_sandbox(&id).await?))
+        let error = match context.node.find_sandbox(&id).await {
+            Ok(sandbox) => return Ok(Found(sandbox)),
+            Err(error) => ApiError::from(error),
+        };
+        let remains =
+            if error.status() == StatusCode::NOT_FOUND { context.node.remains_of(&id).await } else { None };
+        let Some(entry) = remains else { return Err(error) };
+        let (message, since) = (&error.message, entry.record.created_at);
+        let message = format!("{message}; its state as paused at {since} is kept as the snapshot {id}");
+        Err(ApiError { message, error_code: Some("sandbox_lost_snapshot_kept"), ..error })
     }
 }
 
@@ -134,9 +162,35 @@ impl FromRequestParts<Arc<Context>> for Domain {
 mod tests {
     use super::*;
 
-    #[derive(Debug, PartialEq, serde::Deserialize)]
+    #[derive(Debug, PartialEq, serde::Deserialize, ToSchema)]
     struct Sample {
         timeout: Option<u32>,
+    }
+
+    #[derive(Debug, PartialEq, serde::Deserialize, ToSchema)]
+    struct Outer {
+        inner: Option<Vec<Sample>>,
+        by_name: Option<BTreeMap<String, Sample>>,
+        anything: Option<serde_json::Value>,
+    }
+
+    #[test]
+    fn an_unknown_field_is_refused_at_any_depth_unless_it_is_empty() {
+        let refusal = |body: &str| parse_request::<Outer>(body.as_bytes()).err().map(|error| error.message);
+        assert_eq!(
+            refusal(r#"{"a": null, "b": "", "c": [], "d": {}, "anything": {"e": 1}, "by_name": {"f": {}}}"#),
+            None
+        );
+        for (body, unknown, nearest) in [
+            (r#"{"iner": false}"#, "iner", "inner"),
+            (r#"{"inner": [{}, {"Timeout": 0}]}"#, "inner.1.Timeout", "timeout"),
+            (r#"{"by_name": {"a": {"time": "1"}}}"#, "by_name.a.time", "timeout"),
+        ] {
+            assert_eq!(
+                refusal(body).unwrap(),
+                format!("unknown field {unknown:?}; the nearest known one is {nearest:?}")
+            );
+        }
     }
 
     #[test]

@@ -197,10 +197,10 @@ async fn require_key(State(context): Shared, request: Request, next: Next) -> Re
 
 pub(crate) fn health_of(context: &Context) -> ApiResult<StatusCode> {
     if context.node.is_draining() {
-        Err(aenv_sandbox::Error::Draining.into())
-    } else {
-        Ok(StatusCode::NO_CONTENT)
+        return Err(aenv_sandbox::Error::Draining.into());
     }
+    context.node.check_disk()?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Whether the node takes work

@@ -1,4 +1,4 @@
-//! From an image to a disk, and back.
+//! From an image to a disk.
 //!
 //! Each of an image's layers is cached under a hash of all up to it, so images with a common base have
 //! the very same layers at the bottom of their disks.
@@ -69,11 +69,15 @@ pub(crate) fn setup_of(config: &RunConfig) -> GuestSetup {
     }
 }
 
-fn readers(stack: &Stack) -> Result<Vec<aenv_overlaybd::Layer>> {
+pub(crate) fn readers(stack: &Stack) -> Result<Vec<aenv_overlaybd::Layer>> {
     Ok(stack.iter().map(|layer| layer.reader()).collect::<Result<_, _>>()?)
 }
 
-fn add_layer(store: &Store, mut stack: Stack, write: impl FnOnce(&File) -> Result<()>) -> Result<Stack> {
+pub(crate) fn add_layer(
+    store: &Store,
+    mut stack: Stack,
+    write: impl FnOnce(&File) -> Result<()>,
+) -> Result<Stack> {
     let pending = store.create_layer()?;
     write(&pending.open_writer(false)?)?;
     stack.extend(pending.seal()?);
@@ -144,8 +148,15 @@ impl Builder {
         let (this, name, is_open_to_us) = (self.clone(), name.trim().to_owned(), account.is_none());
         let image = self.0.calling.run(move || this.open_image(&name, account)).await?;
         let mut hasher = Hasher::default();
-        hasher.add(if image.is_overlaybd { "overlaybd 1" } else { "ext4 1" });
-        let keys: Vec<_> = image.layers.iter().map(|layer| hasher.add(layer.id()).hex()).collect();
+        hasher.add(if image.is_overlaybd { "overlaybd 2" } else { "ext4 1" });
+        let mut key_of = |layer: &aenv_image::Layer| {
+            // What is read on demand cannot be checked against its digest, so it is not taken for another's.
+            if let Some((origin, _)) = layer.origin().filter(|_| image.is_overlaybd) {
+                hasher.add(origin);
+            }
+            hasher.add(layer.id()).hex()
+        };
+        let keys: Vec<_> = image.layers.iter().map(&mut key_of).collect();
         let mut setup = setup_of(&image.config);
         check_variables(&setup.env).map_err(|why| invalid(format!("the image's Env: {why}")))?;
         if purpose == Purpose::ByName {
@@ -261,6 +272,7 @@ impl Builder {
         if let Some(stack) = self.cached(key).await {
             return Ok(stack);
         }
+        self.0.node.check_disk()?;
         let this = self.clone();
         let stack = self.0.converting.run(move || make(&this)).await?;
         let (node, id, disk) = (&self.0.node, key.to_owned(), stack.clone());
@@ -271,11 +283,17 @@ impl Builder {
         Ok(stack)
     }
 
-    /// An OverlayBD layer stays in its registry if each of its blocks can be checked. Blocks.
+    /// An OverlayBD layer stays in its registry if each of its blocks can be checked. Once a second repository
+    /// has it, it is downloaded and checked against its digest, and all later images share that copy. Blocks.
     fn adopt(&self, layer: &aenv_image::Layer, may_stay: bool) -> Result<aenv_store::Layer> {
-        if let Some((origin, bytes)) = layer.origin().filter(|_| may_stay) {
-            self.check_size(bytes)?;
-            match self.0.store.remote_layer(Remote { origin: Some(origin), digest: layer.id(), bytes }) {
+        if let Some(checked) = self.0.store.checked_layer(&layer.id()).filter(|_| layer.origin().is_some()) {
+            return Ok(checked);
+        }
+        let remote =
+            layer.origin().map(|(origin, bytes)| Remote { origin: Some(origin), digest: layer.id(), bytes });
+        if let Some(remote) = remote.filter(|remote| may_stay && !self.0.store.has_from_elsewhere(remote)) {
+            self.check_size(remote.bytes)?;
+            match self.0.store.remote_layer(remote) {
                 Ok(remote) => return Ok(remote),
                 Err(error) => tracing::info!("downloading {} whole: {error}", layer.id()),
             }
@@ -285,7 +303,10 @@ impl Builder {
         std::io::copy(&mut layer.open(self.0.config.max_disk_bytes)?, &mut whole)?;
         let opened = aenv_overlaybd::Layer::open(whole.reopen()?).map_err(at_fault)?;
         self.check_size(opened.lsmt().size().map_err(at_fault)?)?;
-        Ok(self.0.store.import_layer(whole.path())?)
+        Ok(match layer.origin() {
+            Some(_) => self.0.store.import_checked(whole.path(), &layer.id())?,
+            None => self.0.store.import_layer(whole.path())?,
+        })
     }
 
     /// The layers of an OverlayBD image so far, unless they are too much together. Blocks.
@@ -320,32 +341,5 @@ impl Builder {
                 add_layer(&self.0.store, disk, |out| Ok(LayerWriter::new(out, bytes)?.seal()?))
             }
         }
-    }
-
-    /// Pushes the root disk of a template or a snapshot as an OverlayBD image. Gives its name and digest.
-    pub async fn export(
-        &self,
-        reference: &str,
-        image: String,
-        account: Option<Credentials>,
-    ) -> Result<String> {
-        let entry = self.0.node.catalog().find(reference).await?;
-        let (this, disk, setup) = (self.clone(), self.0.node.disk_of(&entry).await?, &entry.record.guest);
-        let config = RunConfig {
-            env: Some(setup.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
-            user: setup.default_user.clone(),
-            working_dir: setup.default_workdir.clone(),
-            ..match &entry.record.kind {
-                aenv_sandbox::Kind::Template { config: Some(config), .. } => (**config).clone(),
-                _ => RunConfig::default(),
-            }
-        };
-        self.0
-            .calling
-            .run(move || {
-                let (settings, scratch) = (&this.0.config.registries, this.0.uploads.directory());
-                Ok(aenv_image::push(settings, &image, account, (&readers(&disk)?, &config), scratch)?)
-            })
-            .await
     }
 }

@@ -10,6 +10,7 @@ mod build_log;
 mod compose;
 mod copy;
 mod dockerfile;
+mod export;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod image_cache;
@@ -169,6 +170,7 @@ impl Builder {
 
     /// Keeps a tar archive, which may be compressed, once it is its turn. Reading it may block.
     pub async fn upload(&self, hash: String, archive: impl std::io::Read + Send + 'static) -> Result<()> {
+        self.0.node.check_disk()?;
         let uploads = self.0.uploads.clone();
         self.0.receiving.run(move || uploads.save(&hash, archive)).await
     }

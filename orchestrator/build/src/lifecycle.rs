@@ -86,6 +86,7 @@ impl Builder {
 
     /// Runs a build in the background. If too many are under way it goes on waiting, since clients try again.
     pub fn start(&self, build: Arc<Build>, plan: Plan) -> Result<()> {
+        self.0.node.check_disk()?;
         let too_many = |_| Error::Busy(format!("the node has its limit of {MAX_STARTED} builds under way"));
         let place = self.0.started.clone().try_acquire_owned().map_err(too_many)?;
         if !build.begin() {

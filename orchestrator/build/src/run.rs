@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use aenv_image::{DiskSize, RunConfig};
-use aenv_sandbox::{GuestSetup, Kind, Level, NewTemplate, Startup, Workbench};
+use aenv_sandbox::{Egress, GuestSetup, Kind, Level, NewTemplate, Startup, Workbench};
 use aenv_store::Stack;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
@@ -54,6 +54,8 @@ pub(crate) struct Run<'a> {
     /// By its key, the layers of each cache as this build last left it.
     caches: BTreeMap<String, String>,
     is_forced: bool,
+    /// Of all its guests, since files pass between stages.
+    egress: Egress,
 }
 
 /// A stage that the last one needs.
@@ -73,10 +75,21 @@ struct Due {
 
 impl<'a> Run<'a> {
     pub async fn all(builder: &'a Builder, build: &'a Build, plan: &'a Plan) -> Result<(), Failure> {
-        let (stages, state, caches) = Default::default();
-        let mut run =
-            Run { builder, build, plan, stages, state, bench: None, caches, is_forced: plan.is_forced };
+        let (stages, state, caches, egress) = Default::default();
+        let mut run = Run {
+            builder,
+            build,
+            plan,
+            stages,
+            state,
+            bench: None,
+            caches,
+            is_forced: plan.is_forced,
+            egress,
+        };
         let mut needed = run.needed_stages().await?;
+        run.egress =
+            Egress::strictest(needed.values().filter_map(|needed| Some(&needed.start.as_ref()?.egress)));
         let (total, mut number) = (needed.values().map(|needed| needed.stage.steps.len()).sum::<usize>(), 0);
         for place in 0..plan.stages.len() {
             let Some(Needed { stage, start }) = needed.remove(&place) else {
@@ -164,7 +177,8 @@ impl<'a> Run<'a> {
             Base::Stage(place) => Ok(self.stages[*place].child()),
             Base::Template(name) => {
                 let entry = node.catalog().find(name).await?;
-                let GuestSetup { env, default_user, default_workdir, init, .. } = entry.record.guest.clone();
+                let GuestSetup { default_user, default_workdir, init, .. } = entry.record.guest.clone();
+                let env = node.catalog().template_env(&entry.record);
                 let mut setup = GuestSetup { env, default_user, default_workdir, init, ..Default::default() };
                 let (startup, config) = match entry.record.kind.clone() {
                     Kind::Template { startup, config, .. } => (startup, config.map(|config| *config)),
@@ -176,7 +190,7 @@ impl<'a> Run<'a> {
                     (setup.default_user, setup.default_workdir) = (Some("root".into()), Some("/".into()));
                 }
                 let mut state = State::new(node.disk_of(&entry).await?, setup, config);
-                state.startup = startup;
+                (state.startup, state.egress) = (startup, entry.record.egress.clone());
                 Ok(state)
             }
             Base::Image(name) => {
@@ -252,9 +266,12 @@ impl<'a> Run<'a> {
     async fn take_bench_with(&mut self, drives: Vec<(String, Stack)>) -> Result<Workbench> {
         match self.bench.take().filter(|bench| drives.iter().all(|(name, _)| bench.path_of(name).is_ok())) {
             Some(bench) => Ok(bench),
-            None => {
-                Ok(self.builder.0.node.workbench(self.state.disk.clone(), drives, self.build.size).await?)
-            }
+            None => Ok(self
+                .builder
+                .0
+                .node
+                .workbench(self.state.disk.clone(), drives, self.build.size, &self.egress)
+                .await?),
         }
     }
 
@@ -333,7 +350,9 @@ impl<'a> Run<'a> {
     async fn finalize(mut self) -> Result<()> {
         self.ensure_free().await?;
         let config = Some(Box::new(self.state.final_config()));
-        let Run { builder, build, plan, state: State { disk, mut setup, startup, .. }, bench, .. } = self;
+        let Run {
+            builder, build, plan, state: State { disk, mut setup, startup, .. }, bench, egress, ..
+        } = self;
         drop(bench);
         build.log(Level::Info, "starting the template, and capturing it");
         let own = plan.startup.clone();
@@ -346,7 +365,7 @@ impl<'a> Run<'a> {
         let startup = if plan.compose.is_some() { crate::compose::after_services(startup) } else { startup };
         let kind =
             Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup, config };
-        let new = NewTemplate { kind, names: build.names(), disk, size: build.size, guest: setup };
+        let new = NewTemplate { kind, names: build.names(), disk, size: build.size, guest: setup, egress };
         Ok(builder.0.node.make_template(new, &|line| build.output(&plan.secrets.masked(line))).await?)
     }
 }

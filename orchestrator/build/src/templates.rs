@@ -109,8 +109,11 @@ impl Builder {
                 tags,
             });
             build.updated_at = updated_at;
-            let tag =
-                record.name.as_ref().map(Name::tag).filter(|tag| *tag != build.id && taken.insert(*tag));
+            let tag = record
+                .name
+                .as_ref()
+                .map(Name::tag)
+                .filter(|tag| *tag != build.id && taken.insert(*tag) && !record.is_superseded);
             build.tags.extend(tag.map(|tag| (tag.to_owned(), record.created_at)));
         }
         for build in unfinished {
@@ -182,7 +185,7 @@ impl Builder {
         Ok((build_id.clone(), tags))
     }
 
-    /// Removes tags. Their builds stay, under their IDs.
+    /// Removes tags. Their builds and snapshots stay, under their IDs.
     pub async fn untag(&self, template: &str, tags: &[String]) -> Result<()> {
         let name = Name::parse(&Name::parse(template)?.stem)?;
         let (tags, mut entries) = (tags_of(&name, tags)?, self.0.node.catalog().find_matching(&name).await?);
@@ -192,6 +195,6 @@ impl Builder {
         entries.retain(|entry| {
             entry.record.name.as_ref().is_some_and(|own| tags.iter().any(|tag| tag == own.tag()))
         });
-        Ok(self.0.node.remove_entries(entries).await?)
+        Ok(self.0.node.unname(entries).await?)
     }
 }

@@ -1,6 +1,6 @@
 //! Which node, or nodes, each of the API's routes goes to.
 
-use aenv_api::{ApiError, ApiResult, Client, Front, KeyInfo, KeyRequest, Query, parse_json};
+use aenv_api::{ApiError, ApiResult, Client, Front, KeyInfo, KeyRequest, Query, parse_request};
 use aenv_cluster::Key;
 use axum::Json;
 use axum::extract::{FromRequestParts, Request};
@@ -97,7 +97,8 @@ impl Gateway {
 
 impl Cluster {
     async fn issue_key(&self, call: &Call) -> ApiResult<Response> {
-        let (key, answer) = parse_json::<KeyRequest>(call.json.to_string().as_bytes())?.grant(&self.keys)?;
+        let (key, answer) =
+            parse_request::<KeyRequest>(call.json.to_string().as_bytes())?.grant(&self.keys)?;
         self.directory.etcd.put(Key::ApiKey(key.id().into()), json!(key)).await?;
         Ok(answer.into_response())
     }

@@ -29,6 +29,7 @@ fn sum(texts: &[String]) -> String {
                 line.rsplit_once(' ').and_then(|(series, value)| Some((series, value.parse::<f64>().ok()?)));
             match sample.filter(|_| !line.starts_with('#')) {
                 Some((series, value)) => match samples.iter_mut().find(|(other, _)| *other == series) {
+                    Some((_, oldest)) if series == "aenv_upload_lag_seconds" => *oldest = oldest.max(value),
                     Some((_, total)) => *total += value,
                     None => samples.push((series, value)),
                 },

@@ -2,14 +2,18 @@
 //!
 //! What a machine may use is decided by its books, which its VMM cannot reach. The VMM only says which
 //! of the outcomes that they allow came about, and by lying harms none but its own guest.
+//!
+//! All that can fail comes first, and touches no VMM. A guest is ended only for a fault of its own: for any
+//! other error, every guest is left to the next server.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use aenv_jailer::Launcher;
+use aenv_overlaybd::{LayerIndex, MAX_ENTRIES, PAGE};
 use aenv_store::{LayerNote, Stack, Store};
-use aenv_vmm_protocol::{Descriptors, Standing};
+use aenv_vmm_protocol::{Descriptors, Shape, Standing};
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
@@ -18,7 +22,8 @@ use crate::books::{Books, DiskEntry, Entry};
 use crate::error::Context;
 use crate::lineage::{Addition, Lineage};
 use crate::machine::{Disk, OpenUpper};
-use crate::vmm::{Vmm, keepsake};
+use crate::mender::Mender;
+use crate::vmm::{Channels, Vmm, keepsake};
 use crate::{Error, Machine, blocking};
 
 /// A machine that has outlived its server.
@@ -45,44 +50,98 @@ pub(crate) fn search(berths: &Berths) -> Result<Vec<Candidate>, Error> {
     berths.search().context("look for the VMMs of an earlier server")?.into_iter().map(read).collect()
 }
 
+/// Stands in for the shape of a VMM without books, which is only greeted so that its writer has ended.
+const NO_SHAPE: Shape = Shape { vcpus: 1, memory_bytes: 0, drives: 0 };
+
+/// A machine without its VMM.
+struct Rebuilt {
+    standing: Standing,
+    entry: Entry,
+    log: Log,
+    mapped: Stack,
+    booked: Stack,
+    memory: Lineage,
+    disks: Vec<Disk>,
+    modules: Stack,
+    keepsake: Option<OwnedFd>,
+}
+
+/// Whether another attempt would come to the same.
+fn is_the_guests_fault(error: &Error) -> bool {
+    use aenv_store::Error as Store;
+    match error {
+        Error::Store(Store::Layer { cause, .. }) => !matches!(cause, aenv_overlaybd::Error::Io(_)),
+        Error::Store(error) => matches!(error, Store::Gone(_) | Store::Lost(_) | Store::StillWritable(_)),
+        error => matches!(error, Error::Misbehaved(_)),
+    }
+}
+
 /// Takes over each VMM that has books, and ends the others.
 pub(crate) async fn adopt_all<T: DeserializeOwned>(
     found: Vec<Candidate>,
     launcher: &Launcher,
     berths: &Arc<Berths>,
     store: &Store,
-) -> Vec<Survivor<T>> {
+) -> Result<Vec<Survivor<T>>, Error> {
     let mut greetings = JoinSet::new();
-    for (found, entry) in found {
-        let (pid, shape) = (found.pid, entry.as_ref().map(|entry| entry.shape));
-        let greeting = Vmm::adopt(launcher.adopt(pid, found.pidfd), berths.take(pid), found.socket, shape);
-        greetings.spawn(async move { (pid, entry, greeting.await) });
+    for (Found { pid, pidfd, socket, .. }, entry) in found {
+        greetings.spawn(async move {
+            let shape = entry.as_ref().map_or(NO_SHAPE, |entry| entry.shape);
+            (Channels::greet(pidfd.as_fd(), socket, shape).await, pid, pidfd, entry)
+        });
     }
     // A VMM greets only once its writer has ended, so from here on every early layer is whole, or never will be.
+    let mut examined = Vec::new();
+    for (greeted, pid, pidfd, entry) in greetings.join_all().await {
+        let examine = async {
+            let (channels, standing, descriptors) = greeted?;
+            let Some(entry) = entry else { return Ok((channels, None)) };
+            let owner: T = serde_json::from_str(entry.owner.get()).context("read its books")?;
+            let (store, log) = (store.clone(), Log::open(berths.books(pid)).context("open its books")?);
+            let rebuilt = blocking(move || rebuild(standing, descriptors, entry, log, &store)).await?;
+            Ok((channels, Some((owner, rebuilt))))
+        };
+        match examine.await {
+            Err(error) if !is_the_guests_fault(&error) => {
+                return Err(Error::NotAdopted { pid, cause: error.into() });
+            }
+            outcome => examined.push((pid, pidfd, outcome)),
+        }
+    }
     let mut survivors = Vec::new();
-    for (pid, entry, greeted) in greetings.join_all().await {
-        let Some(entry) = entry else {
-            if let Ok((vmm, ..)) = greeted {
+    for (pid, pidfd, outcome) in examined {
+        let (child, berth) = (launcher.adopt(pid, pidfd), berths.take(pid));
+        match outcome {
+            Ok((channels, Some((owner, rebuilt)))) => {
+                let vmm = Vmm::adopt(child, berth, channels, rebuilt.entry.shape);
+                survivors.push(rebuilt.join(vmm, owner, store));
+            }
+            Ok((channels, None)) => {
+                let vmm = Vmm::adopt(child, berth, channels, NO_SHAPE);
                 vmm.process.kill();
                 vmm.process.gone().await;
             }
-            continue;
-        };
-        let adopt = async {
-            let (vmm, standing, descriptors) = greeted?;
-            let owner = serde_json::from_str(entry.owner.get()).context("read its books")?;
-            let (store, log) = (store.clone(), Log::open(berths.books(pid)).context("open its books")?);
-            let is_frozen = standing.is_frozen;
-            let (machine, keepsake) =
-                blocking(move || rebuild(vmm, standing, descriptors, entry, log, store)).await?;
-            Ok::<_, Error>(Survivor { owner, machine, is_frozen, keepsake })
-        };
-        match adopt.await {
-            Ok(survivor) => survivors.push(survivor),
             Err(error) => tracing::error!("the guest of VMM {pid} cannot be adopted, and is lost: {error}"),
         }
     }
-    survivors
+    Ok(survivors)
+}
+
+impl Rebuilt {
+    fn join<T>(self, mut vmm: Vmm, owner: T, store: &Store) -> Survivor<T> {
+        let Self { standing, entry, log, mapped, booked, memory, disks, modules, keepsake } = self;
+        let lowers: Stack = disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect();
+        vmm.process.hold(store.reclaim_devices(&[mapped, lowers.clone(), modules.clone()].concat()));
+        (vmm.ram_address, vmm.revision) = (entry.ram_address, standing.revision);
+        vmm.mender = Some(Mender::new(store.clone()));
+        let books = Some(Books::share(log, entry, booked, lowers));
+        // Whether the last memory layer reached the store is not known, so the next one covers it.
+        let (unsettled, previous_kept, working_set) = (None, false, Arc::default());
+        let (store, modules) = (store.clone(), modules.into_iter().next());
+        let machine =
+            Machine { vmm, store, memory, unsettled, previous_kept, disks, modules, working_set, books };
+        Survivor { owner, machine, is_frozen: standing.is_frozen, keepsake }
+    }
 }
 
 fn reclaim(store: &Store, notes: &[LayerNote]) -> Result<Stack, Error> {
@@ -91,39 +150,32 @@ fn reclaim(store: &Store, notes: &[LayerNote]) -> Result<Stack, Error> {
 
 /// Blocks.
 fn rebuild(
-    mut vmm: Vmm,
     standing: Standing,
     mut descriptors: Descriptors,
     entry: Entry,
     log: Log,
-    store: Store,
-) -> Result<(Machine, Option<OwnedFd>), Error> {
+    store: &Store,
+) -> Result<Rebuilt, Error> {
     let mut kept = |name| descriptors.take::<File>(*standing.keepsakes.get(name)?).ok();
-    let (mapped, booked) = (reclaim(&store, &entry.mapped)?, reclaim(&store, &entry.memory)?);
+    let (mapped, booked) = (reclaim(store, &entry.mapped)?, reclaim(store, &entry.memory)?);
     let mut memory = Lineage::new(booked.clone(), entry.shape.memory_bytes);
     if entry.inherits {
         let file = kept(keepsake::EARLY_LAYER).ok_or(Error::Misbehaved("it lost a layer of its memory"))?;
-        // This fails if the writer died before the end, and the guest may then have read zeros.
-        memory.add_sealed(Addition::loose(file).layers(&store, entry.shape.memory_bytes)?);
+        // The guest may have read zeros if the writer died before the end.
+        LayerIndex::read_up_to(&file, entry.shape.memory_bytes / PAGE + MAX_ENTRIES)
+            .map_err(|_| Error::Misbehaved("it was forked from a capture that never ended"))?;
+        // A full disk must not keep the server away, so its next capture takes this into the store.
+        memory.add(Addition::loose(file));
     }
     if standing.seals.len() != entry.disks.len() {
         return Err(Error::Misbehaved("it has another number of drives than its books"));
     }
     let disks =
-        entry.disks.iter().zip(&standing.seals).map(|(entry, seals)| rebuild_disk(&store, entry, *seals));
+        entry.disks.iter().zip(&standing.seals).map(|(entry, seals)| rebuild_disk(store, entry, *seals));
     let disks = disks.collect::<Result<Vec<_>, _>>()?;
-
-    let lowers: Stack = disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect();
-    let modules = reclaim(&store, entry.modules.as_slice())?;
-    vmm.process.hold(store.reclaim_devices(&[mapped, lowers.clone(), modules.clone()].concat()));
-    vmm.ram_address = entry.ram_address;
-    let books = Some(Books::share(log, entry, booked, lowers));
-    // Whether the last memory layer reached the store is not known, so the next one covers it.
-    let (unsettled, previous_kept, working_set) = (None, false, Arc::default());
-    let modules = modules.into_iter().next();
-    let machine =
-        Machine { vmm, store, memory, unsettled, previous_kept, disks, modules, working_set, books };
-    Ok((machine, kept(keepsake::OWNERS).map(Into::into)))
+    let (modules, keepsake) =
+        (reclaim(store, entry.modules.as_slice())?, kept(keepsake::OWNERS).map(Into::into));
+    Ok(Rebuilt { standing, entry, log, mapped, booked, memory, disks, modules, keepsake })
 }
 
 fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Error> {
@@ -145,5 +197,5 @@ fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Er
     if lowers.sealed().last().is_some_and(|top| top.virtual_size() != size) {
         return Err(Error::Misbehaved("it wrote a layer of the wrong size"));
     }
-    Ok(Disk { lowers, upper: open(upper)?, seals })
+    Ok(Disk { lowers, upper: open(upper)?, seals, chain: None })
 }

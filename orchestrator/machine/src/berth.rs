@@ -92,7 +92,7 @@ impl Berths {
                 Ok(Some(Found { pid, pidfd, socket: socket.into(), log }))
             }
             // The PID is nobody's, or a thread's by now; or nobody listens.
-            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }

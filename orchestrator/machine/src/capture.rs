@@ -13,7 +13,7 @@ use crate::error::Context;
 use crate::exit::printable;
 use crate::fork_point::{LayerFile, MemoryCopy};
 use crate::lineage::{self, Addition};
-use crate::machine::{Disk, OpenUpper, Unsettled};
+use crate::machine::{Disk, OpenUpper, Unsettled, open_lower};
 use crate::{Error, ForkPoint, Machine, blocking};
 
 /// A child that starts early takes a detour through the writer for each of the thousand or so pages that
@@ -145,12 +145,13 @@ impl Machine {
             disk.lowers.stack(&self.store).await?;
             if disk.lowers.take_compaction(&self.store).await? {
                 let stack = disk.lowers.stack(&self.store).await?;
-                let files = blocking(move || {
-                    stack.iter().map(|layer| Ok(layer.open()?)).collect::<Result<Vec<_>, _>>()
-                });
-                let mut descriptors = Descriptors::default();
-                let lowers = files.await?.into_iter().map(|file| descriptors.add(file)).collect();
-                self.vmm.call(&Request::ReplaceLowers { drive, lowers }, descriptors).await?;
+                let ((lowers, checksums), descriptors) = blocking(move || {
+                    let mut descriptors = Descriptors::default();
+                    let opened = stack.iter().map(|layer| open_lower(layer, &mut descriptors));
+                    Ok((opened.collect::<Result<(Vec<_>, Vec<_>), _>>()?, descriptors))
+                })
+                .await?;
+                self.vmm.call(&Request::ReplaceLowers { drive, lowers, checksums }, descriptors).await?;
             }
         }
         Ok(())
@@ -166,9 +167,11 @@ impl Machine {
         self.swap_compacted_disks().await?;
         let (mut next, mut next_uppers) = (Vec::new(), Vec::new());
         if !self.disks.is_empty() {
-            let (store, drives) = (self.store.clone(), self.disks.len());
+            let (store, chains) =
+                (self.store.clone(), Vec::from_iter(self.disks.iter().map(|disk| disk.chain.clone())));
             ((next, next_uppers), descriptors) = blocking(move || {
-                let uppers = (0..drives).map(|_| OpenUpper::create(&store, &mut descriptors));
+                let uppers =
+                    chains.iter().map(|chain| OpenUpper::create(&store, chain.as_ref(), &mut descriptors));
                 Ok((uppers.collect::<Result<(Vec<_>, Vec<_>), _>>()?, descriptors))
             })
             .await?;
@@ -183,9 +186,11 @@ impl Machine {
             return Err(self.vmm.misbehaved("it gave the wrong answer"));
         };
         aenv_failpoint::reach("capture.frozen");
-        for ((disk, next), _) in
-            self.disks.iter_mut().zip(next).zip(captured.sealed).filter(|(_, sealed)| *sealed)
-        {
+        for ((disk, next), is_sealed) in self.disks.iter_mut().zip(next).zip(captured.sealed) {
+            if !is_sealed {
+                disk.chain.iter().for_each(|chain| chain.withdraw(next.layer.id()));
+                continue;
+            }
             let OpenUpper { layer, reader } = std::mem::replace(&mut disk.upper, next);
             disk.seals += 1;
             let size = disk.lowers.virtual_size();

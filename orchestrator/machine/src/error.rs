@@ -31,6 +31,8 @@ pub enum Error {
     NoMemory,
     #[error("{}: a newer release started this guest, and wrote its books in version {version}", path.display())]
     NewerBooks { path: PathBuf, version: u32 },
+    #[error("cannot take over the guest of VMM {pid} now, so all guests are left running: {cause}")]
+    NotAdopted { pid: u32, cause: Box<Error> },
     /// Shared by all who waited for the same copy.
     #[error("the guest's memory could not be captured: {0}")]
     Copy(Arc<Error>),

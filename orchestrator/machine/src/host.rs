@@ -2,6 +2,7 @@
 //!
 //! A start that is dropped or fails leaves nothing behind: its VMM is killed and its uppers removed.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use aenv_common::lock;
 use aenv_jailer::Launcher;
-use aenv_store::{Layer, MemoryMap, Snapshot, Stack, Store, WorkingSet};
+use aenv_store::{Layer, MemoryMap, Snapshot, Stack, Store, UpperChain, WorkingSet};
 use aenv_vmm_protocol::{Backends, Boot, Cpu, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
@@ -20,7 +21,8 @@ use crate::berth::Berths;
 use crate::error::Context;
 use crate::fork_point::{EarlyLayer, MemoryCopy};
 use crate::lineage::Lineage;
-use crate::machine::{Disk, Unsettled};
+use crate::machine::{Disk, Unsettled, open_lower};
+use crate::mender::Mender;
 use crate::pool::Pool;
 use crate::userfaultfd::Userfaultfd;
 use crate::vmm::{Vmm, keepsake};
@@ -71,6 +73,8 @@ pub struct Attachments {
     pub limits: IoLimits,
     /// A descriptor for the VMM to hold for the next server; see [`Survivor::keepsake`].
     pub keepsake: Option<OwnedFd>,
+    /// By their positions, the disks whose flushes are durable, and where their uppers are kept.
+    pub chains: BTreeMap<usize, UpperChain>,
 }
 
 /// Starts machines. Clones are cheap, and share one warm pool.
@@ -121,9 +125,10 @@ impl Host {
     }
 
     /// Takes over the machines that an earlier process [entrusted](Machine::entrust), and ends its other
-    /// VMMs. The store must not have been swept yet. Dropping this kills them all.
-    pub async fn adopt<T: DeserializeOwned>(&self) -> Vec<Survivor<T>> {
-        let Some(berths) = &self.pool.berths else { return Vec::new() };
+    /// VMMs. The store must not have been swept yet. Dropping this kills them all. After an error they all run
+    /// on, for the next process: this one must exit without a sweep.
+    pub async fn adopt<T: DeserializeOwned>(&self) -> Result<Vec<Survivor<T>>, Error> {
+        let Some(berths) = &self.pool.berths else { return Ok(Vec::new()) };
         let found = std::mem::take(&mut *lock(&self.found));
         adoption::adopt_all(found, &self.pool.launcher, berths, &self.store).await
     }
@@ -226,14 +231,18 @@ impl Host {
         let (store, has_disks) = (self.store.clone(), !stacks.is_empty() || modules.is_some());
         let open = move || {
             let mut descriptors = Descriptors::default();
-            let opened = stacks.into_iter().map(|stack| Disk::open(&store, stack, &mut descriptors));
+            let opened = (0..).zip(stacks).map(|(drive, stack)| {
+                Disk::open(&store, stack, attachments.chains.get(&drive).cloned(), &mut descriptors)
+            });
             let (disks, drives) = opened.collect::<Result<_, _>>()?;
-            let modules = modules.map(|layer| layer.open()).transpose()?.map(|file| descriptors.add(file));
+            let (modules, checksums) =
+                modules.map(|layer| open_lower(&layer, &mut descriptors)).transpose()?.unzip();
             let tap = attachments.tap.map(|tap| descriptors.add(tap));
             let keepsakes = attachments.keepsake.map(|fd| (keepsake::OWNERS.into(), descriptors.add(fd)));
             let backends = Backends {
                 drives,
                 modules,
+                modules_checksums: checksums.flatten(),
                 tap,
                 limits: attachments.limits,
                 keepsakes: keepsakes.into_iter().collect(),
@@ -250,7 +259,7 @@ impl Host {
         unsettled: Option<Unsettled>,
         mut disks: Vec<Disk>,
     ) -> Machine {
-        vmm.userfaultfd = None;
+        (vmm.userfaultfd, vmm.mender) = (None, Some(Mender::new(self.store.clone())));
         let mut memory = Lineage::new(memory, vmm.shape.memory_bytes);
         memory.compact_in_background(&self.store, SHORT_LIFE);
         disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store, SHORT_LIFE));
@@ -270,10 +279,16 @@ impl Host {
 
 /// Holds a VMM that has been taken over to the largest layer that a sound one could write.
 fn bound_files(vmm: &Vmm, disks: &[Stack], limits: IoLimits) {
-    const SLACK: u64 = 16 << 20;
-    // An index takes at most 16 bytes for each page.
-    let upper = |size: u64| size.min(limits.upper_bytes.unwrap_or(size)) + size / 256;
-    let uppers = disks.iter().filter_map(|stack| stack.last()).map(|top| upper(top.virtual_size()));
+    /// Room that is allocated ahead fits in this too.
+    const SLACK: u64 = 64 << 20;
+    let upper = |(drive, size): (usize, u64)| {
+        // A volume's upper also holds its log, which takes a page for each flush.
+        let data = if drive > 0 { size.saturating_mul(4) } else { size };
+        // An index takes at most 16 bytes for each page.
+        data.min(limits.upper_bytes.unwrap_or(data)) + size / 256
+    };
+    let uppers =
+        disks.iter().filter_map(|stack| stack.last()).map(Layer::virtual_size).enumerate().map(upper);
     vmm.process.limit_file_size(uppers.fold(2 * vmm.shape.memory_bytes, u64::max) + SLACK);
 }
 

@@ -17,6 +17,7 @@ mod fork_point;
 mod host;
 mod lineage;
 mod machine;
+mod mender;
 mod pool;
 mod process;
 mod reactor;

@@ -3,14 +3,14 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use aenv_store::{Layer, PendingLayer, Stack, Store, WorkingSet};
-use aenv_vmm_protocol::{Descriptors, Drive, Request, Upper};
+use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WorkingSet};
+use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
 
 use crate::books::SharedBooks;
 use crate::fork_point::MemoryCopy;
 use crate::lineage::Lineage;
 use crate::vmm::Vmm;
-use crate::{Console, Dialer, Error, Exit};
+use crate::{Console, Dialer, Error, Exit, blocking};
 
 /// A running guest. Dropping it kills the VMM, once any copy that children wait for is done.
 ///
@@ -44,6 +44,8 @@ pub(crate) struct Disk {
     pub upper: OpenUpper,
     /// How many uppers the VMM has sealed.
     pub seals: u64,
+    /// Where its uppers are kept, if its flushes are durable.
+    pub chain: Option<UpperChain>,
 }
 
 /// An upper layer that a VMM has been given.
@@ -55,8 +57,13 @@ pub(crate) struct OpenUpper {
 
 impl OpenUpper {
     /// Blocks.
-    pub fn create(store: &Store, descriptors: &mut Descriptors) -> Result<(Self, Upper), Error> {
+    pub fn create(
+        store: &Store,
+        chain: Option<&UpperChain>,
+        descriptors: &mut Descriptors,
+    ) -> Result<(Self, Upper), Error> {
         let layer = store.create_layer()?;
+        chain.map(|chain| chain.add(&layer)).transpose()?;
         let upper = Upper {
             writer: descriptors.add(layer.open_writer(true)?),
             reader: descriptors.add(layer.open_reader()?),
@@ -65,14 +72,26 @@ impl OpenUpper {
     }
 }
 
+/// Opens a layer and its checksums for a VMM. Blocks.
+pub(crate) fn open_lower(layer: &Layer, descriptors: &mut Descriptors) -> Result<(Fd, Option<Fd>), Error> {
+    let (file, checksums) = layer.open_with_checksums()?;
+    Ok((descriptors.add(file), checksums.map(|file| descriptors.add(file))))
+}
+
 impl Disk {
     /// Blocks.
-    pub fn open(store: &Store, stack: Stack, descriptors: &mut Descriptors) -> Result<(Self, Drive), Error> {
-        let lowers =
-            stack.iter().map(|layer| Ok(descriptors.add(layer.open()?))).collect::<Result<_, Error>>()?;
-        let (open, upper) = OpenUpper::create(store, descriptors)?;
-        let size = stack.last().map_or(0, |top| top.virtual_size());
-        Ok((Self { lowers: Lineage::new(stack, size), upper: open, seals: 0 }, Drive { lowers, upper }))
+    pub fn open(
+        store: &Store,
+        stack: Stack,
+        chain: Option<UpperChain>,
+        descriptors: &mut Descriptors,
+    ) -> Result<(Self, Drive), Error> {
+        let (lowers, checksums) =
+            stack.iter().map(|layer| open_lower(layer, descriptors)).collect::<Result<_, _>>()?;
+        let (open, upper) = OpenUpper::create(store, chain.as_ref(), descriptors)?;
+        let (size, is_durable) = (stack.last().map_or(0, |top| top.virtual_size()), chain.is_some());
+        let disk = Self { lowers: Lineage::new(stack, size), upper: open, seals: 0, chain };
+        Ok((disk, Drive { lowers, checksums, upper, is_durable }))
     }
 }
 
@@ -85,6 +104,49 @@ impl Machine {
     /// Lets a guest run on that a capture left frozen.
     pub async fn resume(&mut self) -> Result<(), Error> {
         self.vmm.call(&Request::Resume, Descriptors::default()).await.map(drop)
+    }
+
+    /// Puts another stack of the same size in the place of a disk that the guest has let go of. Call it before
+    /// [`Self::entrust`].
+    pub async fn replace_disk(
+        &mut self,
+        drive: usize,
+        stack: Stack,
+        chain: Option<UpperChain>,
+    ) -> Result<(), Error> {
+        let store = self.store.clone();
+        let ((disk, with), descriptors) = blocking(move || {
+            let mut descriptors = Descriptors::default();
+            Ok((Disk::open(&store, stack, chain, &mut descriptors)?, descriptors))
+        })
+        .await?;
+        let request = Request::ReplaceDrive { drive: u8::try_from(drive).unwrap_or(u8::MAX), with };
+        self.vmm.call(&request, descriptors).await?;
+        let old = self
+            .disks
+            .get_mut(drive)
+            .ok_or(Error::Misbehaved("it replaced a drive that it does not have"))?;
+        *old = Disk { seals: old.seals, ..disk };
+        Ok(())
+    }
+
+    /// Gives a disk of an adopted machine its chain again.
+    pub fn rejoin_chain(&mut self, drive: usize, chain: UpperChain) {
+        self.disks.get_mut(drive).into_iter().for_each(|disk| disk.chain = Some(chain.clone()));
+    }
+
+    /// The position in its chain of the upper that a disk's writes go to now.
+    pub fn chain_position(&self, drive: usize) -> Option<u64> {
+        let disk = self.disks.get(drive)?;
+        disk.chain.as_ref()?.position_of(disk.upper.layer.id())
+    }
+
+    /// Changes [`crate::IoLimits::free_bytes`]. The first release's VMMs have no such limit.
+    pub async fn set_free_bytes(&mut self, bytes: u64) -> Result<(), Error> {
+        if self.vmm.revision > 0 {
+            self.vmm.call(&Request::SetFreeBytes(bytes), Descriptors::default()).await?;
+        }
+        Ok(())
     }
 
     /// Waits until the machine ends by itself.

@@ -1,8 +1,6 @@
 //! A VMM's process. It is killed when the last handle goes, and is always reaped.
 
 use std::any::Any;
-use std::io;
-use std::os::fd::AsFd;
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -11,7 +9,7 @@ use aenv_common::lock;
 use aenv_jailer::Limits;
 use tokio::sync::watch;
 
-use crate::reactor;
+use crate::reactor::Watched;
 
 /// How long the console is given to yield a dead VMM's last words.
 const LAST_WORDS: Duration = Duration::from_millis(200);
@@ -49,10 +47,11 @@ impl Drop for Handle {
 impl Process {
     pub fn supervise(
         child: aenv_jailer::Process,
+        pidfd: Watched,
         limits: Limits,
         console: impl Future<Output = ()> + Send + 'static,
-    ) -> io::Result<Self> {
-        let (pid, pidfd) = (child.pid(), reactor::watch(child.as_fd().try_clone_to_owned()?)?);
+    ) -> Self {
+        let pid = child.pid();
         let live = Arc::new(Mutex::new(Some(Live { child, limits, why_ended: None, in_use: Vec::new() })));
         let (report, remains) = watch::channel(None);
         let process = Self(Arc::new(Handle { pid, live: live.clone(), remains }));
@@ -69,7 +68,7 @@ impl Process {
             let cleared = cleared.await;
             report.send_replace(Some(cleared.ok().flatten().unwrap_or_default()));
         });
-        Ok(process)
+        process
     }
 
     pub fn pid(&self) -> u32 {

@@ -2,24 +2,26 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_jailer::{Launcher, Limits};
+use aenv_store::LayerId;
 use aenv_vmm_protocol::{
-    Cpu, Descriptors, Incoming, Keepsakes, Outgoing, PageRun, Prepare, Reply, Request, Shape, Standing,
-    StopReason, side_channel,
+    Cpu, Descriptors, Incoming, Keepsakes, Outgoing, PageRun, Prepare, REVISION, Reply, Request, Shape,
+    Standing, StopReason, side_channel,
 };
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::berth::{Berth, Berths, Log};
 use crate::error::Context;
 use crate::exit::printable;
+use crate::mender::Mender;
 use crate::process::Process;
 use crate::reactor::{Watched, watch};
 use crate::userfaultfd::Userfaultfd;
@@ -34,6 +36,8 @@ pub mod keepsake {
 }
 
 const ACTION: &str = "connect a VMM";
+/// More than an honest greeting has.
+const GREETING_DESCRIPTORS: usize = 16;
 
 pub struct Vmm {
     pub shape: Shape,
@@ -48,6 +52,10 @@ pub struct Vmm {
     pub userfaultfd: Option<Userfaultfd>,
     /// Where its books go, if it can outlive the server and has none yet.
     pub log: Option<Log>,
+    /// That of the protocol which it speaks.
+    pub revision: u32,
+    /// Present once it has a guest.
+    pub mender: Option<Mender>,
     socket: Watched,
     incoming: Incoming,
     /// Requests that have been sent and not yet answered.
@@ -61,8 +69,63 @@ pub struct Vmm {
 /// What a wait on the control socket brought.
 enum Heard {
     Answer(Reply, Descriptors),
-    Booted,
+    /// Something that needs no more attention.
+    Notice,
     End,
+}
+
+/// All that it takes to talk to a VMM. Dropping it leaves the VMM be.
+pub struct Channels {
+    socket: Watched,
+    pidfd: Watched,
+    dialer: Dialer,
+    input: pipe::Sender,
+    output: pipe::Receiver,
+}
+
+impl Channels {
+    fn new(pidfd: BorrowedFd, socket: Watched, [dials, input, output]: [OwnedFd; 3]) -> Result<Self, Error> {
+        Ok(Self {
+            socket,
+            pidfd: pidfd.try_clone_to_owned().and_then(watch).context(ACTION)?,
+            dialer: Dialer::new(dials).context(ACTION)?,
+            input: pipe::Sender::from_owned_fd_unchecked(input).context(ACTION)?,
+            output: pipe::Receiver::from_owned_fd_unchecked(output).context(ACTION)?,
+        })
+    }
+
+    /// Hears the greeting of a VMM that an earlier server started.
+    pub async fn greet(
+        pidfd: BorrowedFd<'_>,
+        socket: UnixStream,
+        shape: Shape,
+    ) -> Result<(Self, Standing, Descriptors), Error> {
+        let (socket, mut incoming) = (watch(socket).context(ACTION)?, Incoming::default());
+        let greeting = socket.async_io(Interest::READABLE, |socket| incoming.receive(socket));
+        let (standing, mut descriptors) = match timeout(patience(shape), greeting).await {
+            Ok(Ok((Reply::Adopted(standing), descriptors))) => (standing, descriptors),
+            Ok(Err(error))
+                if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) =>
+            {
+                return Err(Error::Misbehaved("it ended without a greeting"));
+            }
+            Ok(Err(error)) if error.kind() != ErrorKind::InvalidData => return Err(error).context(ACTION),
+            Ok(_) => {
+                // The greeting loses its descriptors if this process has no room for them.
+                let spare = (0..GREETING_DESCRIPTORS).map(|_| pidfd.try_clone_to_owned());
+                spare.collect::<Result<Vec<_>, _>>().context(ACTION)?;
+                return Err(Error::Misbehaved("it gave the wrong greeting"));
+            }
+            Err(_) => return Err(Error::Misbehaved("it gave no greeting")),
+        };
+        let mut end = |name| {
+            let end = standing.keepsakes.get(name).and_then(|fd| descriptors.take::<OwnedFd>(*fd).ok());
+            let end = end.filter(|end| rustix::io::ioctl_fionbio(end, true).is_ok());
+            end.ok_or(Error::Misbehaved("it lost a channel"))
+        };
+        let [dials, input, output] = keepsake::ENDS.map(&mut end);
+        Ok((Self::new(pidfd, socket, [dials?, input?, output?])?, standing, descriptors))
+    }
 }
 
 /// How long an honest VMM may take over anything: time to copy all its memory on a very slow host.
@@ -116,7 +179,8 @@ impl Vmm {
             keepsakes.insert(name.to_string(), descriptors.add(end.try_clone().context(ACTION)?));
         }
         socket.set_nonblocking(true).context(ACTION)?;
-        let mut vmm = Self::new(shape, child, limits, watch(socket).context(ACTION)?, ends)?;
+        let channels = Channels::new(child.as_fd(), watch(socket).context(ACTION)?, ends)?;
+        let mut vmm = Self::new(shape, child, limits, channels);
         let door = berth.map(|(berth, log, door)| {
             vmm.process.hold(berth);
             vmm.log = Some(log);
@@ -134,49 +198,26 @@ impl Vmm {
         Ok((vmm, request, descriptors))
     }
 
-    /// Greets a VMM that an earlier server started. Without a `shape` it is only fit to be killed.
-    pub async fn adopt(
-        child: aenv_jailer::Process,
-        berth: Berth,
-        socket: UnixStream,
-        shape: Option<Shape>,
-    ) -> Result<(Self, Standing, Descriptors), Error> {
-        let shape = shape.unwrap_or(Shape { vcpus: 1, memory_bytes: 0, drives: 0 });
-        let (socket, mut incoming) = (watch(socket).context(ACTION)?, Incoming::default());
-        let greeting = socket.async_io(Interest::READABLE, |socket| incoming.receive(socket));
-        let greeting = timeout(patience(shape), greeting).await.context(ACTION)?.context(ACTION)?;
-        let (Reply::Adopted(standing), mut descriptors) = greeting else {
-            return Err(Error::Misbehaved("it gave the wrong greeting"));
-        };
-        let mut end = |name| {
-            let end = standing.keepsakes.get(name).and_then(|fd| descriptors.take::<OwnedFd>(*fd).ok());
-            let end = end.filter(|end| rustix::io::ioctl_fionbio(end, true).is_ok());
-            end.ok_or(Error::Misbehaved("it lost a channel"))
-        };
-        let [dials, input, output] = keepsake::ENDS.map(&mut end);
+    /// Takes over a VMM that an earlier server started. From here on, dropping it kills it.
+    pub fn adopt(child: aenv_jailer::Process, berth: Berth, channels: Channels, shape: Shape) -> Self {
         // It may have been allowed more, for layers that its children still map.
         let limits = Limits::for_guest(shape.vcpus, shape.memory_bytes);
         let limits = Limits { memory_bytes: child.memory_limit().unwrap_or(limits.memory_bytes), ..limits };
-        let vmm = Self::new(shape, child, limits, socket, [dials?, input?, output?])?;
+        let vmm = Self::new(shape, child, limits, channels);
         vmm.process.hold(berth);
-        Ok((vmm, standing, descriptors))
+        vmm
     }
 
-    fn new(
-        shape: Shape,
-        child: aenv_jailer::Process,
-        limits: Limits,
-        socket: Watched,
-        [dials, input, output]: [OwnedFd; 3],
-    ) -> Result<Self, Error> {
-        let input = pipe::Sender::from_owned_fd_unchecked(input).context(ACTION)?;
-        let (console, collector) =
-            Console::new(input, pipe::Receiver::from_owned_fd_unchecked(output).context(ACTION)?);
-        Ok(Self {
+    fn new(shape: Shape, child: aenv_jailer::Process, limits: Limits, channels: Channels) -> Self {
+        let Channels { socket, pidfd, dialer, input, output } = channels;
+        let (console, collector) = Console::new(input, output);
+        Self {
             shape,
-            process: Process::supervise(child, limits, collector).context(ACTION)?,
+            process: Process::supervise(child, pidfd, limits, collector),
             console,
-            dialer: Dialer::new(dials).context(ACTION)?,
+            dialer,
+            revision: REVISION,
+            mender: None,
             ram_address: 0,
             cpu: Cpu::default(),
             userfaultfd: None,
@@ -187,7 +228,7 @@ impl Vmm {
             has_booted: false,
             stopped: None,
             is_silent: false,
-        })
+        }
     }
 
     pub fn patience(&self) -> Duration {
@@ -222,11 +263,12 @@ impl Vmm {
 
     /// The answer to the oldest request that has none yet.
     pub async fn answer(&mut self) -> Result<(Reply, Descriptors), Error> {
+        let deadline = Instant::now() + self.patience();
         loop {
-            match timeout(self.patience(), self.hear()).await {
+            match timeout_at(deadline, self.hear()).await {
                 Ok(Heard::Answer(Reply::Failed(why), _)) => return Err(Error::Refused(printable(&why))),
                 Ok(Heard::Answer(reply, descriptors)) => return Ok((reply, descriptors)),
-                Ok(Heard::Booted) => {}
+                Ok(Heard::Notice) => {}
                 Ok(Heard::End) => return Err(Error::Exited(self.exited().await)),
                 Err(_) => return Err(self.misbehaved("it does not answer")),
             }
@@ -271,7 +313,11 @@ impl Vmm {
         match self.socket.async_io(Interest::READABLE, |socket| self.incoming.receive(socket)).await {
             Ok((Reply::GuestBooted, _)) if !self.has_booted => {
                 self.has_booted = true;
-                return Heard::Booted;
+                return Heard::Notice;
+            }
+            Ok((Reply::Damaged(id), _)) => {
+                self.mender.iter().for_each(|mender| mender.mend(LayerId::from_bytes(id)));
+                return Heard::Notice;
             }
             Ok((Reply::Stopped(reason), _)) => self.stopped = Some(reason),
             Ok((reply, descriptors)) if self.unanswered > 0 => {

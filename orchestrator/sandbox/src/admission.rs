@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use aenv_common::lock;
 
+use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
 use crate::host_memory::HostMemory;
 
@@ -43,6 +44,7 @@ pub(crate) struct Admission {
     ledger: Arc<Mutex<Ledger>>,
     max_running: Option<usize>,
     reserve_bytes: Option<u64>,
+    pub disk: Arc<DiskReserve>,
 }
 
 /// A running sandbox's place on the node. A rewind's two guests share one.
@@ -55,8 +57,8 @@ struct Place {
 }
 
 impl Admission {
-    pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>) -> Admission {
-        Admission { ledger: Arc::default(), max_running, reserve_bytes }
+    pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>, disk: Arc<DiskReserve>) -> Admission {
+        Admission { ledger: Arc::default(), max_running, reserve_bytes, disk }
     }
 
     pub fn take_seat(&self) -> Result<Seat> {
@@ -104,7 +106,7 @@ impl Admission {
             // Pages that guests map count as available, even while they are being fought over.
             Err(Error::Full(format!("work waits for memory {:.0}% of the time", memory.stalled_percent)))
         } else {
-            Ok(())
+            self.disk.check()
         }
     }
 
@@ -159,14 +161,19 @@ mod tests {
 
     const GIB: u64 = 1 << 30;
 
+    fn admission(reserve_bytes: Option<u64>) -> Admission {
+        let dir = tempfile::tempdir().unwrap();
+        Admission::new(None, reserve_bytes, DiskReserve::open(dir.path(), Some(0)).unwrap())
+    }
+
     fn admits(admission: &Admission, available_bytes: u64, stalled_percent: f32) -> bool {
         let memory = HostMemory { total_bytes: 10 * GIB, available_bytes, stalled_percent };
         admission.check(&lock(&admission.ledger), memory).is_ok()
     }
 
-    #[test]
-    fn a_burst_stops_at_the_reserve_before_any_of_it_has_touched_memory() {
-        let (admission, mut seats) = (Admission::new(None, None), Vec::new());
+    #[tokio::test]
+    async fn a_burst_stops_at_the_reserve_before_any_of_it_has_touched_memory() {
+        let (admission, mut seats) = (admission(None), Vec::new());
         while admits(&admission, 2 * GIB, 0.0) {
             seats.push(admission.insist());
         }
@@ -177,9 +184,9 @@ mod tests {
         assert_eq!((admission.seated(), admits(&admission, GIB + PROMISED_BYTES, 0.0)), (0, true));
     }
 
-    #[test]
-    fn a_thrashing_host_is_full() {
-        let admission = Admission::new(None, Some(0));
+    #[tokio::test]
+    async fn a_thrashing_host_is_full() {
+        let admission = admission(Some(0));
         assert!(admits(&admission, 3 * GIB, 5.0) && !admits(&admission, 3 * GIB, 50.0));
     }
 }

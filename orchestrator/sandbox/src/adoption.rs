@@ -16,10 +16,11 @@ use crate::lifecycle::Event;
 use crate::machine::Survivor;
 use crate::node::Services;
 use crate::record::Record;
+use crate::volume::written;
 
 pub(crate) async fn take_up(services: &Arc<Services>, paused: Vec<Record>) -> Result<()> {
     let mut paused: HashMap<_, _> = paused.into_iter().map(|record| (record.id.clone(), record)).collect();
-    let mut survivors = services.launcher.host.adopt::<Legacy<Record>>().await;
+    let mut survivors = services.launcher.host.adopt::<Legacy<Record>>().await?;
     survivors.sort_by_key(|survivor| std::cmp::Reverse(survivor.owner.run));
     for survivor in survivors {
         let id = survivor.owner.record.id.clone();
@@ -28,7 +29,7 @@ pub(crate) async fn take_up(services: &Arc<Services>, paused: Vec<Record>) -> Re
             continue;
         }
         if paused.remove(&id).is_some()
-            && let Err(error) = services.paused.remove(&id).await
+            && let Err(error) = services.paused.remove(&id).await.and(services.paused.sync(&id).await)
         {
             tracing::warn!(
                 sandbox = id,
@@ -41,6 +42,9 @@ pub(crate) async fn take_up(services: &Arc<Services>, paused: Vec<Record>) -> Re
     for record in paused.into_values() {
         services.paused.let_be(&record.id);
         let holds = services.volumes.hold_again(&record);
+        for hold in holds.iter().filter(|hold| hold.writes()) {
+            hold.rejoin(None).await;
+        }
         driver::spawn(services, record, None, holds)?;
     }
     Ok(())
@@ -51,8 +55,12 @@ async fn adopt(services: &Arc<Services>, mut survivor: Survivor<Legacy<Record>>)
         // Only a guest that has ended fails to resume, and that is the first thing that its driver sees.
         let _ = survivor.machine.resume().await;
     }
-    let (record, instance, network) = services.launcher.adopt(survivor);
+    let (record, mut instance, network) = services.launcher.adopt(survivor);
     let holds = services.volumes.hold_again(&record);
+    for (hold, disk) in written(&holds, &record.guest) {
+        instance.machine.rejoin_chain(disk, hold.chain().clone());
+        hold.rejoin(instance.machine.chain_position(disk)).await;
+    }
     let sandbox = driver::spawn(services, record, Some(instance), holds)?;
     if let Err(error) = network {
         // Its policy could not be enforced. A resume gives it a new network.

@@ -2,8 +2,12 @@
 //!
 //! The record is what counts: it is written after its snapshot and removed before it, and a snapshot
 //! that a crash left without a record is swept at the next start. No change waits for the repository.
+//!
+//! A new record reaches the disk in the background, or when it is [synced](Archive::sync). One that is changed or
+//! replaced does so at once, since a power cut must leave one of the two whole.
 
 mod custody;
+mod heir;
 mod mirror;
 #[cfg(test)]
 mod tests;
@@ -12,13 +16,14 @@ mod uploads;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use aenv_cluster::Member;
-use aenv_common::lock;
+use aenv_common::{describe, lock};
 use aenv_store::{Snapshot, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 use self::uploads::Uploads;
 use crate::blocking;
@@ -27,7 +32,12 @@ use crate::record_dir::RecordDir;
 use crate::turns::Turns;
 
 pub(crate) const PAUSED: &str = "paused";
+pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const VOLUMES: &str = "volumes";
+
+/// Shared by all archives, so that the revisions of a record and its heir can be compared.
+static LAST_REVISION: AtomicU64 = AtomicU64::new(0);
+static BACKGROUND_SYNCS: Semaphore = Semaphore::const_new(1);
 
 /// Whether a record goes to the repository.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,7 +83,9 @@ struct Inner {
     store: Store,
     heads: Mutex<HashMap<String, Head>>,
     turns: Turns<String, Mutex<()>>,
-    last_revision: AtomicU64,
+    /// The revisions that this process has added, and that may not be on the disk yet.
+    unsynced: Mutex<HashMap<String, u64>>,
+    heir: OnceLock<Archive>,
     uploads: Uploads,
     member: Option<Arc<Member>>,
     /// The sandboxes that must not be offered, since they may be running.
@@ -98,7 +110,8 @@ impl Archive {
             store,
             heads: Mutex::default(),
             turns: Turns::new(),
-            last_revision: AtomicU64::new(0),
+            unsynced: Mutex::default(),
+            heir: OnceLock::new(),
             uploads: Uploads::new(this.clone()),
             member,
             withheld: Mutex::default(),
@@ -160,28 +173,60 @@ impl Archive {
         snapshot: Snapshot,
         filing: Filing,
     ) -> Result<()> {
-        self.run(id, move |inner, id| {
+        let add = move |inner: &Inner, id: &str| {
             inner.settle_removal(id)?;
             let (generation, epoch) = inner.head(id).map_or((0, 0), |old| (old.generation + 1, old.epoch));
-            inner.write(
-                id,
-                Head { revision: inner.next_revision(), generation, filing, epoch },
-                &record,
-                &snapshot,
-            )?;
-            inner.changed(id);
-            Ok(())
-        })
-        .await
+            let head = Head { revision: inner.next_revision(), generation, filing, epoch };
+            inner.will_change(id, &head);
+            inner.write(id, head, &record, &snapshot)
+        };
+        self.run(id, add).await?;
+        // It holds the archive only while it syncs, so that a node can close.
+        let (archive, id) = (Arc::downgrade(&self.0), id.to_owned());
+        tokio::spawn(async move {
+            let _turn = BACKGROUND_SYNCS.acquire().await;
+            if let Some(archive) = archive.upgrade().map(Archive).filter(|archive| archive.is_unsynced(&id))
+                && let Err(error) = archive.sync(&id).await
+            {
+                tracing::error!("{id} would not survive a power cut: {}", describe(&error));
+            }
+        });
+        Ok(())
+    }
+
+    /// Waits until a record and its snapshot would survive a power cut, or until its removal would.
+    pub async fn sync(&self, id: &str) -> Result<()> {
+        let (inner, id) = (self.0.clone(), id.to_owned());
+        blocking(move || inner.sync(&id)).await
+    }
+
+    /// Whether a record is so new that nobody can have been told that it is on the disk.
+    pub fn is_unsynced(&self, id: &str) -> bool {
+        lock(&self.0.unsynced).contains_key(id)
     }
 
     pub async fn update(&self, id: &str, record: impl Serialize + Send + 'static) -> Result<()> {
+        self.run(id, move |inner, id| inner.update(id, &record)).await
+    }
+
+    /// Changes a record, unless it is gone, and gives it as it then is. With `is_news` the repository gets it;
+    /// without, the change has come from there.
+    pub async fn edit<T: Serialize + DeserializeOwned + Send + 'static>(
+        &self,
+        id: &str,
+        is_news: bool,
+        change: impl FnOnce(&mut T) + Send + 'static,
+    ) -> Result<Option<T>> {
         self.run(id, move |inner, id| {
-            let head = Head { revision: inner.next_revision(), ..inner.head(id).unwrap_or_default() };
-            inner.records.save_with(id, &head, &record)?;
-            inner.file(id, head);
-            inner.changed(id);
-            Ok(())
+            let Some(head) = inner.head(id) else { return Ok(None) };
+            let mut record = inner.records.load(id)?;
+            change(&mut record);
+            if is_news {
+                inner.update(id, &record)
+            } else {
+                inner.records.save_durably_with(id, &head, &record)
+            }?;
+            Ok(Some(record))
         })
         .await
     }
@@ -194,13 +239,7 @@ impl Archive {
     }
 
     pub async fn remove(&self, id: &str) -> Result<()> {
-        self.run(id, |inner, id| {
-            if inner.discard(id)?.filing != Filing::LocalOnly {
-                inner.removed(id);
-            }
-            Ok(())
-        })
-        .await
+        self.run(id, Inner::remove).await
     }
 
     /// Removes a stored record that another node has withdrawn already.
@@ -233,13 +272,13 @@ impl Inner {
     }
 
     fn file(&self, id: &str, head: Head) -> Option<Head> {
-        self.last_revision.fetch_max(head.revision, Ordering::SeqCst);
+        LAST_REVISION.fetch_max(head.revision, Ordering::SeqCst);
         lock(&self.heads).insert(id.to_owned(), head)
     }
 
     fn next_revision(&self) -> u64 {
-        self.last_revision.fetch_max(crate::now().timestamp_micros().unsigned_abs(), Ordering::SeqCst);
-        self.last_revision.fetch_add(1, Ordering::SeqCst) + 1
+        LAST_REVISION.fetch_max(crate::now().timestamp_micros().unsigned_abs(), Ordering::SeqCst);
+        LAST_REVISION.fetch_add(1, Ordering::SeqCst) + 1
     }
 
     fn in_turn<T>(&self, id: &str, work: impl FnOnce() -> T) -> T {
@@ -251,13 +290,52 @@ impl Inner {
     fn write(&self, id: &str, head: Head, record: &impl Serialize, snapshot: &Snapshot) -> Result<()> {
         self.store.save(&self.key(id, &head), snapshot)?;
         aenv_failpoint::reach("archive.pinned");
-        // What is replaced may have been stored, so a power cut must leave one of the two whole.
-        let synced = if head.generation > 0 { self.store.sync() } else { Ok(()) };
-        let saved = synced.map_err(Into::into).and_then(|()| self.records.save_with(id, &head, record));
+        let saved = match head.generation {
+            0 => self.records.save_with(id, &head, record),
+            _ => self.replace(id, &head, record),
+        };
         saved.inspect_err(|_| self.unpin(id, &head))?;
-        if let Some(replaced) = self.file(id, head) {
-            self.records.sync(id)?;
-            self.unpin(id, &replaced);
+        match self.file(id, head.clone()) {
+            None => drop(lock(&self.unsynced).insert(id.to_owned(), head.revision)),
+            Some(replaced) => {
+                self.records.sync_names()?;
+                lock(&self.unsynced).remove(id);
+                self.unpin(id, &replaced);
+            }
+        }
+        Ok(())
+    }
+
+    /// The new record takes the old one's name only when all that it needs is on the disk.
+    fn replace(&self, id: &str, head: &Head, record: &impl Serialize) -> Result<()> {
+        self.store.sync_saved(&self.key(id, head))?;
+        self.records.save_whole_with(id, head, record)
+    }
+
+    fn update(&self, id: &str, record: &impl Serialize) -> Result<()> {
+        let head = Head { revision: self.next_revision(), ..self.head(id).unwrap_or_default() };
+        self.will_change(id, &head);
+        self.records.save_whole_with(id, &head, record)?;
+        self.file(id, head);
+        self.records.sync_names()
+    }
+
+    fn sync(&self, id: &str) -> Result<()> {
+        let Some(head) = self.head(id) else { return self.records.sync_names() };
+        self.store.sync_saved(&self.key(id, &head))?;
+        self.records.sync(id)?;
+        let mut unsynced = lock(&self.unsynced);
+        if unsynced.get(id).is_some_and(|added| *added <= head.revision) {
+            unsynced.remove(id);
+        }
+        drop(unsynced);
+        self.retire_heir(id, &head, Durability::Local);
+        Ok(())
+    }
+
+    fn remove(&self, id: &str) -> Result<()> {
+        if self.discard(id)?.filing != Filing::LocalOnly {
+            self.removed(id);
         }
         Ok(())
     }
@@ -265,6 +343,7 @@ impl Inner {
     fn discard(&self, id: &str) -> Result<Head> {
         self.records.remove(id)?;
         lock(&self.withheld).remove(id);
+        lock(&self.unsynced).remove(id);
         let Some(head) = lock(&self.heads).remove(id) else {
             // An unreadable record does not say which snapshot is its own.
             return self.sweep(|other| other == id).map(|()| Head::default());

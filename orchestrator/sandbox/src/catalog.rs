@@ -1,12 +1,13 @@
 //! The node's templates and snapshots, by ID and by name.
 //!
-//! An entry never changes. A name means the newest entry that was given it, so taking a name over is
-//! one atomic write. Look-ups are served from memory; layers are opened at an entry's first use.
+//! An entry's state never changes. A name means the newest entry that was given it, so taking a name over is
+//! one atomic write, and it never goes back to an older one. Look-ups are served from memory; layers are opened at an entry's first use.
 //! The repository is asked only for what is not here, or what another node has changed.
 
+mod names;
 mod sharing;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -15,13 +16,14 @@ use aenv_common::lock;
 use aenv_store::{MemoryMap, Snapshot, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::archive::{Archive, Durability, Filing};
+use crate::archive::{Archive, Durability, Filing, SNAPSHOTS};
+use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
 use crate::lifecycle::Kept;
 use crate::lineage::Lineage;
 use crate::name::Name;
-use crate::record::{GuestSetup, Size, Time};
+use crate::record::{GuestSetup, Record, Size, Time, now};
 use crate::startup::Startup;
 
 /// How many entries keep their memory mapped while no sandbox uses it.
@@ -80,6 +82,9 @@ pub struct SnapshotRecord {
     pub kind: Kind,
     /// The name that it was given, which a newer entry may have taken over.
     pub name: Option<Name>,
+    /// Whether one has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_superseded: bool,
     /// When it was captured.
     pub created_at: Time,
     /// Its guest's processors and memory.
@@ -92,10 +97,62 @@ pub struct SnapshotRecord {
     pub guest: GuestSetup,
     /// What the operator's extension is told about its sandboxes, unless they say otherwise.
     pub extension_params: ExtensionParams,
+    /// What its sandboxes may reach, unless they say otherwise.
+    #[serde(default)]
+    pub egress: Egress,
+    /// Whether a token guards their ports, unless they say otherwise.
+    #[serde(default)]
+    pub is_private: bool,
+    /// Of a cached size: whether its guest booted without a network.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) booted_offline: bool,
     pub(crate) lineage: Lineage,
 }
 
 impl SnapshotRecord {
+    /// One without a name, a policy or a parent.
+    pub(crate) fn new(
+        id: String,
+        kind: Kind,
+        kept: Kept,
+        size: Size,
+        disk_bytes: u64,
+        guest: GuestSetup,
+    ) -> Self {
+        let (name, is_superseded, extension_params, egress, is_private, booted_offline, lineage) =
+            Default::default();
+        let created_at = now();
+        Self {
+            id,
+            kind,
+            name,
+            is_superseded,
+            created_at,
+            size,
+            disk_bytes,
+            kept,
+            guest,
+            extension_params,
+            egress,
+            is_private,
+            booted_offline,
+            lineage,
+        }
+    }
+
+    /// That of a capture of `sandbox`.
+    pub(crate) fn of(id: String, sandbox: &Record, snapshot: &Snapshot) -> Self {
+        let kind = Kind::Snapshot { sandbox_id: sandbox.id.clone() };
+        let kept = if snapshot.machine_state.is_empty() { Kept::Disks } else { Kept::Everything };
+        Self {
+            extension_params: sandbox.extension_params.clone(),
+            egress: sandbox.egress.clone(),
+            is_private: sandbox.ingress.traffic_token.is_some(),
+            lineage: sandbox.lineage.among_snapshots(),
+            ..Self::new(id, kind, kept, sandbox.size, sandbox.disk_bytes, sandbox.guest.clone())
+        }
+    }
+
     /// What clients know it by: a built template's name, and any other entry's ID.
     pub fn template_id(&self) -> &str {
         match (&self.kind, &self.name) {
@@ -125,6 +182,8 @@ struct Index {
     /// The entries that were started from last, latest first. Closing a ublk device drops its cached
     /// pages, which the next start would have to read again.
     mapped: VecDeque<(String, Ready)>,
+    /// The IDs of living sandboxes. An entry with one of them is offered only once its sandbox is lost.
+    hidden: HashSet<String>,
 }
 
 /// A snapshot that has been opened, and its memory.
@@ -143,6 +202,9 @@ impl Index {
 
     fn insert(&mut self, entry: Arc<Entry>) {
         self.remove(&entry.record);
+        if self.hidden.contains(&entry.record.id) {
+            return;
+        }
         for (groups, key) in self.groups_of(&entry.record) {
             let group = groups.entry(key).or_default();
             let place = group.partition_point(|other| other.record.created_at <= entry.record.created_at);
@@ -178,7 +240,7 @@ pub struct Catalog {
 impl Catalog {
     /// Reads the records in a data directory. Blocks.
     pub fn open(data_dir: &Path, store: Store, member: Option<Arc<Member>>) -> Result<Catalog> {
-        let (archive, mut records) = Archive::open(data_dir, "snapshots", store.clone(), member)?;
+        let (archive, mut records) = Archive::open(data_dir, SNAPSHOTS, store.clone(), member)?;
         let mut index = Index::default();
         // Each then goes to the end of its groups.
         records.sort_by_key(|record: &SnapshotRecord| record.created_at);
@@ -200,9 +262,17 @@ impl Catalog {
 
     /// The entry that a client means by an ID or a name.
     pub fn resolve(&self, reference: &str) -> Result<Arc<Entry>> {
-        let found =
-            Name::parse(reference).ok().and_then(|name| self.get(&name.stem).or_else(|| self.named(&name)));
-        found.ok_or_else(|| Error::NoSnapshot(reference.to_owned()))
+        let missing = || Error::NoSnapshot(reference.to_owned());
+        let name = Name::parse(reference).map_err(|_| missing())?;
+        if let Some(entry) = self.get(&name.stem) {
+            return Ok(entry);
+        }
+        match self.newest(&name).ok_or_else(missing)? {
+            older if older.record.is_superseded => {
+                Err(Error::NameLost { name: reference.to_owned(), older: older.record.id.clone() })
+            }
+            entry => Ok(entry),
+        }
     }
 
     /// The same, but what this node does not have is looked for in the repository.
@@ -211,6 +281,16 @@ impl Catalog {
             self.consult(&name.stem, self.resolve(reference).is_ok()).await?;
         }
         self.resolve(reference)
+    }
+
+    /// The entry with this exact ID, here or in the repository. It must have no name.
+    pub(crate) async fn find_by_id(&self, id: &str) -> Result<Option<Arc<Entry>>> {
+        if self.get(id).is_none() {
+            self.index_all(
+                self.archive.find(id).await?.filter(|record: &SnapshotRecord| record.name.is_none()),
+            );
+        }
+        Ok(self.get(id))
     }
 
     /// Like [`Self::matching`], but if nothing here matches, the repository is asked.
@@ -229,18 +309,27 @@ impl Catalog {
             None => Vec::new(),
         };
         records.extend(by_id);
+        self.index_all(records);
+        Ok(())
+    }
+
+    fn index_all(&self, records: impl IntoIterator<Item = SnapshotRecord>) {
         let mut index = lock(&self.index);
         for record in records {
             if !index.by_id.contains_key(&record.id) && self.archive.contains(&record.id) {
                 index.insert(Arc::new(Entry { record }));
             }
         }
-        Ok(())
     }
 
     /// What an entry would survive.
     pub fn durability(&self, id: &str) -> Durability {
         self.archive.durability(id)
+    }
+
+    /// Waits until an entry would survive a power cut.
+    pub async fn sync(&self, id: &str) -> Result<()> {
+        self.archive.sync(id).await
     }
 
     /// Waits until an entry is in the repository.
@@ -252,16 +341,15 @@ impl Catalog {
         &self.archive
     }
 
-    fn named(&self, name: &Name) -> Option<Arc<Entry>> {
+    fn newest(&self, name: &Name) -> Option<Arc<Entry>> {
         lock(&self.index).by_name.get(&name.to_string())?.last().cloned()
     }
 
     /// The entry's name, unless a newer one has taken it over.
     pub fn current_name<'a>(&self, record: &'a SnapshotRecord) -> Option<&'a Name> {
-        record
-            .name
-            .as_ref()
-            .filter(|name| self.named(name).is_some_and(|newest| newest.record.id == record.id))
+        record.name.as_ref().filter(|name| {
+            !record.is_superseded && self.newest(name).is_some_and(|newest| newest.record.id == record.id)
+        })
     }
 
     /// The entry with this ID, or all that were ever given this name.
@@ -275,6 +363,24 @@ impl Catalog {
             .filter(|entry| entry.record.name.as_ref().is_some_and(|name| pattern.covers(name)))
             .cloned()
             .collect()
+    }
+
+    /// The variables that an entry has from its template. Those that a create gave may be secrets.
+    pub fn template_env(&self, record: &SnapshotRecord) -> BTreeMap<String, String> {
+        let stated = |record: &SnapshotRecord| match (&record.guest.template_env, &record.kind) {
+            (Some(env), _) => Some(env.clone()),
+            (None, Kind::Snapshot { .. } | Kind::Resized { .. }) => None,
+            (None, _) => Some(record.guest.env.clone()),
+        };
+        let inherited = || record.lineage.ancestors.iter().find_map(|id| stated(&self.get(id)?.record));
+        stated(record).or_else(inherited).unwrap_or_default()
+    }
+
+    /// How a sandbox of an entry runs commands, with these variables on top.
+    pub(crate) fn setup_with(&self, record: &SnapshotRecord, env: BTreeMap<String, String>) -> GuestSetup {
+        let mut setup = GuestSetup { template_env: Some(self.template_env(record)), ..record.guest.clone() };
+        setup.env.extend(env);
+        setup
     }
 
     /// The cached boots of an entry at other sizes, oldest first.
@@ -330,6 +436,32 @@ impl Catalog {
         let entry = Arc::new(Entry { record });
         lock(&self.index).insert(entry.clone());
         Ok(entry)
+    }
+
+    /// Changes what is known about an entry, on the disk. `is_news` is as for [`Archive::edit`]. Must run to its end.
+    pub(crate) async fn edit(
+        &self,
+        id: &str,
+        is_news: bool,
+        change: impl FnOnce(&mut SnapshotRecord) + Send + 'static,
+    ) -> Result<()> {
+        let edited = self.archive.edit(id, is_news, change).await?;
+        let mut index = lock(&self.index);
+        if let Some(record) = edited.filter(|_| index.by_id.contains_key(id)) {
+            index.insert(Arc::new(Entry { record }));
+        }
+        Ok(())
+    }
+
+    /// Keeps the entry with a sandbox's ID out of sight, or stops doing so.
+    pub(crate) fn set_hidden(&self, id: &str, is_hidden: bool) {
+        let mut index = lock(&self.index);
+        if !is_hidden {
+            index.hidden.remove(id);
+            return;
+        }
+        index.hidden.insert(id.to_owned());
+        index.by_id.get(id).cloned().inspect(|entry| index.remove(&entry.record));
     }
 
     /// Removes an entry and its cached sizes; descendants keep the layers they use. Must run to its end.

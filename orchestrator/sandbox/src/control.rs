@@ -53,7 +53,9 @@ pub(crate) async fn ask_on(
     }
     let complaint = match (request, serde_json::from_slice(&line)) {
         (Request::Init(_), Ok(Reply::Ready { .. }))
-        | (Request::Sync | Request::SyncDrives, Ok(Reply::Done)) => return Ok(()),
+        | (Request::Sync | Request::SyncDrives | Request::ReleaseDrives { .. }, Ok(Reply::Done)) => {
+            return Ok(());
+        }
         (_, Ok(Reply::Failed { message })) => message,
         _ => "its daemon's answer makes no sense".to_owned(),
     };

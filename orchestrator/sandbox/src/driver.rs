@@ -6,6 +6,7 @@
 
 mod actions;
 mod moving;
+mod starting;
 mod volumes;
 
 use std::future::pending;
@@ -19,17 +20,18 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::admission::Seat;
 use crate::catalog::Entry;
+use crate::disk_reserve::Draw;
 use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::hooks::ExtensionParams;
 use crate::idle;
 use crate::journal::Level;
 use crate::launcher::Instance;
-use crate::lifecycle::{Action, Cause, Event, Kept, Refusal, Seconds, State};
+use crate::lifecycle::{Action, Cause, Event, Kept, Refusal, State};
 use crate::name::Name;
 use crate::node::Services;
 use crate::record::{Record, Time, now};
-use crate::sandbox::{Access, Connect, Outcome, Sandbox, Shared, Status};
+use crate::sandbox::{Access, Connect, Outcome, Rewind, Sandbox, Shared, Status};
 use crate::timings::Timings;
 use crate::volume::Hold;
 
@@ -51,7 +53,7 @@ pub(crate) enum Operation {
     },
     Rewind {
         entry: Arc<Entry>,
-        ttl: Option<Seconds>,
+        how: Rewind,
     },
     SetEgress(Egress),
     PatchParams(ExtensionParams),
@@ -64,6 +66,8 @@ pub(crate) enum Operation {
     HandOver(HandOver),
     /// Compare a paused sandbox with its title.
     CheckTitle,
+    /// Have these ancestors, if the first is among those that it has.
+    Reparent(Vec<String>),
 }
 
 impl Operation {
@@ -74,13 +78,14 @@ impl Operation {
             Operation::Connect(connect) => Event::Connect { ttl: connect.ttl, reboot: connect.reboot },
             Operation::Capture { .. } => Event::Capture(Kept::Everything),
             Operation::Snapshot { kept, .. } => Event::Capture(*kept),
-            Operation::Rewind { ttl, .. } => Event::Rewind { ttl: *ttl },
+            Operation::Rewind { how, .. } => Event::Rewind { ttl: how.ttl },
             Operation::SetEgress(_)
             | Operation::PatchParams(_)
             | Operation::ReadConsole
             | Operation::SaveVolumes
             | Operation::LoseVolume(_)
             | Operation::HandOver(_)
+            | Operation::Reparent(_)
             | Operation::CheckTitle => Event::Amend,
         }
     }
@@ -104,7 +109,7 @@ struct Driver {
     idle_watch: Option<idle::Watch>,
     /// The volumes that it has mounted, running or paused.
     holds: Vec<Hold>,
-    volumes_saved_at: Instant,
+    checkpoint_at: Instant,
     /// The seat for its next start, while a move is being undone.
     kept_seat: Option<Seat>,
     /// The callers whose operations gave way to a kill. They hear that the sandbox is gone once it is.
@@ -122,6 +127,8 @@ pub(crate) fn spawn(
     let (sandbox, mailbox) =
         Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
     services.registry.add(&sandbox)?;
+    services.catalog.set_hidden(&record.id, true);
+    let is_adopted = instance.as_ref().is_some_and(|instance| instance.is_adopted);
     let driver = Driver {
         services: services.clone(),
         shared: sandbox.shared.clone(),
@@ -130,11 +137,13 @@ pub(crate) fn spawn(
         saved: None,
         idle_watch: None,
         holds,
-        volumes_saved_at: Instant::now(),
+        // The server before may have died between a capture and its commit.
+        checkpoint_at: Instant::now()
+            + if is_adopted { Duration::ZERO } else { volumes::CHECKPOINT_INTERVAL },
         kept_seat: None,
         cut_short: Vec::new(),
     };
-    if driver.instance.as_ref().is_some_and(|instance| instance.is_adopted) {
+    if is_adopted {
         driver.log(Level::Info, "adopted by a new server");
     } else if driver.instance.is_some() {
         let record = &driver.record;
@@ -265,7 +274,12 @@ impl Driver {
         })?;
         let mut outcome =
             Outcome { record: self.record.clone(), resumed: false, timings, source: None, entry: None };
-        if let Err(error) = self.act(&step, operation, &mut outcome).await {
+        let draw = self.draw_on_reserve(&step.action).await;
+        let acted = self.act(&step, operation, &mut outcome).await;
+        if draw.is_some() {
+            self.set_free_bytes(self.services.launcher.admission.disk.floor()).await;
+        }
+        if let Err(error) = acted {
             self.publish(self.record.clone());
             if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_) | Error::CutShort)
                 && !error.is_moved()
@@ -284,6 +298,27 @@ impl Driver {
         name.inspect(|name| self.services.latencies.observe(name, &outcome.timings));
         let was_paused = matches!(outcome.record.lifecycle.state, State::Paused { .. });
         Ok(Outcome { record: self.record.clone(), resumed: was_paused && self.instance.is_some(), ..outcome })
+    }
+
+    /// On a full disk, makes room for an action that ends the guest, and lets the guest finish its writes.
+    async fn draw_on_reserve(&mut self, action: &Action) -> Option<Draw> {
+        let needed = match action {
+            Action::Suspend(Kept::Everything) => self.record.size.memory_bytes(),
+            Action::Suspend(Kept::Disks) => 0,
+            Action::Destroy(_) if self.is_writing_volumes() => 0,
+            _ => return None,
+        };
+        let reserve = self.services.launcher.admission.disk.clone();
+        let draw = reserve.draw(needed).await?;
+        self.set_free_bytes(reserve.floor() / 2).await;
+        Some(draw)
+    }
+
+    async fn set_free_bytes(&mut self, bytes: u64) {
+        if let Some(instance) = &mut self.instance {
+            // Only a VMM that has ended fails, and the driver sees that next.
+            let _ = instance.machine.set_free_bytes(bytes).await;
+        }
     }
 
     fn publish(&mut self, record: impl Into<Arc<Record>>) {

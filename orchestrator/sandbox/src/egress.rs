@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-/// A sandbox's outbound policy. Forks inherit it.
+/// A guest's outbound policy. Forks and snapshots inherit it. The default states nothing, and leaves the internet open.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Egress {
@@ -20,6 +20,32 @@ pub struct Egress {
 }
 
 impl Egress {
+    /// Nothing can be reached.
+    pub fn closed() -> Egress {
+        Egress { allow_internet: Some(false), ..Egress::default() }
+    }
+
+    /// Whether it closes anything.
+    pub fn restricts(&self) -> bool {
+        self.allow_internet == Some(false) || !self.deny_out.is_empty()
+    }
+
+    /// A policy that opens nothing that one of these closes.
+    pub fn strictest<'a>(policies: impl Iterator<Item = &'a Egress>) -> Egress {
+        let restricting = policies.filter(|policy| policy.restricts()).cloned();
+        restricting.reduce(|one, other| if one == other { one } else { Egress::closed() }).unwrap_or_default()
+    }
+
+    /// This policy, or `inherited` if it states nothing.
+    pub(crate) fn or(self, inherited: &Egress) -> Egress {
+        let is_stated =
+            self.allow_internet.is_some() || !self.allow_out.is_empty() || !self.deny_out.is_empty();
+        if is_stated {
+            return self;
+        }
+        Egress { dns_servers: self.dns_servers.or(inherited.dns_servers.clone()), ..inherited.clone() }
+    }
+
     /// The policy to enforce, or what is wrong with it.
     pub(crate) fn policy(&self) -> Result<Policy> {
         let dns_servers = self.dns_servers.as_deref().unwrap_or_default();

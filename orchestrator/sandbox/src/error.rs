@@ -24,6 +24,16 @@ pub enum Error {
     /// No snapshot or template goes by this reference.
     #[error("template or snapshot '{0}' does not exist")]
     NoSnapshot(String),
+    /// The entry that had this name last is gone, and a name never goes back to an older one.
+    #[error(
+        "template or snapshot '{name}' does not exist: the last to have that name was deleted, or lost with its host; an older one has the ID {older}"
+    )]
+    NameLost {
+        /// The name.
+        name: String,
+        /// The newest entry that is left of those that once had it.
+        older: String,
+    },
     /// No volume has this name or ID.
     #[error("volume '{0}' does not exist")]
     NoVolume(String),
@@ -42,6 +52,14 @@ pub enum Error {
     /// The node has no room.
     #[error("the node has reached its maximum number of concurrent sandboxes: {0}")]
     Full(String),
+    /// The node's disk is down to its reserve.
+    #[error("the node's disk is nearly full: {} MiB are left, of which {} MiB are kept for pausing sandboxes", left >> 20, reserve >> 20)]
+    DiskFull {
+        /// Bytes.
+        left: u64,
+        /// Bytes.
+        reserve: u64,
+    },
     /// Too much of the same is under way; later it may work.
     #[error("{0}")]
     Busy(String),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use aenv_common::lock;
 use aenv_guest_protocol::{CONTROL_PORT, Init, Reply, Request};
 pub use aenv_machine::{AfterCapture, Attachments, BootSpec, Shape};
-use aenv_store::Snapshot;
+use aenv_store::{Snapshot, UpperChain};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -101,14 +101,14 @@ impl Host {
         self.fork(&snapshot.into(), attachments).await
     }
 
-    pub async fn adopt<T: serde::de::DeserializeOwned>(&self) -> Vec<Survivor<T>> {
+    pub async fn adopt<T: serde::de::DeserializeOwned>(&self) -> Result<Vec<Survivor<T>>, Error> {
         let survivor = |machine: Machine| {
             let guest = lock(&machine.guest);
             let (owner, is_frozen) = (serde_json::from_value(guest.owner.clone()).unwrap(), guest.is_frozen);
             drop(guest);
             Survivor { owner, machine, is_frozen, keepsake: None }
         };
-        std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect()
+        Ok(std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect())
     }
 
     pub async fn cpu(&self, _: Shape) -> Result<aenv_machine::Cpu, Error> {
@@ -177,6 +177,26 @@ impl Machine {
 
     pub async fn last_disks(&mut self) -> Result<Vec<aenv_store::Stack>, Error> {
         Ok(self.snapshot.disks.clone())
+    }
+
+    pub async fn replace_disk(
+        &mut self,
+        drive: usize,
+        stack: aenv_store::Stack,
+        _: Option<UpperChain>,
+    ) -> Result<(), Error> {
+        self.snapshot.disks[drive] = stack;
+        Ok(())
+    }
+
+    pub fn rejoin_chain(&mut self, _: usize, _: UpperChain) {}
+
+    pub fn chain_position(&self, _: usize) -> Option<u64> {
+        None
+    }
+
+    pub async fn set_free_bytes(&mut self, _: u64) -> Result<(), Error> {
+        Ok(())
     }
 
     pub async fn kill(self) {}

@@ -9,6 +9,7 @@ use aenv_store::Stack;
 use http_body_util::Full;
 
 use crate::catalog::{Entry, Kind};
+use crate::egress::Egress;
 use crate::error::Result;
 use crate::link::Link;
 use crate::node::{Node, Services};
@@ -34,7 +35,7 @@ impl Node {
             to_the_end(async move { services.catalog.remove(boot).await }).await?;
         }
         let (disk, seat) = (catalog.resolve(id)?, self.0.launcher.admission.take_seat()?);
-        Ok((templates::resized(&self.0, disk, size, seat).await?, true))
+        Ok((templates::resized(&self.0, disk, size, &Egress::closed(), seat).await?, true))
     }
 }
 

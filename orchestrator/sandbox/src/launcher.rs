@@ -1,6 +1,7 @@
 //! The one way to start a guest, and the guest that comes of it.
 //!
 //! Creating, resuming, forking and rewinding differ only in the snapshot and the record that they pass.
+//! There is no start without an outbound policy: a sandbox has its record's, and any other guest's caller states one.
 //! Dropping a start, or the [`Instance`] that it gave, leaves nothing behind.
 
 use std::net::Ipv4Addr;
@@ -19,6 +20,8 @@ use tokio::time::timeout;
 
 use crate::admission::{Admission, Seat};
 use crate::control;
+use crate::disk_reserve::DiskReserve;
+use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::hooks::{Announced, Hooks};
 use crate::lifecycle::Kept;
@@ -27,6 +30,7 @@ use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machi
 use crate::node::Config;
 use crate::record::{GuestSetup, Record};
 use crate::timings::Timings;
+use crate::volume::Attachment;
 use crate::warm_sizes::WarmSizes;
 
 /// A cold boot may take this many times as long as an answer.
@@ -60,6 +64,14 @@ impl From<Snapshot> for Source {
             Source::Memory(snapshot.into())
         }
     }
+}
+
+/// What a guest is started as.
+#[derive(Clone, Copy)]
+enum Role<'a> {
+    Sandbox(&'a Record, &'a Attachment),
+    /// No client sees it.
+    Internal(&'a boot::Mode, &'a Egress),
 }
 
 pub(crate) struct Launcher {
@@ -108,7 +120,7 @@ pub(crate) struct Legacy<R> {
 }
 
 impl Launcher {
-    pub fn new(host: Host, host_cpu: Cpu, config: &Config) -> Launcher {
+    pub fn new(host: Host, host_cpu: Cpu, disk: Arc<DiskReserve>, config: &Config) -> Launcher {
         let cores = processors();
         let warm_sizes = WarmSizes::new(host.clone(), config.default_size, config.warm_pool);
         Launcher {
@@ -120,18 +132,18 @@ impl Launcher {
             modules: OnceLock::new(),
             hooks: config.hooks.clone(),
             network: config.network.clone(),
-            io_limits: config.io_limits,
+            io_limits: IoLimits { free_bytes: Some(disk.floor()), ..config.io_limits },
             patience: config.guest_timeout,
-            admission: Admission::new(config.max_running, config.memory_reserve),
+            admission: Admission::new(config.max_running, config.memory_reserve, disk),
             warm_sizes,
             turns: Semaphore::new((4 * cores).max(16)),
         }
     }
 
-    /// Notes the processor of a guest that is about to boot, or checks that of one that is to go on.
+    /// Notes the processor and the daemon of a guest that is about to boot, or checks the processor of one that is to go on.
     pub fn fit(&self, guest: &mut GuestSetup, boots: bool) -> Result<()> {
         if boots {
-            guest.cpu = Some(self.boot_cpu.clone());
+            (guest.cpu, guest.daemon_version) = (Some(self.boot_cpu.clone()), aenv_guest_protocol::VERSION);
         }
         guest.check_host(&self.host_cpu)
     }
@@ -146,34 +158,56 @@ impl Launcher {
     pub async fn start(
         &self,
         source: Source,
-        sandbox: Option<&Record>,
+        sandbox: &Record,
+        volumes: &Attachment,
         seat: Seat,
         timings: &mut Timings,
     ) -> Result<Instance> {
-        let mode = sandbox.map(|sandbox| sandbox.guest.boot_mode()).unwrap_or_default();
-        self.launch(source, sandbox, mode, seat, timings).await
+        self.launch(source, Role::Sandbox(sandbox, volumes), seat, timings).await
     }
 
     /// Boots a guest that is no sandbox.
-    pub async fn boot_internal(&self, disks: Snapshot, mode: boot::Mode, seat: Seat) -> Result<Instance> {
-        self.launch(Source::Disks(disks), None, mode, seat, &mut Timings::start()).await
+    pub async fn boot_internal(
+        &self,
+        disks: Snapshot,
+        mode: boot::Mode,
+        egress: &Egress,
+        seat: Seat,
+    ) -> Result<Instance> {
+        self.launch(Source::Disks(disks), Role::Internal(&mode, egress), seat, &mut Timings::start()).await
+    }
+
+    /// Restores a guest that is no sandbox.
+    pub async fn restore_internal(
+        &self,
+        snapshot: Snapshot,
+        egress: &Egress,
+        seat: Seat,
+    ) -> Result<Instance> {
+        let role = Role::Internal(&boot::Mode::Sandbox, egress);
+        self.launch(snapshot.into(), role, seat, &mut Timings::start()).await
     }
 
     async fn launch(
         &self,
         source: Source,
-        sandbox: Option<&Record>,
-        mode: boot::Mode,
+        role: Role<'_>,
         seat: Seat,
         timings: &mut Timings,
     ) -> Result<Instance> {
+        let none = Attachment::default();
+        let (sandbox, volumes, mode, egress) = match role {
+            Role::Sandbox(record, volumes) => {
+                (Some(record), volumes, record.guest.boot_mode(), &record.egress)
+            }
+            Role::Internal(mode, egress) => (None, &none, mode.clone(), egress),
+        };
         let _turn = self.turns.acquire().await.map_err(|_| Error::Draining)?;
         timings.lap("queue");
         let boots = matches!(source, Source::Disks(_));
         let (mut uplink, mut tap) = (None, None);
         if let Some(network) = &self.network {
-            let policy = sandbox.map(|sandbox| sandbox.egress.policy()).transpose()?.unwrap_or_default();
-            (uplink, tap) = Some(network.connect(&policy).await?).unzip();
+            (uplink, tap) = Some(network.connect(&egress.policy()?).await?).unzip();
             timings.lap("network");
         }
         let mut announced = None;
@@ -182,7 +216,8 @@ impl Launcher {
             timings.lap("hook");
         }
         let keepsake = uplink.as_ref().map(Uplink::namespace).transpose()?;
-        let attachments = Attachments { tap, limits: self.io_limits, keepsake };
+        let attachments =
+            Attachments { tap, limits: self.io_limits, keepsake, chains: volumes.chains_at_start() };
         let machine = match &source {
             Source::Disks(snapshot) => {
                 let extra = announced.as_ref().map_or("", |hook| &hook.extra_boot_args);
@@ -195,7 +230,11 @@ impl Launcher {
         aenv_failpoint::reach("start.running");
 
         let mut instance = self.instance(machine, seat, uplink, announced);
-        if let Err(error) = instance.ask(&control::init(sandbox)).await {
+        let ready = async {
+            instance.replace_disks(volumes).await?;
+            instance.ask(&control::init(sandbox)).await
+        };
+        if let Err(error) = ready.await {
             instance.machine.kill().await;
             return Err(error);
         }
@@ -282,6 +321,18 @@ impl Instance {
         let address = self.uplink.as_ref().map(Uplink::address);
         let instance_id = self.announced.as_ref().map(|announced| announced.instance_id.clone());
         Ok(self.machine.entrust(&Legacy { record, run: self.run, address, instance_id })?)
+    }
+
+    /// Gives a restored guest the volumes that have changed since it was captured. It forgets what it knew of them.
+    async fn replace_disks(&mut self, volumes: &Attachment) -> Result<()> {
+        let positions = Vec::from_iter(volumes.replacements().map(|(disk, ..)| disk - 1));
+        if !positions.is_empty() {
+            self.ask(&Request::ReleaseDrives { positions }).await?;
+        }
+        for (disk, stack, chain) in volumes.replacements() {
+            self.machine.replace_disk(disk, stack.clone(), Some(chain.clone())).await?;
+        }
+        Ok(())
     }
 
     /// Has the guest daemon carry out a request. Safe to drop.

@@ -45,6 +45,17 @@ pub enum OnTimeout {
     Pause(Kept),
 }
 
+impl OnTimeout {
+    /// What it is once a client has said whether the sandbox is to be paused.
+    pub(crate) fn changed_by(self, auto_pause: Option<bool>) -> OnTimeout {
+        match (auto_pause, self) {
+            (Some(false), _) => OnTimeout::Kill,
+            (Some(true), OnTimeout::Kill) => OnTimeout::Pause(Kept::Everything),
+            _ => self,
+        }
+    }
+}
+
 /// Why a sandbox is gone.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {

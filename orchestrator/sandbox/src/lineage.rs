@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use aenv_store::Snapshot;
 use serde::{Deserialize, Serialize};
 
-/// How many deleted ancestors in a row a descendant can see past.
-const ANCESTORS_KEPT: usize = 32;
+/// How many ancestors a record names. It is given others when the last of them is deleted.
+pub(crate) const ANCESTORS_KEPT: usize = 32;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Lineage {

@@ -1,6 +1,6 @@
-//! The names of templates and snapshots: `[team/]name[:tag]`.
+//! The names of templates and snapshots: `[owner/]name[:tag]`.
 //!
-//! A node has one team, so that part is dropped. Letter case and surrounding space do not count.
+//! The owner is part of the name. Letter case and surrounding space do not count.
 
 use std::fmt;
 
@@ -24,16 +24,19 @@ impl Name {
     /// Reads a name as a client wrote it.
     pub fn parse(text: &str) -> Result<Name> {
         let lowered = text.trim().to_ascii_lowercase();
-        let unteamed = lowered.split_once('/').map_or(lowered.as_str(), |(_, rest)| rest);
-        let (stem, tag) = unteamed.split_once(':').map_or((unteamed, None), |(stem, tag)| (stem, Some(tag)));
+        let (stem, tag) = lowered.split_once(':').map_or((&*lowered, None), |(stem, tag)| (stem, Some(tag)));
         let is_valid = |part: &str, punctuation: &str| {
             (1..=MAX_PART_LEN).contains(&part.len())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         };
-        if !is_valid(stem, "_-") || tag.is_some_and(|tag| !is_valid(tag, "_-.")) {
+        let mut parts = stem.rsplit('/');
+        let is_stem_valid = stem.len() <= 2 * MAX_PART_LEN
+            && parts.next().is_some_and(|name| is_valid(name, "_-"))
+            && parts.all(|owner| is_valid(owner, "_-.") && !owner.starts_with('.'));
+        if !is_stem_valid || tag.is_some_and(|tag| !is_valid(tag, "_-.")) {
             return Err(Error::Invalid(format!(
                 "{text:?} is not a valid name: use up to {MAX_PART_LEN} letters, digits, '_' and '-', \
-                 then ':tag' if you like"
+                 with 'owner/' before them and ':tag' after them if you like"
             )));
         }
         Ok(Name { stem: stem.into(), tag: tag.map(Into::into) })
@@ -62,14 +65,23 @@ mod tests {
 
     #[test]
     fn spellings_of_one_name_agree() {
-        for text in ["my-app", " My-App\r\n", "team/my-app", "my-app:default", "Team/MY-APP:Default"] {
+        for text in ["my-app", " My-App\r\n", "my-app:default", "MY-APP:Default"] {
             assert_eq!(Name::parse(text).unwrap().to_string(), "my-app:default");
         }
     }
 
     #[test]
+    fn an_owner_is_part_of_the_name() {
+        let stems = ["Red/Task:1", "blue/task", "task", "a.test/red/task"]
+            .map(|text| Name::parse(text).unwrap().stem);
+        assert_eq!(stems, ["red/task", "blue/task", "task", "a.test/red/task"]);
+    }
+
+    #[test]
     fn paths_and_empty_parts_are_refused() {
-        for text in ["", "a:", ":b", "../../etc", "a/b/c", "a b", "a.b", "a:b:c", "é", &"x".repeat(129)] {
+        for text in
+            ["", "a:", ":b", "../../etc", "/a", "a/", "a//b", "a b", "a.b", "a:b:c", "é", &"x".repeat(129)]
+        {
             assert!(Name::parse(text).is_err(), "{text:?}");
         }
     }

@@ -16,6 +16,7 @@ pub use self::starts::NewSandbox;
 use crate::archive::{Archive, PAUSED};
 use crate::catalog::{Catalog, Entry, SnapshotRecord};
 use crate::cluster::Doubts;
+use crate::disk_reserve::DiskReserve;
 use crate::driver::Operation;
 use crate::error::{Error, Result};
 use crate::hooks::Hooks;
@@ -57,6 +58,8 @@ pub struct Config {
     pub max_running: Option<usize>,
     /// The bytes of the host's memory that a start must leave available; a tenth if absent.
     pub memory_reserve: Option<u64>,
+    /// The bytes of the disk that are kept for pausing sandboxes; a twentieth, up to 8 GiB, if absent.
+    pub disk_reserve: Option<u64>,
     /// How long a guest may take to answer.
     pub guest_timeout: Duration,
     /// Bounds on each guest's I/O.
@@ -129,16 +132,24 @@ impl Node {
     /// may kill that server's guests.
     pub async fn open(config: Config, store: Store, host: Host) -> Result<Node> {
         let (data_dir, layers, member) = (config.data_dir.clone(), store.clone(), config.member.clone());
-        let (catalog, volumes, (paused, records)) = blocking(move || {
+        let reserve = config.disk_reserve;
+        let (disk, catalog, volumes, (paused, records)) = blocking(move || {
             Ok::<_, Error>((
+                DiskReserve::open(&data_dir, reserve)?,
                 Catalog::open(&data_dir, layers.clone(), member.clone())?,
                 VolumeIndex::open(&data_dir, layers.clone(), member.clone())?,
                 Archive::open(&data_dir, PAUSED, layers, member)?,
             ))
         })
         .await?;
+        paused.leave_to(catalog.archive().clone());
         let services = Arc::new(Services {
-            launcher: Launcher::new(host.clone(), host.cpu(config.default_size.shape()).await?, &config),
+            launcher: Launcher::new(
+                host.clone(),
+                host.cpu(config.default_size.shape()).await?,
+                disk,
+                &config,
+            ),
             catalog,
             paused,
             volumes,
@@ -154,6 +165,7 @@ impl Node {
         });
         adoption::take_up(&services, records).await?;
         store.sweep();
+        Volumes(services.clone()).recover().await;
         templates::ensure_base(&services, store, &config).await?;
         services.catalog.snapshot_to_start(&*services.catalog.resolve(templates::BASE)?).await?;
         services.launcher.warm_sizes.adjust(config.default_size).await?;
@@ -201,21 +213,12 @@ impl Node {
         name: Option<Name>,
         kept: Kept,
     ) -> Result<(Arc<Entry>, Timings)> {
+        self.check_disk()?;
         let (entry, timings) = sandbox.snapshot(name, kept).await?;
         if entry.record.name.is_some() {
             self.0.catalog.spread(std::slice::from_ref(&entry)).await;
         }
         Ok((entry, timings))
-    }
-
-    /// Deletes the snapshot with this ID, or all that were given this name. Their descendants stay whole.
-    pub async fn delete_snapshot(&self, reference: &str) -> Result<()> {
-        let pattern = Name::parse(reference).map_err(|_| Error::NoSnapshot(reference.to_owned()))?;
-        let entries = self.0.catalog.find_matching(&pattern).await?;
-        if entries.is_empty() {
-            return Err(Error::NoSnapshot(reference.to_owned()));
-        }
-        self.remove_entries(entries).await
     }
 
     /// A sandbox's place in the tree.
@@ -250,6 +253,11 @@ impl Node {
     /// Whether the node is cordoned, or [`Self::shut_down`] has begun.
     pub fn is_draining(&self) -> bool {
         self.0.registry.is_closed() || self.0.launcher.admission.is_cordoned()
+    }
+
+    /// Fails if the disk is down to its reserve. Whatever would take room asks first.
+    pub fn check_disk(&self) -> Result<()> {
+        self.0.launcher.admission.disk.check()
     }
 
     /// Has the node refuse new guests, or take them again.

@@ -57,6 +57,9 @@ impl Node {
             {
                 self.0.paused.remove(id).await
             }
+            Err(error @ Error::NoSandbox { cause: None | Some(Cause::Crashed(_)), .. }) => {
+                self.remove_entries(vec![self.remains_of(id).await.ok_or(error)?]).await
+            }
             // It may be running still, so the answer is not that nothing is left.
             Err(lost @ Error::NoSandbox { cause: Some(Cause::Lost), .. }) => {
                 self.write_off(id).await.and(Err(lost))
@@ -68,6 +71,11 @@ impl Node {
     /// What a paused sandbox would survive.
     pub fn durability_of_paused(&self, id: &str) -> Durability {
         self.0.paused.durability(id)
+    }
+
+    /// Waits until a paused sandbox would survive a power cut. Its volumes would already.
+    pub async fn sync_paused(&self, id: &str) -> Result<()> {
+        self.0.paused.sync(id).await
     }
 
     /// Waits until a paused sandbox is in the repository, with the volumes that it writes.

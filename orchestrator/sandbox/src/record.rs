@@ -97,6 +97,9 @@ impl SizeRequest {
 pub struct GuestSetup {
     /// The variables of every command.
     pub env: BTreeMap<String, String>,
+    /// Those that its template has, without what any create has added. Older records do not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template_env: Option<BTreeMap<String, String>>,
     /// The account for requests that name none.
     pub default_user: Option<String>,
     /// The directory for requests that name none.
@@ -109,6 +112,8 @@ pub struct GuestSetup {
     /// The processor that the guest was booted on, which its saved memory needs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Cpu>,
+    /// The protocol version of the daemon in its memory; 0 in older records.
+    pub daemon_version: u32,
 }
 
 impl GuestSetup {
@@ -120,13 +125,6 @@ impl GuestSetup {
     pub(crate) fn check_host(&self, host: &Cpu) -> Result<()> {
         let unfit = |needs: &Cpu| Some(Error::Unfit { why: needs.obstacle_on(host)?, needs: needs.clone() });
         self.cpu.as_ref().and_then(unfit).map_or(Ok(()), Err)
-    }
-
-    /// The same, with these variables on top.
-    pub(crate) fn with_env(&self, env: BTreeMap<String, String>) -> GuestSetup {
-        let mut setup = self.clone();
-        setup.env.extend(env);
-        setup
     }
 }
 

@@ -7,7 +7,7 @@ use std::fs;
 use std::io;
 use std::path::PathBuf;
 
-use aenv_common::{create_private_dir, replace_file};
+use aenv_common::{create_private_dir, replace_file, sync_path};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,10 @@ pub struct RecordDir(PathBuf);
 impl RecordDir {
     /// Opens the directory, creating it if need be.
     pub fn open(dir: PathBuf) -> Result<RecordDir> {
-        create_private_dir(&dir).map_err(Error::file(&dir))?;
+        if !dir.is_dir() {
+            let created = create_private_dir(&dir).and_then(|()| dir.parent().map_or(Ok(()), sync_path));
+            created.map_err(Error::file(&dir))?;
+        }
         Ok(RecordDir(dir))
     }
 
@@ -51,10 +54,20 @@ impl RecordDir {
     /// Writes a record, and waits until it would survive a power cut.
     pub fn save_durably(&self, key: &str, record: &impl Serialize) -> Result<()> {
         self.write(key, None::<()>, record, true)?;
-        self.sync(key)
+        self.sync_names()
     }
 
-    /// Both at once.
+    /// Writes a record such that a power cut leaves it or the old one, whole.
+    pub(crate) fn save_whole_with(
+        &self,
+        key: &str,
+        head: &impl Serialize,
+        record: &impl Serialize,
+    ) -> Result<()> {
+        self.write(key, Some(head), record, true)
+    }
+
+    /// Writes a record with its keeper's notes, and waits until it would survive a power cut.
     pub(crate) fn save_durably_with(
         &self,
         key: &str,
@@ -62,15 +75,20 @@ impl RecordDir {
         record: &impl Serialize,
     ) -> Result<()> {
         self.write(key, Some(head), record, true)?;
-        self.sync(key)
+        self.sync_names()
     }
 
     /// Waits until a record, or its removal, would survive a power cut.
     pub(crate) fn sync(&self, key: &str) -> Result<()> {
-        if let Ok(file) = fs::File::open(self.path(key)) {
-            file.sync_all().map_err(Error::file(self.path(key)))?;
+        match sync_path(&self.path(key)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::file(self.path(key))(error)),
+            _ => self.sync_names(),
         }
-        fs::File::open(&self.0).and_then(|dir| dir.sync_all()).map_err(Error::file(&self.0))
+    }
+
+    /// Waits until every renaming and removal so far would survive a power cut.
+    pub(crate) fn sync_names(&self) -> Result<()> {
+        sync_path(&self.0).map_err(Error::file(&self.0))
     }
 
     fn write(

@@ -61,8 +61,17 @@ pub struct Connect {
     pub reboot: bool,
     /// Its size from now on. Only a boot can change that.
     pub size: SizeRequest,
-    /// If it is paused: whether its new deadline pauses it, where that is to change.
+    /// Whether its deadline pauses it, where that is to change.
     pub auto_pause: Option<bool>,
+}
+
+/// How to rewind a sandbox.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rewind {
+    /// Its new lifetime. Without one a deadline stays.
+    pub ttl: Option<Seconds>,
+    /// Whether its volumes go back too.
+    pub volumes: bool,
 }
 
 /// What came of an operation.
@@ -176,9 +185,9 @@ impl Sandbox {
         Ok((outcome.entry.ok_or_else(|| self.shared.not_found())?, outcome.timings))
     }
 
-    /// Runs `entry` under this sandbox's ID, tokens and policies. Without `ttl` a deadline stays.
-    pub async fn rewind(&self, entry: Arc<Entry>, ttl: Option<Seconds>) -> Result<Outcome> {
-        self.run(Operation::Rewind { entry, ttl }).await
+    /// Runs `entry` under this sandbox's ID, tokens and policies. Without a policy of its own it gets the entry's.
+    pub async fn rewind(&self, entry: Arc<Entry>, how: Rewind) -> Result<Outcome> {
+        self.run(Operation::Rewind { entry, how }).await
     }
 
     /// Makes the sandbox another node's. One that runs goes on there.

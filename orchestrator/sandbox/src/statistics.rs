@@ -1,6 +1,7 @@
 //! How the node as a whole is doing. Nothing here wakes a guest, or walks its page tables.
 
 use std::fs;
+use std::time::Duration;
 
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -48,6 +49,8 @@ pub struct Statistics {
     pub cache_bytes: u64,
     /// Captures and deletions that the repository has yet to get.
     pub upload_backlog: u64,
+    /// The age of the oldest of those.
+    pub upload_lag: Duration,
 }
 
 impl Node {
@@ -66,6 +69,7 @@ impl Node {
             shared_bytes: bytes_in("/proc/meminfo", "Mapped:"),
             cache_bytes: self.layer_store().cache_bytes(),
             upload_backlog: self.archives().iter().map(|archive| archive.backlog() as u64).sum(),
+            upload_lag: self.archives().iter().map(|archive| archive.lag()).max().unwrap_or_default(),
             ..Statistics::default()
         };
         for sandbox in self.sandboxes() {

@@ -14,6 +14,7 @@ use crate::admission::Seat;
 use crate::blocking;
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::command::Output;
+use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::launcher::Instance;
 use crate::lifecycle::Kept;
@@ -21,8 +22,8 @@ use crate::link::{Ending, Link};
 use crate::machine::AfterCapture;
 use crate::name::Name;
 use crate::node::{Config, Services};
-use crate::record::{Size, disks_only, now};
-use crate::timings::Timings;
+use crate::record::{GuestSetup, Size, disks_only, now};
+use crate::startup::Startup;
 
 /// The name of the template that every node has.
 pub(crate) const BASE: &str = "base";
@@ -67,21 +68,18 @@ pub(crate) async fn ensure_base(services: &Services, store: Store, config: &Conf
         let _ = services.launcher.modules.set(import(path).await?);
     }
     let (disk, size) = (import(&config.base_disk).await?, config.default_size);
-    let mut record = SnapshotRecord {
-        id: services.new_id(),
+    let unnamed = SnapshotRecord::new(
+        services.new_id(),
         kind,
-        name: Some(name),
-        created_at: now(),
+        Kept::Everything,
         size,
-        disk_bytes: disk.virtual_size(),
-        kept: Kept::Everything,
-        guest: Default::default(),
-        extension_params: Default::default(),
-        lineage: Default::default(),
-    };
+        disk.virtual_size(),
+        GuestSetup::default(),
+    );
+    let mut record = SnapshotRecord { name: Some(name), ..unnamed };
     let disks = Snapshot::of_disks(size.vcpus, size.memory_bytes(), vec![vec![disk]]);
     let seat = services.launcher.admission.insist();
-    let snapshot = boot_and_capture(services, &mut record, disks, seat, &|_| ()).await?;
+    let snapshot = boot_and_capture(services, &mut record, disks, &Egress::closed(), seat, &|_| ()).await?;
     catalog.add(record, snapshot).await?;
     remove_all(services, stale).await
 }
@@ -114,11 +112,13 @@ pub(crate) async fn boot_and_capture(
     services: &Services,
     record: &mut SnapshotRecord,
     disks: Snapshot,
+    egress: &Egress,
     seat: Seat,
     output: Output<'_>,
 ) -> Result<Snapshot> {
     services.launcher.fit(&mut record.guest, true)?;
-    let instance = services.launcher.boot_internal(disks, record.guest.boot_mode(), seat.clone()).await?;
+    let instance =
+        services.launcher.boot_internal(disks, record.guest.boot_mode(), egress, seat.clone()).await?;
     match &record.kind {
         Kind::Template { startup, .. } => startup.run(&instance.link, &record.guest, output).await?,
         Kind::Base { .. } => {}
@@ -141,16 +141,24 @@ pub(crate) async fn with_disks_synced(
     if !matches!((&entry.record.kind, entry.record.kept), (Kind::Snapshot { .. }, Kept::Everything)) {
         return Ok(snapshot);
     }
-    // The files that its guest had not yet written back are only in its memory.
-    entry.record.guest.check_host(&services.launcher.host_cpu)?;
-    capture(services.launcher.start(snapshot.into(), None, seat()?, &mut Timings::start()).await?).await
+    written_back(services, snapshot, &entry.record.guest, seat()?).await
+}
+
+/// Has a captured guest write back the files that are only in its memory.
+pub(crate) async fn written_back(
+    services: &Services,
+    snapshot: Snapshot,
+    guest: &GuestSetup,
+    seat: Seat,
+) -> Result<Snapshot> {
+    guest.check_host(&services.launcher.host_cpu)?;
+    capture(services.launcher.restore_internal(snapshot, &Egress::closed(), seat).await?).await
 }
 
 /// Tries a start, to see which pages it uses. Writes count only up to the guest's being ready: every
 /// sandbox makes those, so fetching them ahead costs no private memory.
 async fn with_working_set(services: &Services, snapshot: Snapshot, seat: Seat) -> Result<Snapshot> {
-    let mut trial =
-        services.launcher.start(snapshot.clone().into(), None, seat, &mut Timings::start()).await?;
+    let mut trial = services.launcher.restore_internal(snapshot.clone(), &Egress::closed(), seat).await?;
     let written = trial.machine.working_set().await?.written;
     // A template without a shell still has a working set.
     let _ = warm_up(&trial.link).await;
@@ -172,14 +180,23 @@ async fn warm_up(link: &Link) -> Result<()> {
 }
 
 /// The disks of `origin` booted at `size`: cached, or made now for this caller and the next.
+///
+/// That boot has a network only if it starts programs that may need one, and the sandbox that it is for,
+/// whose policy is `egress`, could reach everything anyway.
 pub(crate) async fn resized(
     services: &Arc<Services>,
     origin: Arc<Entry>,
     size: Size,
+    egress: &Egress,
     seat: Seat,
 ) -> Result<Arc<Entry>> {
-    let cached =
-        || services.catalog.resized(&origin.record.id).into_iter().find(|entry| entry.record.size == size);
+    let starts_programs = origin.record.guest.init.is_some()
+        || matches!(&origin.record.kind, Kind::Template { startup, .. } if *startup != Startup::default());
+    let is_offline = !starts_programs || egress.restricts();
+    let fits = |entry: &Arc<Entry>| {
+        entry.record.size == size && (!starts_programs || entry.record.booted_offline == is_offline)
+    };
+    let cached = || services.catalog.resized(&origin.record.id).into_iter().find(fits);
     if let Some(entry) = cached() {
         return Ok(entry);
     }
@@ -191,20 +208,29 @@ pub(crate) async fn resized(
     // A caller that gives up does not waste the boot.
     crate::to_the_end(async move {
         let _turn = turn;
-        make_resized(&services, &origin, size, seat).await
+        make_resized(&services, &origin, size, is_offline, seat).await
     })
     .await
 }
 
-async fn make_resized(services: &Services, origin: &Entry, size: Size, seat: Seat) -> Result<Arc<Entry>> {
+async fn make_resized(
+    services: &Services,
+    origin: &Entry,
+    size: Size,
+    is_offline: bool,
+    seat: Seat,
+) -> Result<Arc<Entry>> {
     let (catalog, source) = (&services.catalog, &origin.record);
     let disks = disks_only(with_disks_synced(services, origin, || Ok(seat.clone())).await?, size);
     let mut booted = source.clone();
-    let snapshot = boot_and_capture(services, &mut booted, disks, seat, &|_| ()).await?;
+    let egress = if is_offline { Egress::closed() } else { source.egress.clone() };
+    let snapshot = boot_and_capture(services, &mut booted, disks, &egress, seat, &|_| ()).await?;
     let record = SnapshotRecord {
         id: services.new_id(),
         kind: Kind::Resized { origin: source.id.clone() },
         name: None,
+        is_superseded: false,
+        booted_offline: is_offline,
         created_at: now(),
         size,
         kept: Kept::Everything,

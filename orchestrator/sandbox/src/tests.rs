@@ -5,6 +5,7 @@ mod cluster;
 mod images;
 mod limits;
 mod races;
+mod safety;
 mod volumes;
 
 use std::fs;
@@ -47,6 +48,7 @@ fn new_sandbox() -> NewSandbox {
         metadata: Default::default(),
         env: Default::default(),
         ingress: Ingress { access_token: Some(Secret::generate()), ..Ingress::default() },
+        is_public: None,
         egress: Egress::default(),
         extension_params: None,
         drives: Vec::new(),
@@ -92,6 +94,7 @@ impl Rig {
             max_size: Size::new(4, 4096).unwrap(),
             max_running: Some(8),
             memory_reserve: Some(0),
+            disk_reserve: Some(0),
             guest_timeout: Duration::from_secs(600),
             io_limits: Default::default(),
             warm_pool: 0,
@@ -172,9 +175,9 @@ async fn a_failed_operation_leaves_a_running_sandbox_as_it_was() {
     assert!(rig.node.fork(&sandbox, 2, 0, 60).await.is_err());
     rig.inject(Fault::Refusal);
     assert!(sandbox.pause(Kept::Disks, false).await.is_err());
-    assert!(sandbox.rewind(base.clone(), None).await.is_err());
+    assert!(sandbox.rewind(base.clone(), Rewind::default()).await.is_err());
     rig.inject(Fault::Start);
-    assert!(sandbox.rewind(base, Some(1)).await.is_err());
+    assert!(sandbox.rewind(base, Rewind { ttl: Some(1), volumes: false }).await.is_err());
     assert!(rig.node.fork(&sandbox, 2, 0, 60).await.unwrap().0.iter().all(Result::is_err));
 
     assert_eq!((rig.value(&sandbox), sandbox.record().lifecycle), (7, before));
@@ -307,7 +310,7 @@ async fn a_fork_captures_once_and_fills_the_room_that_there_is() {
     assert_eq!(tokens.len(), 8);
     assert!(matches!(rig.create(new_sandbox()).await, Err(Error::Full(_))));
     // A full node can still rewind.
-    parent.rewind(rig.node.catalog().resolve("base").unwrap(), None).await.unwrap();
+    parent.rewind(rig.node.catalog().resolve("base").unwrap(), Rewind::default()).await.unwrap();
     assert_eq!(rig.value(&parent), 0);
 }
 
@@ -406,7 +409,7 @@ async fn the_tree_has_no_cycle_after_a_rewind_and_closes_over_deletions() {
     let child = rig.node.fork(&sandbox, 1, 0, 60).await.unwrap().0.remove(0).unwrap();
     assert_eq!(parent_of(&child), sandbox.record().id);
     let (snapshot, _) = child.snapshot(None, Kept::Everything).await.unwrap();
-    sandbox.rewind(snapshot.clone(), None).await.unwrap();
+    sandbox.rewind(snapshot.clone(), Rewind::default()).await.unwrap();
     assert_eq!([parent_of(&sandbox), parent_of(&child)], [snapshot.record.id.as_str(); 2]);
     assert_eq!(rig.node.descent_of_snapshot(&snapshot.record).parent.unwrap(), base.record.id);
     rig.node.delete_snapshot(&snapshot.record.id).await.unwrap();

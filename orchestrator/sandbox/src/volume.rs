@@ -3,16 +3,19 @@
 //! Whoever mounts a volume starts from its stack, and writes to an upper of its own like any disk's. So
 //! a volume changes only when a [`Hold`] commits a new stack, and it has at most one holder who does.
 
+mod attachment;
 mod content;
 mod custody;
 mod index;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use aenv_common::lock;
-use aenv_store::{Snapshot, Stack};
+use aenv_store::{Snapshot, Stack, UpperChain};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::attachment::{Attachment, written};
 use self::content::Attendant;
 pub use self::content::Serving;
 pub(crate) use self::index::VolumeIndex;
@@ -55,6 +58,9 @@ pub struct VolumeRecord {
     /// In the archive: the sandbox that saved it last, and that may have it mounted while paused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub writer: Option<String>,
+    /// In the archive: the position of the last upper that its stack has taken in.
+    #[serde(default)]
+    pub(crate) chain_position: u64,
 }
 
 /// One volume.
@@ -65,6 +71,9 @@ pub struct Volume {
     /// Absent once it has been deleted, or is another node's.
     users: Mutex<Option<Vec<User>>>,
     contents: tokio::sync::Mutex<Contents>,
+    chain: UpperChain,
+    /// Whether the uppers in its chain are those of a sandbox that lives.
+    is_attached: AtomicBool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -78,6 +87,7 @@ enum User {
 struct Contents {
     /// Read at its first use.
     disk: Option<Stack>,
+    chain_position: u64,
     /// A guest that has `disk` mounted.
     attendant: Option<Arc<Attendant>>,
 }
@@ -89,13 +99,15 @@ pub(crate) struct Hold {
 }
 
 impl Volume {
-    fn new(record: VolumeRecord, archive: Archive) -> Arc<Volume> {
-        Arc::new(Volume {
+    fn new(record: VolumeRecord, archive: Archive) -> Result<Arc<Volume>> {
+        Ok(Arc::new(Volume {
+            chain: archive.store().upper_chain(&record.id, record.chain_position)?,
+            contents: Contents { chain_position: record.chain_position, ..Contents::default() }.into(),
             record,
             archive,
             users: Mutex::new(Some(Vec::new())),
-            contents: Default::default(),
-        })
+            is_attached: false.into(),
+        }))
     }
 
     /// The IDs of the running and paused sandboxes that have it mounted.
@@ -104,9 +116,10 @@ impl Volume {
         lock(&self.users).iter().flatten().filter_map(id).collect()
     }
 
-    /// What its last saved state would survive.
+    /// What all that has been written to it would survive.
     pub fn durability(&self) -> Durability {
-        self.archive.durability(&self.record.id)
+        // In this order, since a commit moves writes from the one to the other.
+        if self.chain.has_writes() { Durability::Local } else { self.archive.durability(&self.record.id) }
     }
 
     fn in_use(&self, by: &User) -> Error {
@@ -137,26 +150,42 @@ impl Volume {
         self.hold(User::Sandbox(sandbox.to_owned()))
     }
 
+    /// Its stack, as last committed.
+    async fn disk(self: &Arc<Self>) -> Result<Stack> {
+        let volume = self.clone();
+        to_the_end(async move { volume.load(&mut *volume.contents.lock().await).await }).await
+    }
+
+    /// Must run to its end.
     async fn load(&self, contents: &mut Contents) -> Result<Stack> {
         if contents.disk.is_none() {
             contents.disk = self.archive.snapshot(&self.record.id).await?.disks.pop();
         }
-        contents.disk.clone().ok_or_else(|| Error::NoVolume(self.record.name.clone()))
+        let disk = contents.disk.clone().ok_or_else(|| Error::NoVolume(self.record.name.clone()))?;
+        self.replay(contents, disk).await
     }
 
-    /// Must run to its end. Says whether `disk` is new.
-    async fn store(&self, contents: &mut Contents, disk: &Stack, writer: Option<&str>) -> Result<bool> {
+    /// `disk` has taken in the chain's uppers up to `position`, if that has moved. Must run to its end.
+    async fn store(
+        &self,
+        contents: &mut Contents,
+        disk: &Stack,
+        writer: Option<&str>,
+        position: Option<u64>,
+    ) -> Result<()> {
         if lock(&self.users).is_none() {
             return Err(Error::NoVolume(self.record.name.clone()));
         }
-        if contents.disk.as_ref() == Some(disk) {
-            return Ok(false);
+        let chain_position = contents.chain_position.max(position.unwrap_or(0));
+        if contents.disk.as_ref() != Some(disk) {
+            let snapshot = Snapshot::of_disks(0, 0, vec![disk.clone()]);
+            let record =
+                VolumeRecord { writer: writer.map(Into::into), chain_position, ..self.record.clone() };
+            self.archive.add(&self.record.id, record, snapshot).await?;
         }
-        let snapshot = Snapshot::of_disks(0, 0, vec![disk.clone()]);
-        let record = VolumeRecord { writer: writer.map(Into::into), ..self.record.clone() };
-        self.archive.add(&self.record.id, record, snapshot).await?;
-        contents.disk = Some(disk.clone());
-        Ok(true)
+        (contents.disk, contents.chain_position) = (Some(disk.clone()), chain_position);
+        self.chain.release(chain_position);
+        Ok(())
     }
 }
 
@@ -176,22 +205,24 @@ impl Hold {
 
     /// The volume as it was last committed.
     pub async fn disk(&self) -> Result<Stack> {
-        self.volume.load(&mut *self.volume.contents.lock().await).await
+        self.volume.disk().await
     }
 
-    /// Makes `disk` the volume's contents. Must run to its end.
-    pub async fn commit(&self, disk: &Stack) -> Result<()> {
+    /// Makes `disk` the volume's contents, on the host's disk. It holds all uppers before the one at `open_upper`.
+    /// Must run to its end.
+    pub async fn commit(&self, disk: &Stack, open_upper: Option<u64>) -> Result<()> {
         let mut contents = self.volume.contents.lock().await;
         let writer = if let User::Sandbox(id) = &self.user { Some(id.as_str()) } else { None };
-        if self.volume.store(&mut contents, disk, writer).await? {
+        if contents.disk.as_ref() != Some(disk) {
             contents.attendant = None;
         }
-        Ok(())
+        self.volume.store(&mut contents, disk, writer, open_upper.map(|position| position - 1)).await
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        self.volume.is_attached.store(false, Ordering::SeqCst);
         if let Some(users) = lock(&self.volume.users).as_mut()
             && let Some(place) = users.iter().position(|user| *user == self.user)
         {
@@ -246,23 +277,34 @@ impl Volumes {
     pub async fn create(&self, name: &str, mode: VolumeMode, disk: Stack) -> Result<Arc<Volume>> {
         let bytes = disk.last().map_or(0, |top| top.virtual_size());
         let (name, token) = (name.to_owned(), Secret::generate());
-        let record = VolumeRecord { id: new_id(), name, mode, bytes, created_at: now(), token, writer: None };
+        let record = VolumeRecord {
+            id: new_id(),
+            name,
+            mode,
+            bytes,
+            created_at: now(),
+            token,
+            writer: None,
+            chain_position: 0,
+        };
+        self.0.launcher.admission.disk.check()?;
         let volumes = self.clone();
         to_the_end(async move {
             let index = &volumes.0.volumes;
             let _turn = index.naming.lock().await;
             volumes.check_name(&record.name)?;
             volumes.register(&record).await?;
-            let volume = Volume::new(record, index.archive.clone());
-            volume.store(&mut *volume.contents.lock().await, &disk, None).await?;
+            let volume = Volume::new(record, index.archive.clone())?;
+            volume.store(&mut *volume.contents.lock().await, &disk, None, None).await?;
             index.insert(volume.clone());
+            index.archive.sync(&volume.record.id).await?;
             Ok(volume)
         })
         .await
     }
 
     /// A volume's disk as it is now, with all that a running sandbox has written to it.
-    pub async fn disk_of(&self, volume: &Volume) -> Result<Stack> {
+    pub async fn disk_of(&self, volume: &Arc<Volume>) -> Result<Stack> {
         if let Some(writer) = self.writer_of(volume) {
             match writer.run(Operation::SaveVolumes).await {
                 // Its end has saved the volume.
@@ -270,11 +312,11 @@ impl Volumes {
                 Err(error) => return Err(error),
             }
         }
-        volume.load(&mut *volume.contents.lock().await).await
+        volume.disk().await
     }
 
     /// Waits until a volume, as it is now, is in the repository.
-    pub async fn wait_stored(&self, volume: &Volume) -> Result<()> {
+    pub async fn wait_stored(&self, volume: &Arc<Volume>) -> Result<()> {
         self.disk_of(volume).await?;
         volume.archive.wait_stored(&volume.record.id).await
     }

@@ -9,12 +9,14 @@ use aenv_common::describe;
 use aenv_guest_protocol::{ENVD_PORT, Init, Mount, Request, boot};
 use aenv_store::{Snapshot, Stack};
 use bytes::Bytes;
+use http_body_util::Empty;
 use hyper::body::{Body, Incoming};
 use hyper::header::HOST;
 
 use crate::catalog::{Entry, Kind, SnapshotRecord};
 use crate::command::{self, Output};
 use crate::control;
+use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::http::BoxError;
 use crate::launcher::Instance;
@@ -26,7 +28,6 @@ use crate::node::{Node, Services};
 use crate::record::{GuestSetup, Size, SizeRequest, now};
 use crate::secret::new_id;
 use crate::templates::{self, BASE};
-use crate::timings::Timings;
 use crate::to_the_end;
 
 /// A guest that was booted to be changed. It ends when this is dropped.
@@ -37,6 +38,15 @@ pub struct Workbench {
 }
 
 impl Workbench {
+    async fn mounting(mut instance: Instance, drives: Vec<String>) -> Result<Workbench> {
+        if !drives.is_empty() {
+            let mounts =
+                (0..drives.len()).map(|position| Mount { path: drive_path(position), ..Mount::default() });
+            instance.ask(&Request::Init(Init { mounts: mounts.collect(), ..control::nobody() })).await?;
+        }
+        Ok(Workbench { instance, drives })
+    }
+
     /// Runs a command to its end. The error says how it failed.
     pub async fn run(&self, argv: &[String], setup: &GuestSetup, output: Output<'_>) -> Result<(), String> {
         command::run(&self.instance.link, argv, setup, output).await.map_err(|error| describe(&*error))
@@ -96,18 +106,7 @@ fn on_disk(disk: Stack, size: Size) -> Snapshot {
 }
 
 fn record(kind: Kind, kept: Kept, disk: &Stack, size: Size, guest: GuestSetup) -> SnapshotRecord {
-    SnapshotRecord {
-        id: new_id(),
-        kind,
-        name: None,
-        created_at: now(),
-        size,
-        disk_bytes: disk.last().map_or(0, |top| top.virtual_size()),
-        kept,
-        guest,
-        extension_params: Default::default(),
-        lineage: Default::default(),
-    }
+    SnapshotRecord::new(new_id(), kind, kept, size, disk.last().map_or(0, |top| top.virtual_size()), guest)
 }
 
 /// A template that is yet to be booted.
@@ -122,6 +121,8 @@ pub struct NewTemplate {
     pub size: Size,
     /// How it runs commands.
     pub guest: GuestSetup,
+    /// What it may reach, and its sandboxes unless they say otherwise.
+    pub egress: Egress,
 }
 
 impl Node {
@@ -136,7 +137,9 @@ impl Node {
         disk: Stack,
         drives: Vec<(String, Stack)>,
         size: Size,
+        egress: &Egress,
     ) -> Result<Workbench> {
+        self.check_disk()?;
         if drives.len() > MAX_MOUNTS {
             return Err(Error::Invalid(format!(
                 "a step mounts at most {MAX_MOUNTS} caches, stages and images"
@@ -145,22 +148,29 @@ impl Node {
         let (launcher, mut disks) = (&self.0.launcher, on_disk(disk, size));
         let (names, drives): (Vec<_>, Vec<_>) = drives.into_iter().unzip();
         disks.disks.extend(drives);
-        let mut instance =
-            launcher.boot_internal(disks, boot::Mode::Build, launcher.admission.insist()).await?;
-        if !names.is_empty() {
-            let mounts =
-                (0..names.len()).map(|position| Mount { path: drive_path(position), ..Mount::default() });
-            instance.ask(&Request::Init(Init { mounts: mounts.collect(), ..control::nobody() })).await?;
-        }
-        Ok(Workbench { instance, drives: names })
+        let instance =
+            launcher.boot_internal(disks, boot::Mode::Build, egress, launcher.admission.insist()).await?;
+        Workbench::mounting(instance, names).await
     }
 
     /// Starts a copy of the template `base`, for its tools.
-    pub async fn workbench_of_base(&self) -> Result<Workbench> {
+    pub async fn workbench_of_base(&self, egress: &Egress) -> Result<Workbench> {
         let (launcher, base) = (&self.0.launcher, self.0.catalog.resolve(BASE)?);
-        let from = self.0.catalog.snapshot_to_start(&base).await?.into();
-        let instance = launcher.start(from, None, launcher.admission.insist(), &mut Timings::start()).await?;
+        let from = self.0.catalog.snapshot_to_start(&base).await?;
+        let instance = launcher.restore_internal(from, egress, launcher.admission.insist()).await?;
         Ok(Workbench { instance, drives: Vec::new() })
+    }
+
+    /// The same files on a disk that holds nothing else: no bytes of deleted files, and an empty journal.
+    pub async fn scrubbed(&self, disk: Stack) -> Result<Stack> {
+        let base = self.0.catalog.resolve(BASE)?;
+        let tools = root_of(self.0.catalog.snapshot(&base).await?);
+        // Nothing else bounds how many exports run at once.
+        let (_seat, drives) = (self.0.launcher.admission.take_seat()?, vec![(String::new(), disk)]);
+        let mut bench = self.workbench(tools, drives, base.record.size, &Egress::closed()).await?;
+        let scrub = format!("/build/scrub?path={}", drive_path(0));
+        drop(bench.call("POST", &scrub, Empty::new()).await.map_err(Error::Guest)?);
+        Ok(bench.drives().await?.pop().unwrap_or_default().1)
     }
 
     /// An entry's root disk, with all that its guest had written.
@@ -193,10 +203,10 @@ impl Node {
     /// Boots a template, runs its start command, and captures it under all its names or none.
     pub async fn make_template(&self, new: NewTemplate, output: Output<'_>) -> Result<()> {
         let mut record = record(new.kind, Kept::Everything, &new.disk, new.size, new.guest);
-        let seat = self.0.launcher.admission.insist();
+        record.egress = new.egress.clone();
+        let (seat, disks) = (self.0.launcher.admission.insist(), on_disk(new.disk, new.size));
         let snapshot =
-            templates::boot_and_capture(&self.0, &mut record, on_disk(new.disk, new.size), seat, output)
-                .await?;
+            templates::boot_and_capture(&self.0, &mut record, disks, &new.egress, seat, output).await?;
         let turn = self.0.naming.of(new.names.first().map(Name::to_string)).lock_owned().await;
         let adding = add_as(self.0.clone(), record, snapshot, new.names);
         to_the_end(async move { (adding.await, turn).0 }).await
@@ -212,20 +222,6 @@ impl Node {
         let snapshot = self.0.catalog.snapshot(entry).await?;
         to_the_end(add_as(self.0.clone(), entry.record.clone(), snapshot, names)).await
     }
-
-    /// Removes entries. What descends from them stays whole.
-    pub async fn remove_entries(&self, entries: Vec<Arc<Entry>>) -> Result<()> {
-        if entries.iter().any(|entry| matches!(entry.record.kind, Kind::Base { .. })) {
-            return Err(Error::Conflict("the node's own template cannot be deleted".into()));
-        }
-        let services = self.0.clone();
-        to_the_end(async move {
-            templates::remove_all(&services, entries.clone()).await?;
-            services.catalog.spread(&entries).await;
-            Ok(())
-        })
-        .await
-    }
 }
 
 /// Each name is an entry of its own, on the same layers.
@@ -236,12 +232,22 @@ async fn add_as(
     names: Vec<Name>,
 ) -> Result<()> {
     let (mut added, created_at) = (Vec::new(), now());
-    for name in names {
-        let record = SnapshotRecord { id: services.new_id(), name: Some(name), created_at, ..record.clone() };
-        match services.catalog.add(record, snapshot.clone()).await {
-            Ok(entry) => added.push(entry),
-            Err(error) => return templates::remove_all(&services, added).await.and(Err(error)),
+    let add_all = async {
+        for name in names {
+            let (id, name) = (services.new_id(), Some(name));
+            let record =
+                SnapshotRecord { id: id.clone(), name, is_superseded: false, created_at, ..record.clone() };
+            added.push(services.catalog.add(record, snapshot.clone()).await?);
+            services.catalog.sync(&id).await?;
         }
+        Ok(())
+    };
+    if let Err(error) = add_all.await {
+        return templates::remove_all(&services, added).await.and(Err(error));
+    }
+    if let Err(error) = services.catalog.supersede_namesakes(&added).await {
+        // The new ones are on the disk, and deleting one tries again.
+        tracing::warn!("an older template is not marked as such: {}", describe(&error));
     }
     services.catalog.spread(&added).await;
     Ok(())

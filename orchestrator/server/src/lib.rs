@@ -5,6 +5,7 @@ mod config_file;
 mod front;
 mod gateway;
 mod guest_images;
+mod mount_point;
 mod node;
 mod repository;
 mod settings;

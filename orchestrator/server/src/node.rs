@@ -49,8 +49,8 @@ async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Resul
     let (mut config, tls, addresses) = (settings.node()?, settings.front.tls()?, settings.addresses()?);
     let (store_dir, cluster) = (config.data_dir.join("store"), settings.cluster.open()?);
     ensure!(
-        cluster.is_none() || settings.repository.is_chosen(),
-        "--etcd needs a --repository that all nodes share"
+        cluster.is_none() || settings.repository.can_be_shared(),
+        "--etcd needs a --repository that all nodes share, and that has conditional writes"
     );
     let remote = settings.repository.config(&config.data_dir, settings.api().node_id)?;
     let claim = claim(&config.data_dir)?;
@@ -77,6 +77,7 @@ async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Resul
     let mut stop = std::pin::pin!(front::stop_signal()?);
     let store = open_store(&settings, remote)?;
     foundations.push(Box::new(store.clone()));
+    settings.repository.check(&store).await?;
     let host = open_host(&settings, &store)?;
     let network = open_network(&settings)?;
     foundations.push(Box::new(network.clone()));

@@ -1,15 +1,18 @@
 //! The repository's settings, and its upkeep.
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
 use aenv_sandbox::{Node, blocking};
 use aenv_store::{CacheConfig, RemoteConfig, Store};
 use aenv_units::{mebibytes, seconds, some_seconds};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
+/// A repository that is down does not keep the node from starting. It is checked before the first upload.
+const CHECK_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct RepositorySettings {
@@ -60,6 +63,37 @@ impl RepositorySettings {
         })
     }
 
+    pub fn can_be_shared(&self) -> bool {
+        self.chosen().is_some_and(aenv_storage::can_be_shared)
+    }
+
+    /// Refuses a repository that would lose what it is given.
+    pub async fn check(&self, store: &Store) -> Result<()> {
+        let Some(location) = self.chosen().map(str::trim) else { return Ok(()) };
+        // A store that has used a repository takes no other for it.
+        if !location.contains("://")
+            && !store.is_bound()
+            && let Some(dir) = crate::mount_point::missing_below(&std::path::absolute(location)?)
+        {
+            let dir = dir.display();
+            bail!(
+                "--repository: is a file system missing on {dir}? Mount it; or, for a new repository, create {location}"
+            );
+        }
+        let (store, (report, outcome)) = (store.clone(), tokio::sync::oneshot::channel());
+        std::thread::spawn(move || report.send(store.repository_identity()));
+        match tokio::time::timeout(CHECK_PATIENCE, outcome).await {
+            Ok(Ok(Err(aenv_store::Error::Repository(error)))) if is_unsupported(&error) => {
+                Err(error).context("--repository")
+            }
+            Ok(Ok(Err(error))) => {
+                tracing::warn!("the repository cannot be used yet: {error}");
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Keeps the local layers within their bound, and the repository free of garbage.
     pub fn keep_up(&self, store: &Store) {
         tokio::spawn(every(TIDY_INTERVAL, "release holds", store.clone(), |store| {
@@ -82,6 +116,10 @@ impl RepositorySettings {
             tracing::error!("some captures stay on this node alone until it starts again: {error}");
         }
     }
+}
+
+fn is_unsupported(error: &aenv_repo::Error) -> bool {
+    matches!(error, aenv_repo::Error::Io { cause, .. } if cause.kind() == ErrorKind::Unsupported)
 }
 
 async fn every(interval: Duration, what: &str, store: Store, chore: fn(&Store) -> aenv_store::Result<()>) {

@@ -79,6 +79,9 @@ pub struct Settings {
     /// The host memory that a start must leave available [default: a tenth]
     #[arg(long, env = "AENV_MEMORY_RESERVE", value_name = "SIZE", value_parser = mebibytes)]
     memory_reserve: Option<u32>,
+    /// The room on the data directory's disk that is kept for pausing sandboxes [default: a twentieth, up to 8G]
+    #[arg(long, env = "AENV_DISK_RESERVE", value_name = "SIZE", value_parser = mebibytes)]
+    disk_reserve: Option<u32>,
     /// Pause a sandbox that has autoResume once it has been idle this long
     #[arg(long, env = "AENV_IDLE_TIMEOUT", value_name = "TIME", value_parser = seconds)]
     idle_timeout: Option<u32>,
@@ -228,8 +231,11 @@ impl Settings {
             max_size,
             max_running: self.max_sandboxes.map(|count| count as usize),
             memory_reserve: self.memory_reserve.map(|mib| u64::from(mib) << 20),
+            disk_reserve: self.disk_reserve.map(|mib| u64::from(mib) << 20),
             guest_timeout: Duration::from_secs(self.guest_timeout.into()),
             io_limits: IoLimits {
+                // The node works it out from its reserve.
+                free_bytes: None,
                 disk_bytes_per_second: limit(self.disk_rate).map(|mib| mib << 20),
                 disk_requests_per_second: limit(self.disk_iops),
                 network_bytes_per_second: limit(self.network_rate).map(|mib| mib << 20),

@@ -54,6 +54,7 @@ impl Traffic {
 pub struct Blob {
     this: Weak<Blob>,
     hex: String,
+    identity: String,
     size: u64,
     origin: Arc<dyn Origin>,
     files: Arc<Files>,
@@ -69,11 +70,21 @@ impl Blob {
         patience: Duration,
     ) -> io::Result<Arc<Self>> {
         let (hex, size, traffic) = (remote.hex()?.to_owned(), remote.bytes, Mutex::default());
-        Ok(Arc::new_cyclic(|this| Self { this: this.clone(), hex, size, origin, files, patience, traffic }))
+        let identity = remote.identity()?;
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            hex,
+            identity,
+            size,
+            origin,
+            files,
+            patience,
+            traffic,
+        }))
     }
 
     fn file_name(&self, chunk: u64) -> String {
-        format!("{}.{chunk}", self.hex)
+        format!("{}.{chunk}", self.identity)
     }
 
     fn chunks(&self, range: &Range<u64>) -> Range<u64> {

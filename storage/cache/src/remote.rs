@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use aenv_common::parse_versioned;
+use aenv_common::{parse_versioned, sha256};
 use serde::{Deserialize, Serialize};
 
 const STUB_VERSION: u32 = 1;
@@ -28,6 +28,13 @@ impl Remote {
         let is_hex = |hex: &&str| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
         let hex = self.digest.strip_prefix("sha256:").filter(is_hex);
         hex.ok_or_else(|| io::Error::other(format!("{:?} is not a SHA-256 digest", self.digest)))
+    }
+
+    /// 64 hexadecimal digits that stand for its bytes. Only the repository proves each chunk against the
+    /// digest; any other place may serve what it likes under one, so the place is part of the name.
+    pub fn identity(&self) -> io::Result<String> {
+        let hex = self.hex()?;
+        Ok(self.origin.as_ref().map_or_else(|| hex.to_owned(), |origin| sha256(format!("{origin}@{hex}"))))
     }
 }
 

@@ -86,6 +86,12 @@ impl DiskMap {
         pieces
     }
 
+    /// Gives out a page of the upper's file that holds no part of the disk.
+    pub(crate) fn reserve_page(&mut self) -> u64 {
+        self.upper_end += PAGE;
+        self.upper_end - PAGE
+    }
+
     /// Shows readers a piece that was reserved in the current upper and has been written.
     pub fn commit(&mut self, piece: &Piece) {
         self.upper.insert(*piece);

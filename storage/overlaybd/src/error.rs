@@ -31,6 +31,9 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// A page of a bare layer is not what it was when the layer was sealed.
+    #[error("damaged layer: the page at offset {0} fails its checksum")]
+    Damaged(u64),
     /// A count exceeds the format's limit.
     #[error("{count} {what} are more than the {limit} allowed")]
     TooMany {

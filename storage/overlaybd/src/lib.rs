@@ -7,9 +7,11 @@
 //! All offsets and lengths are in bytes. Every file is untrusted: a malformed one gives an
 //! [`Error`], never a panic or an allocation of a size that it chose.
 
+mod checksums;
 mod disk;
 mod disk_map;
 mod error;
+mod flush_log;
 mod index;
 mod layer;
 mod lsmt;
@@ -22,9 +24,11 @@ mod write;
 #[cfg(feature = "compression")]
 pub mod zfile;
 
+pub use checksums::{Checked, Checksums};
 pub use disk::WritableDisk;
 pub use disk_map::DiskMap;
 pub use error::Error;
+pub use flush_log::{FlushLog, replay_flushes};
 pub use index::{Extent, LayerIndex};
 pub use layer::{Layer, Wrapping};
 pub use lsmt::{DATA_START, MAX_ENTRIES, MAX_LAYERS, PAGE, SECTOR, write_header, write_index};

@@ -130,6 +130,10 @@ impl PieceMap {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Piece> {
         self.0.values()
     }

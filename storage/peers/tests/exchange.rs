@@ -41,7 +41,7 @@ impl Site {
         writer.write(0, &data).unwrap();
         writer.seal().unwrap();
         let (repository, layer) = (
-            Repository::new("", Directory(dir.path().join("repository"))),
+            Repository::new("", Directory::new(dir.path().join("repository"))),
             aenv_repo::pack(&bare, &packed).unwrap(),
         );
         repository.upload(&layer, &packed).unwrap();

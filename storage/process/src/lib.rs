@@ -34,9 +34,14 @@ pub fn repository(location: &str) -> io::Result<Repository> {
         Some(_) => Err(io::Error::other("a repository is a directory's path, or an s3:// URL")),
         None => {
             let path = std::path::absolute(location)?;
-            Ok(Repository::new(&path.to_string_lossy(), Directory(path.clone())))
+            Ok(Repository::new(&path.to_string_lossy(), Directory::new(path.clone())))
         }
     }
+}
+
+/// Whether several nodes may write to the repository at `location`.
+pub fn can_be_shared(location: &str) -> bool {
+    S3::new(location.trim()).map_or(true, |s3| s3.can_be_shared())
 }
 
 /// Tells whoever fetches layers for the store in `store_dir` how to reach registries.

@@ -39,6 +39,10 @@ pub trait Backend: Send + Sync {
     /// Writes a small object if it has this tag, or with none if it is missing, and says whether it did.
     /// Some servers take a missing object to have any tag.
     fn put_if(&self, key: &str, bytes: &[u8], tag: Option<&str>) -> io::Result<bool>;
+    /// Finds out whether [`Self::put_if`] keeps its promise. `Unsupported` says that it does not.
+    fn check_conditional_writes(&self) -> io::Result<()> {
+        Ok(())
+    }
     /// Writes an object of any size.
     fn put_file(&self, key: &str, file: &File) -> io::Result<()>;
     /// Deletes an object.

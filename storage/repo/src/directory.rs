@@ -2,20 +2,28 @@
 //!
 //! An object is written in `drafts/`, synced, and renamed. A conditional write compares and renames under
 //! a lock on the file `lock`, which the file system must honour between nodes, as NFS 4 does.
+//!
+//! A file system that is unmounted leaves an empty place. That is never taken for a repository that has lost
+//! its objects, nor written to.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aenv_common::{create_private_dir, random_hex, sha256};
+use aenv_common::{create_private_dir, random_hex, sha256, sync_path};
 
-use crate::{Backend, Listed, Object, found};
+use crate::{Backend, IDENTITY, Listed, Object, found};
 
 /// A directory of objects, which only its owner can read. It is created at the first write.
-pub struct Directory(pub PathBuf);
+pub struct Directory {
+    root: PathBuf,
+    /// Whether it has been seen to hold a repository.
+    was_there: AtomicBool,
+}
 
 /// A file that is removed unless it has been renamed.
 struct Draft(PathBuf);
@@ -26,17 +34,13 @@ impl Drop for Draft {
     }
 }
 
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
 /// Creates the directory that `path` is in, durably, and gives it.
 fn ensure_parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
     if !parent.exists() {
         let above = ensure_parent(parent)?;
         create_private_dir(parent)?;
-        sync(above)?;
+        sync_path(above)?;
     }
     Ok(parent)
 }
@@ -47,8 +51,21 @@ fn create(path: &Path) -> io::Result<File> {
 }
 
 impl Directory {
+    /// The directory at `root`, which need not exist yet.
+    pub fn new(root: PathBuf) -> Self {
+        Self { root, was_there: AtomicBool::new(false) }
+    }
+
+    fn path(&self, key: &str) -> io::Result<PathBuf> {
+        let is_there = self.root.join(IDENTITY).try_exists()?;
+        if self.was_there.fetch_or(is_there, Ordering::Relaxed) && !is_there {
+            return Err(io::Error::other("the repository is gone from there; is its file system mounted?"));
+        }
+        Ok(self.root.join(key))
+    }
+
     fn draft(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<Draft> {
-        let draft = Draft(self.0.join("drafts").join(random_hex::<8>()));
+        let draft = Draft(self.path("drafts")?.join(random_hex::<8>()));
         let mut file = create(&draft.0)?;
         fill(&mut file)?;
         file.sync_all()?;
@@ -57,15 +74,15 @@ impl Directory {
     }
 
     fn commit(&self, draft: Draft, key: &str) -> io::Result<()> {
-        let path = self.0.join(key);
+        let path = self.path(key)?;
         let parent = ensure_parent(&path)?;
         fs::rename(&draft.0, &path)?;
-        sync(parent)
+        sync_path(parent)
     }
 
     /// The lock, if under it the object has this tag.
     fn lock_if(&self, key: &str, tag: Option<&str>) -> io::Result<Option<File>> {
-        let lock = create(&self.0.join("lock"))?;
+        let lock = create(&self.path("lock")?)?;
         lock.lock()?;
         let current = found(self.get(key))?.map(|object| object.tag);
         Ok((current.as_deref() == tag).then_some(lock))
@@ -74,11 +91,11 @@ impl Directory {
 
 impl Backend for Directory {
     fn get(&self, key: &str) -> io::Result<Object> {
-        fs::read(self.0.join(key)).map(|bytes| Object { tag: sha256(&bytes), bytes })
+        fs::read(self.path(key)?).map(|bytes| Object { tag: sha256(&bytes), bytes })
     }
 
     fn get_range(&self, key: &str, range: Range<u64>) -> io::Result<Vec<u8>> {
-        let file = File::open(self.0.join(key))?;
+        let file = File::open(self.path(key)?)?;
         if file.metadata()?.len() < range.end {
             return Err(io::Error::new(ErrorKind::InvalidData, "it is truncated"));
         }
@@ -88,7 +105,7 @@ impl Backend for Directory {
 
     fn size(&self, key: &str) -> io::Result<u64> {
         // Opening, unlike `stat`, goes past NFS's cache of attributes.
-        Ok(File::open(self.0.join(key))?.metadata()?.len())
+        Ok(File::open(self.path(key)?)?.metadata()?.len())
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
@@ -107,8 +124,8 @@ impl Backend for Directory {
     }
 
     fn delete(&self, key: &str) -> io::Result<()> {
-        let path = self.0.join(key);
-        found(fs::remove_file(&path).and_then(|()| path.parent().map_or(Ok(()), sync))).map(drop)
+        let path = self.path(key)?;
+        found(fs::remove_file(&path).and_then(|()| path.parent().map_or(Ok(()), sync_path))).map(drop)
     }
 
     fn delete_if(&self, key: &str, tag: &str) -> io::Result<()> {
@@ -117,7 +134,7 @@ impl Backend for Directory {
 
     fn list(&self, folder: &str) -> io::Result<Vec<Listed>> {
         let mut listed = Vec::new();
-        for entry in found(fs::read_dir(self.0.join(folder)))?.into_iter().flatten() {
+        for entry in found(fs::read_dir(self.path(folder)?))?.into_iter().flatten() {
             let entry = entry?;
             let key = format!("{folder}{}", entry.file_name().to_string_lossy());
             match found(entry.metadata())? {
@@ -133,7 +150,7 @@ impl Backend for Directory {
 
     fn clear_unfinished(&self, age: Duration) -> io::Result<()> {
         for Listed { key, .. } in self.list("drafts/")? {
-            let modified = found(fs::metadata(self.0.join(&key)).and_then(|file| file.modified()))?;
+            let modified = found(fs::metadata(self.path(&key)?).and_then(|file| file.modified()))?;
             if modified.is_some_and(|time| time.elapsed().unwrap_or_default() >= age) {
                 self.delete(&key)?;
             }

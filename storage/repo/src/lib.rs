@@ -93,6 +93,11 @@ impl Repository {
         create().map(drop).map_err(self.failed("write", IDENTITY))
     }
 
+    /// Fails unless a write can be made to depend on what it replaces. Once shown, that costs no request.
+    pub fn check_conditional_writes(&self) -> Result<()> {
+        self.backend.check_conditional_writes().map_err(self.failed("rely on", "conditional writes"))
+    }
+
     fn failed(&self, action: &'static str, key: &str) -> impl FnOnce(io::Error) -> Error {
         move |cause| Error::Io { action, key: key.to_owned(), location: self.location.clone(), cause }
     }

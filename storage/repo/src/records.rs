@@ -4,6 +4,7 @@
 //! another's later epoch or revision. A label is written before its manifest and removed after it, and means
 //! nothing without it.
 
+use aenv_common::sha256;
 use aenv_failpoint::reach;
 
 use crate::{Error, Manifest, Repository, Result};
@@ -13,7 +14,7 @@ const MAX_NAME_BYTES: usize = 200;
 /// How often a write is tried while other nodes keep winning.
 const ATTEMPTS: usize = 16;
 
-/// Whether `text` can be a kind, an ID or a label.
+/// Whether `text` can be a kind or an ID.
 pub fn is_name(text: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
@@ -24,6 +25,15 @@ pub(crate) fn key(folder: &str, parts: &[&str]) -> Result<String> {
         Some(part) => Err(Error::BadName((*part).to_owned())),
         None => Ok(format!("{folder}{}", parts.join("/"))),
     }
+}
+
+/// A label may be any text. One that cannot be part of a key goes by its hash.
+fn label_key(kind: &str, label: &str) -> Result<String> {
+    key("labels/", &[kind, &if is_name(label) { label.to_owned() } else { sha256(label) }])
+}
+
+fn labelled_key(kind: &str, label: &str, id: &str) -> Result<String> {
+    key(&(label_key(kind, label)? + "/"), &[id])
 }
 
 impl Repository {
@@ -41,7 +51,7 @@ impl Repository {
     /// The IDs of a kind's records: all, or those that may have a label.
     pub fn ids(&self, kind: &str, label: Option<&str>) -> Result<Vec<String>> {
         let folder = match label {
-            Some(label) => key("labels/", &[kind, label])?,
+            Some(label) => label_key(kind, label)?,
             None => key(RECORDS, &[kind])?,
         } + "/";
         let listed = self.list(&folder)?;
@@ -55,7 +65,7 @@ impl Repository {
         let bytes = manifest.encode().map_err(self.failed("write", &record))?;
         self.ensure_spared(manifest.own_layers())?;
         if let Some(label) = &manifest.label {
-            self.put(&key("labels/", &[kind, label, id])?, &[])?;
+            self.put(&labelled_key(kind, label, id)?, &[])?;
         }
         reach("upload.labelled");
         for _ in 0..ATTEMPTS {
@@ -110,7 +120,7 @@ impl Repository {
         self.backend.delete_if(&record, &current.tag).map_err(self.failed("delete", &record))?;
         reach("withdraw.deleted");
         match manifest.label {
-            Some(label) if self.get(&record)?.is_none() => self.delete(&key("labels/", &[kind, &label, id])?),
+            Some(label) if self.get(&record)?.is_none() => self.delete(&labelled_key(kind, &label, id)?),
             _ => Ok(()),
         }
     }

@@ -1,7 +1,9 @@
 //! A bucket's URL, and the SDK's client for it.
 
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aws_config::BehaviorVersion;
@@ -13,6 +15,7 @@ use aws_sdk_s3::config::{
 };
 use aws_smithy_http_client::tls::Provider;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
+use aws_smithy_runtime_api::client::dns::{DnsFuture, ResolveDns};
 use tokio::runtime::Runtime;
 use tokio::sync::OnceCell;
 
@@ -24,6 +27,18 @@ static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
     tokio::runtime::Builder::new_multi_thread().worker_threads(2).thread_name("s3").enable_all().build()
 });
 
+/// The kind of error by which a server refuses a bucket's name in the path. The next call puts it in the host.
+pub(crate) const WRONG_ADDRESSING: ErrorKind = ErrorKind::AddrNotAvailable;
+
+#[derive(Clone, Debug)]
+struct FixedAddress(IpAddr);
+
+impl ResolveDns for FixedAddress {
+    fn resolve_dns<'a>(&'a self, _: &'a str) -> DnsFuture<'a> {
+        DnsFuture::ready(Ok(vec![self.0]))
+    }
+}
+
 /// A prefix in a bucket.
 pub struct S3 {
     pub(crate) bucket: String,
@@ -31,13 +46,21 @@ pub struct S3 {
     endpoint: Option<String>,
     region: Option<String>,
     path_style: Option<bool>,
+    /// Set once the server has refused a bucket's name in the path.
+    needs_virtual_host: AtomicBool,
+    /// False if the operator has said that the server has no conditional writes, and only one node uses it.
+    pub(crate) has_conditions: bool,
+    pub(crate) are_conditions_proven: AtomicBool,
+    /// Where every host name leads.
+    address: Option<IpAddr>,
     credentials: Option<Credentials>,
     patience: Duration,
-    client: OnceCell<Client>,
+    /// Before and after `needs_virtual_host` was set.
+    clients: [OnceCell<Client>; 2],
 }
 
 impl S3 {
-    /// Reads `s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME&path-style=BOOL]`. No request is made.
+    /// Reads `s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME&path-style=BOOL&conditional-writes=BOOL]`. No request is made.
     /// Credentials, and whatever the URL leaves out, come from where the AWS SDKs look.
     pub fn new(url: &str) -> io::Result<Self> {
         let invalid = |problem: String| io::Error::new(ErrorKind::InvalidInput, problem);
@@ -55,7 +78,11 @@ impl S3 {
             path_style: None,
             credentials: None,
             patience: PATIENCE,
-            client: OnceCell::new(),
+            needs_virtual_host: AtomicBool::new(false),
+            has_conditions: true,
+            are_conditions_proven: AtomicBool::new(false),
+            address: None,
+            clients: Default::default(),
         };
         for (name, value) in form_urlencoded::parse(query.as_bytes()) {
             match (name.to_ascii_lowercase().as_str(), value.to_ascii_lowercase().as_str()) {
@@ -64,9 +91,11 @@ impl S3 {
                 }
                 ("region", _) => s3.region = Some(value.into()),
                 ("path-style", flag @ ("true" | "false")) => s3.path_style = Some(flag == "true"),
+                ("conditional-writes", flag @ ("true" | "false")) => s3.has_conditions = flag == "true",
                 _ => {
                     return Err(invalid(format!(
-                        "{name:?} is not one of endpoint=http[s]://HOST, region=NAME and path-style=true|false"
+                        "{name:?} is not one of endpoint=http[s]://HOST, region=NAME, path-style=true|false \
+                         and conditional-writes=true|false"
                     )));
                 }
             }
@@ -84,6 +113,16 @@ impl S3 {
         Self { patience, ..self }
     }
 
+    /// The same, with every host name leading to this address.
+    pub fn with_address(self, address: IpAddr) -> Self {
+        Self { address: Some(address), ..self }
+    }
+
+    /// Whether several nodes may write to it.
+    pub fn can_be_shared(&self) -> bool {
+        self.has_conditions
+    }
+
     pub(crate) fn key(&self, key: &str) -> String {
         format!("{}{key}", self.prefix)
     }
@@ -96,19 +135,28 @@ impl S3 {
     ) -> io::Result<T> {
         let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
         let patience = self.patience + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
-        runtime.block_on(async {
+        let is_virtual = self.needs_virtual_host.load(Ordering::Relaxed);
+        let outcome = runtime.block_on(async {
             // The SDK's futures are too large for a small stack.
-            let client = self.client.get_or_init(|| Box::pin(self.connect())).await;
+            let client = self.clients[usize::from(is_virtual)]
+                .get_or_init(|| Box::pin(self.connect(is_virtual)))
+                .await;
             let silence =
                 |_| io::Error::new(ErrorKind::TimedOut, format!("S3 did not answer within {patience:?}"));
             tokio::time::timeout(patience, Box::pin(call(client))).await.map_err(silence)?
-        })
+        });
+        if outcome.as_ref().is_err_and(|error| error.kind() == WRONG_ADDRESSING) {
+            self.needs_virtual_host.store(true, Ordering::Relaxed);
+        }
+        outcome
     }
 
-    async fn connect(&self) -> Client {
-        let http = aws_smithy_http_client::Builder::new()
-            .tls_provider(Provider::Rustls(CryptoMode::Ring))
-            .build_https();
+    async fn connect(&self, is_virtual: bool) -> Client {
+        let http = aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
+        let http = match self.address {
+            Some(address) => http.build_with_resolver(FixedAddress(address)),
+            None => http.build_https(),
+        };
         let mut region = self.region.clone().map(Region::new);
         let mut has_endpoint = self.endpoint.is_some();
         let mut config = match &self.credentials {
@@ -131,7 +179,7 @@ impl S3 {
         let config = config
             .behavior_version(BehaviorVersion::latest())
             .region(region.unwrap_or(Region::from_static("us-east-1")))
-            .force_path_style(self.path_style.unwrap_or(has_endpoint))
+            .force_path_style(self.path_style.unwrap_or(has_endpoint && !is_virtual))
             .retry_config(
                 RetryConfig::standard().with_max_attempts(3).with_initial_backoff(Duration::from_millis(50)),
             )

@@ -4,6 +4,7 @@
 //! block, on a runtime of this crate's own, so they must not come from an asynchronous task.
 
 mod client;
+mod conditions;
 mod multipart;
 
 use std::fs::File;
@@ -17,6 +18,7 @@ use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 
 pub use self::client::S3;
+use self::client::WRONG_ADDRESSING;
 
 /// How often a request is made while its body keeps breaking off, or it keeps meeting another.
 const ATTEMPTS: usize = 3;
@@ -34,6 +36,9 @@ fn explain<E: ProvideErrorMetadata + std::error::Error + 'static>(
     let kind = match (status(&error), error.code()) {
         // Any other 404 is about the bucket, or comes from a proxy that has lost its server.
         (Some(404), Some("NoSuchKey")) => ErrorKind::NotFound,
+        // Alibaba's and Tencent's words for that.
+        (_, Some("SecondLevelDomainForbidden" | "PathStyleDomainForbidden")) => WRONG_ADDRESSING,
+        (Some(501), _) | (_, Some("NotImplemented")) => ErrorKind::Unsupported,
         (Some(403), _) => ErrorKind::PermissionDenied,
         (Some(416), _) => ErrorKind::InvalidData,
         _ => ErrorKind::Other,
@@ -72,7 +77,7 @@ impl S3 {
             let request = || client.delete_object().bucket(&self.bucket).key(self.key(key));
             match request().set_if_match(tag.map(Into::into)).send().await {
                 Err(error) if status(&error) == Some(412) || error.code() == Some("NoSuchKey") => Ok(()),
-                Err(error) if status(&error) == Some(501) => {
+                Err(error) if status(&error) == Some(501) || error.code() == Some("NotImplemented") => {
                     request().send().await.map(drop).map_err(explain)
                 }
                 other => other.map(drop).map_err(explain),
@@ -113,6 +118,9 @@ impl Backend for S3 {
     }
 
     fn put_if(&self, key: &str, bytes: &[u8], tag: Option<&str>) -> io::Result<bool> {
+        if !self.has_conditions {
+            return self.compare_and_put(key, bytes, tag);
+        }
         self.run(bytes.len() as u64, async |client| {
             let request = || {
                 let request = client.put_object().bucket(&self.bucket).key(self.key(key));
@@ -133,6 +141,10 @@ impl Backend for S3 {
         })
     }
 
+    fn check_conditional_writes(&self) -> io::Result<()> {
+        self.prove_conditions()
+    }
+
     fn put_file(&self, key: &str, file: &File) -> io::Result<()> {
         self.upload(key, file)
     }
@@ -144,7 +156,7 @@ impl Backend for S3 {
     fn delete_if(&self, key: &str, tag: &str) -> io::Result<()> {
         // Some servers ignore the condition. Looking first leaves them only an instant to go wrong in.
         match self.get(key) {
-            Ok(current) if current.tag == tag => self.remove(key, Some(tag)),
+            Ok(current) if current.tag == tag => self.remove(key, self.has_conditions.then_some(tag)),
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }

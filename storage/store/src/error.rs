@@ -24,8 +24,8 @@ pub enum Error {
         /// What is wrong with it.
         cause: aenv_overlaybd::Error,
     },
-    /// The host went down before a layer was known to be on disk, so its contents cannot be trusted.
-    #[error("layer {0} is lost: the host went down before it reached the disk")]
+    /// A layer is not known to have reached the disk, so its contents cannot be trusted.
+    #[error("layer {0} is lost: the host went down, or the disk failed, before it was synced")]
     Lost(PathBuf),
     /// Someone could still change a layer that was to be sealed.
     #[error("layer {0} cannot be sealed: it is still open for writing")]

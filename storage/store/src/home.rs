@@ -3,22 +3,24 @@
 //! ```text
 //! layers/ID.lsmt           a sealed layer
 //! layers/ID.remote         where else it is; with this, the file above may be missing
+//! layers/ID.sums           its checksums
 //! pending/ID.BOOT          a layer being written; after sealing, a second name until it is synced
 //! snapshots/KEY.snapshot   a manifest
+//! uppers/KEY.N.ID          a second name of an upper that a volume's flushes went to
 //! devices/                 the storage process's records
 //! ```
 //!
 //! `BOOT` is the kernel's boot ID. So a name left in `pending` by an earlier boot marks a layer whose
 //! data may never have left the page cache.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use aenv_common::{create_private_dir, lock};
+use aenv_common::{create_private_dir, lock, sync_path};
 use aenv_ublk::Storage;
 
 use crate::background::Background;
@@ -34,8 +36,13 @@ pub struct Home {
     pub layers: PathBuf,
     pub pending: PathBuf,
     pub snapshots: PathBuf,
+    pub uppers: PathBuf,
     pub boot: String,
+    /// Syncs and frees files.
     pub background: Background,
+    pub checksummer: Background,
+    /// Until the sweep: the files of this boot that an earlier process was writing, and that have no handle.
+    pub unclaimed: Mutex<Option<HashSet<LayerId>>>,
     pub link: Option<Link>,
     /// The storage process, where ublk is used.
     pub storage: OnceLock<Storage>,
@@ -47,17 +54,32 @@ pub struct Home {
 impl Home {
     pub fn open(config: &StoreConfig, remote: Option<RemoteConfig>) -> Result<Self> {
         let dir = std::path::absolute(&config.dir).map_err(failed("find", &config.dir))?;
-        let [layers, pending, snapshots] = ["layers", "pending", "snapshots"].map(|name| dir.join(name));
+        let [layers, pending, snapshots, uppers] =
+            ["layers", "pending", "snapshots", "uppers"].map(|name| dir.join(name));
         fs::create_dir_all(&dir).map_err(failed("create", &dir))?;
-        for path in [&layers, &pending, &snapshots] {
-            create_private_dir(path).map_err(failed("create", path))?;
+        for path in [&layers, &pending, &snapshots, &uppers].into_iter().filter(|path| !path.is_dir()) {
+            create_private_dir(path).and_then(|()| sync_path(&dir)).map_err(failed("create", path))?;
         }
         let _lock = lock_dir(&dir)?;
         let boot = fs::read_to_string(BOOT_ID).map_err(failed("read", Path::new(BOOT_ID)))?.trim().to_owned();
-        let background = Background::start().map_err(failed("start the thread that syncs", &dir))?;
+        let start = |name| Background::start(name).map_err(failed("start a thread for", &dir));
+        let (background, checksummer) = (start("store-sync")?, start("store-checksums")?);
         let link = remote.map(|remote| Link::open(config, remote)).transpose()?;
-        let (storage, known) = Default::default();
-        Ok(Self { layers, pending, snapshots, boot, background, link, storage, known, _lock })
+        let (storage, known, unclaimed) = Default::default();
+        Ok(Self {
+            layers,
+            pending,
+            snapshots,
+            uppers,
+            boot,
+            background,
+            checksummer,
+            unclaimed,
+            link,
+            storage,
+            known,
+            _lock,
+        })
     }
 
     pub fn link(&self) -> Result<&Link> {
@@ -100,7 +122,7 @@ impl Home {
         if let Err(error) = fs::remove_file(path) {
             tracing::warn!("cannot remove {}: {error}", path.display());
         }
-        self.background.close(file);
+        self.background.run(|| drop(file));
     }
 }
 

@@ -1,24 +1,32 @@
 //! A handle to a sealed layer.
 //!
 //! The file is checked again whenever its size or time has changed, so damage shows as an error that
-//! names the layer, not as a fault in a guest. If the layer is stored, that copy is used instead.
+//! names the layer, not as a fault in a guest. If the layer is stored, that copy is used instead. Damage
+//! that leaves no such trace is found by whoever reads the page.
 
+mod files;
 mod remote;
+mod verify;
 
 use std::fmt;
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Instant;
 
 use aenv_common::{lock, random_bytes};
 use aenv_overlaybd::{LayerIndex, Source, Window};
 use serde::{Deserialize, Serialize};
 
+use self::files::Files;
 use crate::error::{failed, in_layer};
 use crate::home::Home;
 use crate::{Error, LayerNote, Result, compact, memory};
+
+/// A larger layer is not read whole at its first use: that would hold up a start for too long.
+const LARGEST_VERIFIED_AHEAD: u64 = 256 << 20;
 
 /// Layers, lowest first.
 pub type Stack = Vec<Layer>;
@@ -35,6 +43,15 @@ impl LayerId {
 
     pub(crate) fn of_digest(hex: &str) -> Self {
         Self(hex.get(..32).and_then(|half| u128::from_str_radix(half, 16).ok()).unwrap_or_default())
+    }
+
+    /// As a layer's checksums hold it.
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(u128::from_le_bytes(bytes))
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; 16] {
+        self.0.to_le_bytes()
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
@@ -109,10 +126,11 @@ pub struct Layer(Arc<Inner>);
 struct Inner {
     home: Arc<Home>,
     id: LayerId,
-    path: PathBuf,
+    files: Arc<Files>,
     /// Empty until a layer from a registry, or one that no manifest names, has first been read.
     summary: OnceLock<Summary>,
-    lost: AtomicBool,
+    /// When all of its data was last known to be right.
+    verified_at: Mutex<Option<Instant>>,
     /// How many saved snapshots name it. Those outlast this process, and so must the file.
     pins: AtomicUsize,
     sync_requested: AtomicBool,
@@ -135,7 +153,7 @@ impl Layer {
     /// A layer whose file will be checked at its first use.
     pub(crate) fn found(home: &Arc<Home>, id: LayerId, summary: Option<Summary>, lost: bool) -> Self {
         let layer = Self::known_or_new(home, id, summary);
-        layer.0.lost.fetch_or(lost, Ordering::Relaxed);
+        layer.0.files.is_lost.fetch_or(lost, Ordering::Relaxed);
         layer
     }
 
@@ -149,11 +167,11 @@ impl Layer {
                 Some(None) => drop(known),
                 None => {
                     let layer = Self(Arc::new(Inner {
-                        path: home.layer_path(id),
+                        files: Files::new(home, id),
                         home: home.clone(),
                         id,
                         summary: summary.map(OnceLock::from).unwrap_or_default(),
-                        lost: AtomicBool::new(false),
+                        verified_at: Mutex::new(None),
                         pins: AtomicUsize::new(0),
                         sync_requested: AtomicBool::new(false),
                         checked: Mutex::new(None),
@@ -172,6 +190,8 @@ impl Layer {
     pub(crate) fn checked(home: Arc<Home>, id: LayerId, stamp: Stamp, index: LayerIndex) -> Self {
         let layer = Self::known_or_new(&home, id, Some(Summary::of(&index)));
         *lock(&layer.0.checked) = Some((Some(stamp), Arc::new(index)));
+        *lock(&layer.0.verified_at) = Some(Instant::now());
+        layer.0.files.request_checksums(&home);
         layer
     }
 
@@ -182,7 +202,7 @@ impl Layer {
 
     /// Where its file is.
     pub fn path(&self) -> &Path {
-        &self.0.path
+        &self.0.files.layer
     }
 
     /// How many bytes of data it holds.
@@ -199,6 +219,12 @@ impl Layer {
     /// lasts while this handle does: see [`LayerIndex::read_file_or_device`].
     pub fn open(&self) -> Result<File> {
         self.open_either().map(|(file, _)| file)
+    }
+
+    /// The same with the checksums that reads of the file must pass. A device checks its reads itself.
+    pub fn open_with_checksums(&self) -> Result<(File, Option<File>)> {
+        let (file, is_device) = self.open_either()?;
+        Ok((file, if is_device { None } else { self.open_checksums()? }))
     }
 
     /// The file or the device, and whether it is the device.
@@ -241,16 +267,24 @@ impl Layer {
 
     fn local_index(&self) -> Result<Arc<LayerIndex>> {
         let path = self.path();
-        if self.0.lost.load(Ordering::Relaxed) {
+        if self.0.files.is_lost.load(Ordering::Relaxed) {
             return Err(Error::Lost(path.to_owned()));
         }
-        let stamp = Some(Stamp::from(fs::metadata(path).map_err(failed("find layer", path))?));
+        let metadata = fs::metadata(path).map_err(failed("find layer", path))?;
+        let (is_small, stamp) = (metadata.len() <= LARGEST_VERIFIED_AHEAD, Some(Stamp::from(metadata)));
         let mut checked = lock(&self.0.checked);
         if let Some((_, index)) = checked.as_ref().filter(|(then, _)| *then == stamp) {
             return Ok(index.clone());
         }
         let file = File::open(path).map_err(failed("open layer", path))?;
         let index = self.as_sealed(LayerIndex::read(&file).map_err(in_layer(path))?)?;
+        let has_changed = matches!(*checked, Some((Some(_), _)));
+        if !has_changed {
+            self.0.files.request_checksums(&self.0.home);
+        }
+        if has_changed || is_small {
+            self.verify()?;
+        }
         *checked = Some((stamp, index.clone()));
         Ok(index)
     }
@@ -270,7 +304,7 @@ impl Layer {
             (device, true) => {
                 Arc::new(Window::within_margins(Box::new(device)).map_err(in_layer(self.path()))?)
             }
-            (file, false) => Arc::new(file),
+            (file, false) => self.checking(file)?,
         };
         Ok(aenv_overlaybd::Layer::from_parts(lsmt, self.index()?))
     }
@@ -300,8 +334,17 @@ impl Layer {
     /// Has the file synced in the background, once.
     pub(crate) fn request_sync(&self) {
         if !self.0.sync_requested.swap(true, Ordering::Relaxed) {
-            self.0.home.background.sync(self.0.path.clone(), Some(self.0.home.pending_path(self.0.id)));
+            let files = self.0.files.clone();
+            self.0
+                .home
+                .background
+                .run(move || files.sync().unwrap_or_else(|error| tracing::error!("{error}")));
         }
+    }
+
+    /// Waits until its file is on the disk, unless it is whole elsewhere.
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.0.files.sync().or_else(|error| if self.remote().is_some() { Ok(()) } else { Err(error) })
     }
 }
 
@@ -322,8 +365,9 @@ impl Eq for Layer {}
 impl Drop for Inner {
     fn drop(&mut self) {
         if *self.pins.get_mut() == 0 {
-            self.home.discard(&self.path);
-            self.home.discard(&self.home.pending_path(self.id));
+            for path in [&self.files.checksums, &self.files.layer, &self.files.marker] {
+                self.home.discard(path);
+            }
             self.remove_stub();
         }
         lock(&self.home.known).remove(&self.id);

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, LayerWriter, MAX_ENTRIES};
 
 use crate::error::{failed, in_layer};
@@ -26,11 +27,16 @@ pub struct PendingLayer {
     id: LayerId,
     path: PathBuf,
     sealed: bool,
+    /// Whether an earlier process began it.
+    is_inherited: bool,
 }
 
 impl PendingLayer {
     pub(crate) fn create(home: &Arc<Home>) -> Result<Self> {
-        let id = LayerId::random();
+        Self::create_as(home, LayerId::random())
+    }
+
+    pub(crate) fn create_as(home: &Arc<Home>, id: LayerId) -> Result<Self> {
         let path = home.pending_path(id);
         File::options()
             .write(true)
@@ -38,11 +44,11 @@ impl PendingLayer {
             .mode(0o600)
             .open(&path)
             .map_err(failed("create", &path))?;
-        Ok(Self { home: home.clone(), id, path, sealed: false })
+        Ok(Self { home: home.clone(), id, path, sealed: false, is_inherited: false })
     }
 
     pub(crate) fn existing(home: &Arc<Home>, id: LayerId) -> Self {
-        Self { home: home.clone(), id, path: home.pending_path(id), sealed: false }
+        Self { home: home.clone(), id, path: home.pending_path(id), sealed: false, is_inherited: true }
     }
 
     /// Its name, which it keeps when it is sealed in one piece.
@@ -135,8 +141,12 @@ impl PendingLayer {
 
 impl Drop for PendingLayer {
     fn drop(&mut self) {
-        if !self.sealed {
-            self.home.discard(&self.path);
+        if self.sealed {
+            return;
+        }
+        match lock(&self.home.unclaimed).as_mut().filter(|_| self.is_inherited) {
+            Some(unclaimed) => drop(unclaimed.insert(self.id)),
+            None => self.home.discard(&self.path),
         }
     }
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_cache::Stub;
+use aenv_common::lock;
 
 use crate::error::failed;
 use crate::home::{Home, key_of};
@@ -67,10 +68,11 @@ pub fn recover(home: &Arc<Home>) -> Result<(HashMap<String, Pins>, Leftovers)> {
         }
     }
     saved.extend(unreadable.into_iter().map(|key| (key, Pins::new(all.clone()))));
-    Ok((saved, Leftovers { layers: Some(Pins::new(all)), pending, devices: Vec::new() }))
+    *lock(&home.unclaimed) = Some(pending);
+    Ok((saved, Leftovers { layers: Some(Pins::new(all)), devices: Vec::new() }))
 }
 
-fn list(dir: &Path) -> Result<Vec<(String, PathBuf)>> {
+pub fn list(dir: &Path) -> Result<Vec<(String, PathBuf)>> {
     let entries =
         fs::read_dir(dir).and_then(Iterator::collect::<Result<Vec<_>, _>>).map_err(failed("list", dir))?;
     Ok(entries.iter().map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path())).collect())

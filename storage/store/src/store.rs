@@ -1,6 +1,8 @@
 //! The store's operations.
 
+mod check;
 mod leftovers;
+mod registry_layers;
 mod shared;
 
 use std::collections::HashMap;
@@ -10,14 +12,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use self::leftovers::Leftovers;
-use aenv_common::lock;
+use aenv_common::{lock, sync_path};
 
 use crate::error::{failed, in_layer};
 use crate::home::Home;
 use crate::layer::{Pins, Stamp, WeakLayer};
 use crate::manifest::Manifest;
 use crate::memory::Mapper;
-use crate::{Error, Layer, MemoryBacking, MemoryMap, PendingLayer, RemoteConfig, Result, Snapshot, Stack};
+use crate::{
+    Error, Layer, LayerId, MemoryBacking, MemoryMap, PendingLayer, RemoteConfig, Result, Snapshot, Stack,
+    UpperChain,
+};
 
 /// Where a store keeps its files, and how it serves guest memory.
 #[derive(Clone, Debug)]
@@ -81,11 +86,19 @@ impl Store {
         if let Some(layer) = imported.get(&stamp).and_then(WeakLayer::upgrade) {
             return Ok(layer);
         }
-        let pending = self.create_layer()?;
-        unwrap_layer(file, pending.open_writer(false)?).map_err(in_layer(path))?;
-        let layer = pending.seal_whole()?;
+        let layer = import_into(self.create_layer()?, file, path)?;
         imported.insert(stamp, layer.downgrade());
         Ok(layer)
+    }
+
+    /// The chain of uppers of the volume `key`, which has taken in those up to `position`.
+    pub fn upper_chain(&self, key: &str, position: u64) -> Result<UpperChain> {
+        UpperChain::open(&self.0.home, key, position)
+    }
+
+    /// Checks all of the layer with this ID, if it is here, and mends it if need be.
+    pub fn verify_layer(&self, id: LayerId) -> Result<()> {
+        self.known(id).map_or(Ok(()), |layer| layer.verify())
     }
 
     /// How to map guest memory from `stack`. All who use the same stack at once share the answer.
@@ -116,9 +129,6 @@ impl Store {
         drop(saved);
 
         snapshot.layers().for_each(Layer::request_sync);
-        for path in [&path, &home.layers, &home.pending, &home.snapshots] {
-            home.background.sync(path.clone(), None);
-        }
         replaced.into_iter().for_each(Pins::release);
         Ok(())
     }
@@ -163,10 +173,36 @@ impl Store {
         keys
     }
 
-    /// Waits until everything saved so far would survive a power cut. Call it before exiting.
-    pub fn sync(&self) -> Result<()> {
-        self.0.home.background.wait()
+    /// Waits until the snapshot under `key`, if there is one, would survive a power cut.
+    pub fn sync_saved(&self, key: &str) -> Result<()> {
+        let layers = lock(&self.0.saved).get(key).map(|pins| pins.layers().to_vec());
+        layers.iter().flatten().try_for_each(Layer::sync)?;
+        let path = self.0.home.manifest_path(key)?;
+        match sync_path(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(failed("sync", &path)(error)),
+            _ => self.sync_directories(),
+        }
     }
+
+    /// Waits for the layers of all saved snapshots, but for those that are lost already. Call it before exiting.
+    pub fn sync(&self) -> Result<()> {
+        let layers: Stack = lock(&self.0.saved).values().flat_map(Pins::layers).cloned().collect();
+        let outcomes = layers.iter().map(Layer::sync).filter(|synced| !matches!(synced, Err(Error::Lost(_))));
+        outcomes.fold(Ok(()), Result::and).and(self.sync_directories())
+    }
+
+    /// In this order, since a layer must have its name before it loses its marker.
+    fn sync_directories(&self) -> Result<()> {
+        let Home { layers, pending, snapshots, .. } = &*self.0.home;
+        [layers, pending, snapshots]
+            .into_iter()
+            .try_for_each(|dir| sync_path(dir).map_err(failed("sync", dir)))
+    }
+}
+
+fn import_into(pending: PendingLayer, file: File, path: &Path) -> Result<Layer> {
+    unwrap_layer(file, pending.open_writer(false)?).map_err(in_layer(path))?;
+    pending.seal_whole()
 }
 
 /// Writes the layer in `file` to `out` as a bare LSMT.

@@ -52,7 +52,7 @@ async fn end(guest: Guest) {
 async fn serve(dir: &Path, round: u64) {
     let rig = Rig::lasting(dir).unwrap();
     let (mut source, mut children, mut below) = (None, VecDeque::new(), random(round));
-    let survivors = rig.host.adopt::<Owner>().await;
+    let survivors = rig.host.adopt::<Owner>().await.unwrap();
     rig.store.sweep();
     for mut survivor in survivors {
         println!("\n={}", survivor.machine.pid());

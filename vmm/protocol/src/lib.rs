@@ -2,11 +2,11 @@
 //!
 //! A VMM opens nothing by name, so every resource travels as a descriptor beside its message. Its
 //! standard input is the control socket and its standard output the guest's console. Each
-//! [`Request`] gets one [`Reply`], in order; [`Reply::GuestBooted`] and [`Reply::Stopped`] may come
-//! at any time. The order of requests is:
+//! [`Request`] gets one [`Reply`], in order; [`Reply::GuestBooted`], [`Reply::Damaged`] and [`Reply::Stopped`]
+//! may come at any time. The order of requests is:
 //!
 //! ```text
-//! Prepare ─┬─> Boot ─────────────────┬─> (Capture | Resume | ReplaceLowers | Prefetch | Written)*
+//! Prepare ─┬─> Boot ─────────────────┬─> (any other)*
 //!          └─> MapMemory ─> Restore ─┘
 //! ```
 //!
@@ -39,6 +39,9 @@ pub const MIN_MEMORY_BYTES: u64 = 16 << 20;
 pub const MAX_MEMORY_BYTES: u64 = 512 << 30;
 /// The most sealed layers under one drive.
 pub const MAX_LOWERS: usize = 255;
+
+/// Counts the additions to this protocol. From 1 on, a VMM knows [`Request::SetFreeBytes`].
+pub const REVISION: u32 = 1;
 
 /// Every guest's Ethernet address; each has a link of its own.
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xAE, 0, 0, 0, 0x02];
@@ -75,7 +78,19 @@ pub enum Request {
         drive: u8,
         /// Lowest first.
         lowers: Vec<Fd>,
+        /// See [`Drive::checksums`].
+        #[serde(default)]
+        checksums: Vec<Option<Fd>>,
     },
+    /// Swap a drive that the guest has let go of for another of the same size.
+    ReplaceDrive {
+        /// The drive's position.
+        drive: u8,
+        /// What takes its place.
+        with: Drive,
+    },
+    /// Change [`IoLimits::free_bytes`].
+    SetFreeBytes(u64),
     /// Fault pages in ahead of the running guest. Answered before the work is done.
     Prefetch {
         /// Pages that it is expected to read.
@@ -117,6 +132,8 @@ pub enum Reply {
     Failed(String),
     /// The guest has dialled the host over vsock for the first time.
     GuestBooted,
+    /// A page of the layer with this ID fails its checksum. The read waits a while for it to be mended.
+    Damaged([u8; 16]),
     /// The guest has stopped for good.
     Stopped(StopReason),
     /// The first words to each server after the first. No writer is at work by then.
@@ -136,6 +153,9 @@ pub struct Standing {
     pub seals: Vec<u64>,
     /// All that it was given.
     pub keepsakes: Keepsakes,
+    /// Its [`REVISION`].
+    #[serde(default)]
+    pub revision: u32,
 }
 
 /// Why a guest stopped.
@@ -232,6 +252,9 @@ pub struct Backends {
     /// A guest that booted with one must be restored with the same.
     #[serde(default)]
     pub modules: Option<Fd>,
+    /// That layer's checksums.
+    #[serde(default)]
+    pub modules_checksums: Option<Fd>,
     /// A non-blocking tap opened with `IFF_VNET_HDR | IFF_NO_PI`. A guest that booted without one has no network
     /// device; one that is restored without one has a dead link.
     pub tap: Option<Fd>,
@@ -252,6 +275,9 @@ pub struct IoLimits {
     pub network_bytes_per_second: Option<u64>,
     /// The data that one upper layer may hold; writes beyond it fail in the guest.
     pub upper_bytes: Option<u64>,
+    /// The room that writes must leave on the host's disk. They wait while there is less.
+    #[serde(default)]
+    pub free_bytes: Option<u64>,
 }
 
 /// A disk: sealed layers under a writable one.
@@ -259,8 +285,14 @@ pub struct IoLimits {
 pub struct Drive {
     /// Plain LSMT layers, lowest first. The topmost gives the disk's size.
     pub lowers: Vec<Fd>,
+    /// The checksums of each of them that has any.
+    #[serde(default)]
+    pub checksums: Vec<Option<Fd>>,
     /// An empty file.
     pub upper: Upper,
+    /// Whether a flush is answered only once the upper is synced, with a log of what it holds.
+    #[serde(default)]
+    pub is_durable: bool,
 }
 
 /// One file, opened twice, so that the VMM can give up writing it and still read it.

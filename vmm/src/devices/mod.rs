@@ -24,8 +24,7 @@ use self::serial::{Serial, SerialState};
 pub use self::thread::DeviceThread;
 pub use self::virtio::Windows;
 use self::virtio::balloon::Balloon;
-use self::virtio::block::Block;
-pub use self::virtio::block::UpperFiles;
+pub use self::virtio::block::{Block, DriveFiles, LowerFiles, UpperFiles};
 #[cfg(feature = "fuzz")]
 pub use self::virtio::fuzz;
 use self::virtio::net::Net;
@@ -90,14 +89,14 @@ impl Devices {
         }
         let mut blocks = Vec::new();
         for ((slot, drive), ahead) in DRIVE_SLOTS.zip(backends.drives).zip(drives) {
-            let lowers: Vec<File> = descriptors.take_all(&drive.lowers)?;
-            let upper = UpperFiles::take(&drive.upper, descriptors)?;
-            blocks.push(slots.plug(slot, ram, Block::new(ahead, &lowers, upper, backends.limits)?)?);
+            let files = DriveFiles::take(&drive, descriptors)?;
+            blocks.push(slots.plug(slot, ram, Block::new(ahead, files, backends.limits)?)?);
         }
         match backends.modules {
             Some(layer) => {
-                let disk = Block::read_only(modules, descriptors.take(layer)?, backends.limits)?;
-                slots.plug(MODULES_SLOT, ram, disk)?;
+                let lowers = LowerFiles::take_all(&[layer], &[backends.modules_checksums], descriptors)?;
+                let files = DriveFiles { lowers, upper: None, is_durable: false };
+                slots.plug(MODULES_SLOT, ram, Block::new(modules, files, backends.limits)?)?;
             }
             None if slots.was_saved(MODULES_SLOT) => {
                 return Err(Error::BadRequest("the guest has a disk of modules, and none was given"));
@@ -152,9 +151,19 @@ impl Devices {
     }
 
     /// The device thread must be parked.
-    pub fn replace_lowers(&self, drive: usize, lowers: &[File]) -> Result<(), Error> {
-        let drive = self.drives.get(drive).ok_or(Error::BadRequest("there is no such drive"))?;
-        drive.with_device(|block| block.replace_lowers(lowers))
+    pub fn change_drive(
+        &self,
+        drive: u8,
+        change: impl FnOnce(&mut Block) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.drives
+            .get(usize::from(drive))
+            .ok_or(Error::BadRequest("there is no such drive"))?
+            .with_device(change)
+    }
+
+    pub fn set_free_bytes(&self, bytes: u64) {
+        self.drives.iter().for_each(|drive| drive.with_device(|block| block.set_free_bytes(bytes)));
     }
 
     fn serial_register(port: u16) -> Option<u8> {

@@ -69,10 +69,10 @@ impl Wiring {
             vsock: VsockWiring::new(dials, notices.clone()).context("set up vsock")?,
             net_timer: Timer::new().context("make a timer")?,
             drives: (0..drives)
-                .map(|_| DriveWiring::new())
+                .map(|_| DriveWiring::new(notices.clone()))
                 .collect::<Result<_, _>>()
                 .context("set up io_uring")?,
-            modules: DriveWiring::new().context("set up io_uring")?,
+            modules: DriveWiring::new(notices.clone()).context("set up io_uring")?,
         })
     }
 }

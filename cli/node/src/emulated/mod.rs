@@ -48,7 +48,7 @@ pub(crate) struct Settings {
     pub images: NodeImages,
     /// Sandboxes' kernel is the user's, not the one on the images disk.
     pub own_kernel: bool,
-    pub memory_gib: u32,
+    pub memory_mib: u32,
     pub offline: bool,
 }
 
@@ -95,7 +95,7 @@ impl Emulator {
         let mut qemu = Command::new("qemu-system-x86_64");
         // With two emulated CPUs, about one restored guest in 40 crashes.
         qemu.args(["-accel", "tcg,tb-size=1024", "-cpu", CPU, "-smp", "1", "-machine", "q35,sata=off"])
-            .args(["-m", &format!("{}G", settings.memory_gib)])
+            .args(["-m", &format!("{}M", settings.memory_mib)])
             .args(["-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"])
             .arg("-kernel")
             .arg(&settings.images.kernel)

@@ -3,6 +3,7 @@
 mod account;
 mod copy;
 mod export;
+mod scrub;
 mod step;
 
 use std::io;
@@ -47,6 +48,10 @@ pub async fn serve(
             let body = Limited::new(request.body_mut(), MAX_PREPARATION_BYTES).collect().await;
             let body = body.map_err(http::broken_body)?.to_bytes();
             step::prepare(&serde_json::from_slice(&body).map_err(http::broken_body)?)?;
+        }
+        "/build/scrub" if daemon.machine.is_some() => {
+            let path = PathBuf::from(query.get("path").unwrap_or_default());
+            blocking(move || scrub::scrub(&path).at(&path)).await?;
         }
         "/build/settle" if daemon.machine.is_some() => step::settle()?,
         other => return Err(Code::NotFound.because(format_args!("there is no route {other}"))),

@@ -34,6 +34,12 @@ impl Cgroup {
         Ok(Self { members, oom_kills_seen: Cell::new(0) })
     }
 
+    /// Has all commands stand still, or go on.
+    pub fn freeze(is_frozen: bool) {
+        // This fails only if root in the sandbox has removed the cgroup.
+        let _ = fs::write(format!("{PATH}/cgroup.freeze"), if is_frozen { "1" } else { "0" });
+    }
+
     /// A process joins by writing `0` to this.
     pub fn members(&self) -> BorrowedFd<'_> {
         self.members.as_fd()

@@ -40,8 +40,6 @@ pub struct Machine {
     /// Held open, so that nothing a sandbox does to `/dev` can keep its forks from being reseeded.
     random: File,
     pub has_network: bool,
-    /// The name of the disk with the kernel's modules.
-    pub modules_disk: Option<String>,
     pub id_files: Option<IdFiles>,
     pub mode: Mode,
 }
@@ -56,8 +54,7 @@ pub fn boot() -> Result<Machine> {
     // First, since the disk may have no room for what follows.
     crate::image::adapt();
     tuning::apply().context("raising the limits")?;
-    let modules_disk = modules::find_disk();
-    if let Some(disk) = &modules_disk {
+    if let Some(disk) = &modules::find_disk() {
         or_log("offer the kernel's modules", modules::offer(disk, !is_build));
     }
     devices::finish().context("filling /dev")?;
@@ -70,7 +67,7 @@ pub fn boot() -> Result<Machine> {
         id_files = or_log("write /run/e2b", IdFiles::create().map_err(Into::into));
     }
     let random = File::open("/dev/urandom").context("opening /dev/urandom")?;
-    Ok(Machine { random, has_network, modules_disk, id_files, mode })
+    Ok(Machine { random, has_network, id_files, mode })
 }
 
 /// For what a guest can boot without.
@@ -110,6 +107,6 @@ pub fn watch_readiness(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register(descriptor) }?)
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

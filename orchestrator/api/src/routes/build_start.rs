@@ -84,6 +84,21 @@ impl BuildStart {
         let [image, template] =
             [self.from_image, self.from_template].map(|name| name.filter(|name| !name.is_empty()));
         let steps = self.steps.unwrap_or_default();
+        let for_dockerfile = [
+            ("target", self.target.as_ref().is_some_and(|target| !target.is_empty()), false),
+            (
+                "buildContexts",
+                self.build_contexts.as_ref().is_some_and(|contexts| !contexts.is_empty()),
+                false,
+            ),
+            ("buildArgs", self.build_args.as_ref().is_some_and(|arguments| !arguments.is_empty()), true),
+            ("contextHash", self.context_hash.as_ref().is_some_and(|hash| !hash.is_empty()), true),
+        ];
+        for (field, is_given, serves_compose) in for_dockerfile {
+            if is_given && self.dockerfile.is_none() && !(serves_compose && self.compose.is_some()) {
+                return Err(ApiError::invalid(format!("{field} needs a dockerfile")));
+            }
+        }
         let mut plan = match self.dockerfile {
             text if let Some(compose) = self.compose => {
                 if text.is_some() || template.is_some() || !steps.is_empty() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_build::{Build, NewBuild, Status};
-use aenv_sandbox::{Level, LogEntry, now};
+use aenv_sandbox::{Level, LogEntry, Name, now};
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
@@ -32,7 +32,16 @@ pub struct BuildRequest {
     name: Option<String>,
     /// The older word for `name`.
     alias: Option<String>,
+    /// An older spelling of `name` and `tags`: one name, with each of its tags.
+    names: Option<Vec<String>>,
     tags: Option<Vec<String>>,
+    /// A node has one team, which any ID means.
+    #[serde(rename = "teamID")]
+    _team_id: Option<String>,
+    /// Refused if the template would have more.
+    max_cpu_count: Option<u32>,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Option<u32>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
@@ -63,10 +72,23 @@ pub async fn register(
     State(context): Shared,
     Body(request): Body<BuildRequest>,
 ) -> ApiResult<(StatusCode, Json<RegisteredBuild>)> {
+    let size = wire::size(request.cpu_count, request.memory_mb);
+    let resolved = context.node.size_for(size)?;
+    if request.max_cpu_count.is_some_and(|max| max < resolved.vcpus.into())
+        || request.max_memory_mb.is_some_and(|max| max < resolved.memory_mib)
+    {
+        return Err(ApiError::invalid(format!("{resolved} is more than maxCpuCount or maxMemoryMB")));
+    }
+    let (mut names, mut tags) =
+        (request.names.unwrap_or_default().into_iter(), request.tags.unwrap_or_default());
+    let name = request.name.or(request.alias).or_else(|| names.next()).unwrap_or_default();
+    for other in names {
+        tags.push(Name::parse(&other)?.to_string());
+    }
     let build = context.builder.register(NewBuild {
-        name: request.name.or(request.alias).unwrap_or_default(),
-        tags: request.tags.unwrap_or_default(),
-        size: wire::size(request.cpu_count, request.memory_mb),
+        name,
+        tags,
+        size,
         disk_bytes: mebibytes(request.disk_size_mb),
         min_free_bytes: mebibytes(request.min_free_disk_mb).unwrap_or(0),
     })?;

@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Found, PathId, Shared};
+use crate::extract::{Found, OpenBody, PathId, Shared};
 
 pub(super) fn router() -> Router<Arc<Context>> {
     let cordon = |is_cordoned| async move |State(context): Shared| context.node.cordon(is_cordoned);
@@ -65,7 +65,7 @@ struct SignedRequest {
 }
 
 /// The ID of the sandbox whose token signed a URL, if it is here.
-async fn signer(State(context): Shared, Body(request): Body<SignedRequest>) -> Json<Option<String>> {
+async fn signer(State(context): Shared, OpenBody(request): OpenBody<SignedRequest>) -> Json<Option<String>> {
     let Some((method, uri)) = request.method.parse::<Method>().ok().zip(request.target.parse::<Uri>().ok())
     else {
         return Json(None);
@@ -73,7 +73,7 @@ async fn signer(State(context): Shared, Body(request): Body<SignedRequest>) -> J
     Json(crate::proxy::find_signer(&context, &uri, method).await.ok().map(|found| found.record().id.clone()))
 }
 
-async fn hand_over_sandbox(Found(sandbox): Found, Body(to): Body<HandOver>) -> ApiResult<()> {
+async fn hand_over_sandbox(Found(sandbox): Found, OpenBody(to): OpenBody<HandOver>) -> ApiResult<()> {
     Ok(sandbox.hand_over(to).await?)
 }
 
@@ -84,7 +84,7 @@ async fn arrive(Found(sandbox): Found) -> ApiResult<()> {
 async fn hand_over_volume(
     State(context): Shared,
     PathId(id): PathId,
-    Body(to): Body<HandOver>,
+    OpenBody(to): OpenBody<HandOver>,
 ) -> ApiResult<()> {
     Ok(context.node.volumes().hand_over(&id, to.node).await?)
 }

@@ -17,21 +17,31 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::images::{AttachedDrive, ImageDrive, named_image};
-use super::network::{NetworkConfig, has_content};
+use super::network::NetworkConfig;
 use super::volumes::VolumeMounts;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult, hint_header};
 use crate::extract::{Body, Domain, Found, Shared};
+use crate::fields::has_content;
 
 const MAX_FORKS: usize = 100;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct AutoResume {
     enabled: Option<bool>,
+    /// An older spelling of `enabled`.
+    #[schema(inline)]
+    policy: Option<ResumePolicy>,
 }
 
-/// Fields that are not listed here are ignored.
+#[derive(PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum ResumePolicy {
+    Any,
+    Off,
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CreateRequest {
@@ -56,7 +66,7 @@ pub struct CreateRequest {
     paused_retention_seconds: Option<u32>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
-    /// On `/sandboxes` only: false leaves the guest daemon without a token.
+    /// False leaves the guest daemon without a token. `/v2/sandboxes` refuses that.
     secure: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_snake: Option<bool>,
@@ -71,6 +81,8 @@ pub struct CreateRequest {
     attached_drives: Option<Vec<AttachedDrive>>,
     /// Refused unless it names no tokens.
     iam: Option<Value>,
+    /// E2B's SDKs send it, and then start the MCP gateway themselves.
+    mcp: Option<Value>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +90,18 @@ pub(super) enum Generation {
     Current,
     /// `/sandboxes`, which keeps AgentENV's defaults.
     Legacy,
+    /// The same route, called by one of E2B's SDKs, whose documentation has other defaults.
+    LegacySdk,
+}
+
+impl Generation {
+    pub fn legacy_for(headers: &HeaderMap) -> Generation {
+        if headers.get("publisher").is_some_and(|name| name == "e2b") {
+            Self::LegacySdk
+        } else {
+            Self::Legacy
+        }
+    }
 }
 
 impl CreateRequest {
@@ -87,11 +111,20 @@ impl CreateRequest {
         context: &Context,
         generation: Generation,
     ) -> ApiResult<(NewSandbox, Vec<ImageDrive>)> {
-        if has_content(self.iam.as_ref().map(|iam| iam.get("tokens").unwrap_or(iam))) {
+        let is_empty =
+            |iam: &Value| iam.as_object().map_or(!has_content(iam), |iam| !iam.values().any(has_content));
+        if !self.iam.as_ref().is_none_or(is_empty) {
             return Err(ApiError::unsupported("iam"));
         }
-        let is_legacy = generation == Generation::Legacy;
-        let asked_to_resume = self.auto_resume.and_then(|config| config.enabled) == Some(true);
+        let is_legacy = generation != Generation::Current;
+        if !is_legacy && self.secure == Some(false) {
+            return Err(ApiError::invalid(
+                "a sandbox of /v2/sandboxes always has a token; /sandboxes takes secure: false",
+            ));
+        }
+        let asked_to_resume = self
+            .auto_resume
+            .is_some_and(|config| config.enabled.unwrap_or(config.policy == Some(ResumePolicy::Any)));
         let idle_timeout = self
             .idle_timeout
             .or(context.config.idle_timeout.filter(|_| asked_to_resume))
@@ -103,12 +136,15 @@ impl CreateRequest {
                 "autoResume and idleTimeout need autoPauseMemory: traffic never causes a reboot",
             ));
         }
-        let pauses = self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(is_legacy);
-        let access_token = (!is_legacy || self.secure != Some(false)).then(Secret::generate);
-        let (ingress, egress) = self
-            .network
-            .unwrap_or_default()
-            .check(access_token, [self.allow_internet_snake, self.allow_internet_access])?;
+        let pauses =
+            self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(generation == Generation::Legacy);
+        let access_token = (self.secure != Some(false)).then(Secret::generate);
+        // Those SDKs send true whenever their caller says nothing, which must not open a closed snapshot.
+        let allow_internet =
+            self.allow_internet_snake.filter(|allow| !allow || generation != Generation::LegacySdk);
+        let network = self.network.unwrap_or_default();
+        let is_public = network.is_public();
+        let (ingress, egress) = network.check(access_token, [allow_internet, self.allow_internet_access])?;
         let new = NewSandbox {
             template: self.template_id,
             image: None,
@@ -121,6 +157,7 @@ impl CreateRequest {
             metadata: self.metadata.unwrap_or_default(),
             env: self.env_vars.unwrap_or_default(),
             ingress,
+            is_public,
             egress,
             extension_params: self.custom_extension_params,
             drives: Vec::new(),
@@ -168,7 +205,7 @@ pub async fn create(
 
 /// Create a sandbox, with the older defaults
 ///
-/// By default it lives for 15 seconds, and is then paused.
+/// By default it lives for 15 seconds, and is then paused; or killed, if one of E2B's SDKs created it.
 #[utoipa::path(post, path = "/sandboxes", request_body = CreateRequest,
     params(("Idempotency-Key" = Option<String>, Header, description = "Repeats get the first success")),
     responses((status = 201, description = "Its guest is ready", body = SandboxInfo)))]
@@ -178,7 +215,7 @@ pub async fn create_v1(
     headers: HeaderMap,
     Body(request): Body<CreateRequest>,
 ) -> ApiResult<Response> {
-    create_once(&context, Generation::Legacy, &domain, &headers, request).await
+    create_once(&context, Generation::legacy_for(&headers), &domain, &headers, request).await
 }
 
 async fn create_once(

@@ -5,7 +5,7 @@ use axum::Json;
 
 use super::wire::SandboxPath;
 use crate::error::ApiResult;
-use crate::extract::{Body, Found};
+use crate::extract::{Found, OpenBody};
 
 /// A sandbox's extension parameters
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/custom-extension-params", params(SandboxPath),
@@ -19,7 +19,7 @@ pub async fn extension_params(Found(sandbox): Found) -> Json<ExtensionParams> {
     request_body = Object, responses((status = 200, description = "The new parameters", body = Object)))]
 pub async fn patch_extension_params(
     Found(sandbox): Found,
-    Body(patch): Body<ExtensionParams>,
+    OpenBody(patch): OpenBody<ExtensionParams>,
 ) -> ApiResult<Json<ExtensionParams>> {
     Ok(Json(sandbox.patch_extension_params(patch).await?.record.extension_params.clone()))
 }

@@ -12,7 +12,8 @@ use utoipa::ToSchema;
 use super::create::{CreateRequest, Generation, created};
 use super::wire::{SandboxInfo, mebibytes};
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Domain, PathId, Shared, parse_json};
+use crate::extract::{Body, Domain, OpenBody, PathId, Shared, parse_json};
+use crate::fields::check_fields;
 
 const IMAGE_SCHEME: &str = "docker://";
 
@@ -39,11 +40,20 @@ pub struct RegistryAccount {
     username: Option<String>,
     password: Option<String>,
     service_account_json: Option<String>,
+    /// Refused, as the type `aws` is.
+    aws_access_key_id: Option<String>,
+    aws_secret_access_key: Option<String>,
+    aws_region: Option<String>,
 }
 
 impl RegistryAccount {
     pub fn credentials(self) -> ApiResult<Credentials> {
-        match (self.r#type.as_str(), self.username.zip(self.password), self.service_account_json) {
+        let is_aws = self.aws_access_key_id.or(self.aws_secret_access_key).or(self.aws_region).is_some();
+        match (
+            if is_aws { "aws" } else { &self.r#type },
+            self.username.zip(self.password),
+            self.service_account_json,
+        ) {
             ("registry", Some((username, password)), _) => Ok(Credentials { username, password }),
             ("gcp", _, Some(password)) => Ok(Credentials { username: "_json_key".into(), password }),
             _ => Err(ApiError::invalid(
@@ -109,6 +119,15 @@ pub struct ColdRequest {
     extra_boot_args: Option<String>,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+struct ColdFields {
+    #[serde(flatten)]
+    own: ColdRequest,
+    #[serde(flatten)]
+    shared: CreateRequest,
+}
+
 /// Boot an image
 ///
 /// By default it lives for 15 seconds, and is then paused.
@@ -117,11 +136,15 @@ pub struct ColdRequest {
 pub async fn create_cold(
     State(context): Shared,
     Domain(domain): Domain,
-    Body(mut fields): Body<Map<String, Value>>,
+    OpenBody(mut fields): OpenBody<Map<String, Value>>,
 ) -> ApiResult<Response> {
     let mut timings = Timings::start();
-    fields.insert("templateID".into(), "".into());
-    let json = Value::from(fields).to_string();
+    if fields.insert("templateID".into(), "".into()).is_some_and(|id| crate::fields::has_content(&id)) {
+        return Err(ApiError::invalid("a cold start has an image, and no templateID"));
+    }
+    let fields = Value::from(fields);
+    check_fields::<ColdFields>(&fields)?;
+    let json = fields.to_string();
     let (cold, request): (ColdRequest, CreateRequest) =
         (parse_json(json.as_bytes())?, parse_json(json.as_bytes())?);
     if cold.extra_boot_args.is_some_and(|arguments| !arguments.trim().is_empty()) {

@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::repository::Wait;
+use super::repository::{Until, Wait};
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
@@ -43,10 +43,14 @@ pub async fn pause(
     Body(request): Body<PauseRequest>,
 ) -> ApiResult<Response> {
     let paused = sandbox.pause(wire::kept(request.memory), request.require_healthy_guest == Some(true)).await;
-    if wait.is_for_stored() && matches!(paused, Ok(_) | Err(Error::Paused(_))) {
-        context.node.wait_paused_stored(&sandbox.record()).await?;
+    if wait.until() != Until::Local && matches!(paused, Ok(_) | Err(Error::Paused(_))) {
+        context.node.sync_paused(&sandbox.record().id).await?;
+        if wait.is_for_stored() {
+            context.node.wait_paused_stored(&sandbox.record()).await?;
+        }
     }
-    let outcome = paused?;
+    let mut outcome = paused?;
+    outcome.timings.lap("wait");
     Ok((StatusCode::NO_CONTENT, server_timing(&outcome.timings)).into_response())
 }
 
@@ -61,7 +65,7 @@ pub struct ConnectRequest {
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
-    /// For a paused sandbox: whether its new deadline pauses it, if that is to change.
+    /// Whether its deadline pauses it, if that is to change.
     auto_pause: Option<bool>,
 }
 

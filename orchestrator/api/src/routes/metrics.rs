@@ -42,6 +42,11 @@ fn read(node: &Node) -> String {
     all.register("memory_overcommit_ratio", "Allocated over private and shared", ConstGauge::new(overcommit));
     all.register("cache_bytes", "Chunks of remote layers on the disk", gauge(now.cache_bytes));
     all.register("upload_backlog", "Changes that the repository has yet to get", gauge(now.upload_backlog));
+    all.register(
+        "upload_lag_seconds",
+        "The age of the oldest of those",
+        ConstGauge::new(now.upload_lag.as_secs_f64()),
+    );
     let mut text = String::new();
     // Writing to a string cannot fail.
     let _ = prometheus_client::encoding::text::encode(&mut text, &all);

@@ -11,20 +11,10 @@ use utoipa::ToSchema;
 use super::wire::SandboxPath;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, Found};
+use crate::fields::has_content;
 
-/// Whether an option is anything but null or empty.
-pub fn has_content(option: Option<&Value>) -> bool {
-    match option {
-        None | Some(Value::Null) => false,
-        Some(Value::Array(items)) => !items.is_empty(),
-        Some(Value::Object(fields)) => !fields.is_empty(),
-        Some(_) => true,
-    }
-}
-
-/// A field that is not listed here is refused: it might be a restriction.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct NetworkConfig {
     /// Addresses, CIDRs, domains and `*.domain` that stay open whatever is denied.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,6 +62,11 @@ impl NetworkConfig {
         }
     }
 
+    /// Whether its ports need no token, if it says.
+    pub fn is_public(&self) -> Option<bool> {
+        self.allow_public_traffic
+    }
+
     /// `allow_internet` holds the two spellings that a create request has beside its `network`.
     pub fn check(
         self,
@@ -81,7 +76,7 @@ impl NetworkConfig {
         for (option, value) in
             [("httpsPorts", &self.https_ports), ("rules", &self.rules), ("egressProxy", &self.egress_proxy)]
         {
-            if has_content(value.as_ref()) {
+            if value.as_ref().is_some_and(has_content) {
                 return Err(ApiError::unsupported(&format!("the network option {option}")));
             }
         }

@@ -191,6 +191,7 @@ pub async fn logs(
 #[derive(Serialize, ToSchema)]
 pub struct LogLine {
     timestamp: DateTime<Utc>,
+    /// The entry as a JSON object, with `level`, `message` and `logger`.
     line: String,
 }
 
@@ -210,7 +211,9 @@ pub async fn logs_v1(
     filter: Query<LogFilter>,
 ) -> ApiResult<Json<OlderSandboxLogs>> {
     let Json(SandboxLogs { logs: log_entries }) = logs(context, id, filter).await?;
-    let logs =
-        log_entries.iter().map(|entry| LogLine { timestamp: entry.timestamp, line: entry.message.clone() });
+    let logs = log_entries.iter().map(|SandboxLogEntry { timestamp, level, message, fields }| {
+        let line = serde_json::json!({ "level": level, "message": message, "logger": fields.get("source") });
+        LogLine { timestamp: *timestamp, line: line.to_string() }
+    });
     Ok(Json(OlderSandboxLogs { logs: logs.collect(), log_entries }))
 }

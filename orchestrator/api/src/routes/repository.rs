@@ -9,7 +9,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, Shared};
 
-/// `local` survives the death of any process; `stored` survives the loss of the node.
+/// `local` is on this node alone; `stored` survives the loss of the node.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Storage {
@@ -26,17 +26,38 @@ impl From<Durability> for Storage {
     }
 }
 
+/// What a capture must survive before it is answered: the death of any process, a power cut, or the loss of the node.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Until {
+    Local,
+    #[default]
+    Synced,
+    Stored,
+}
+
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
 pub struct Wait {
-    /// `stored` answers only once the capture is in the repository.
+    /// `synced`, the default, answers once the capture is on the node's disk; `local` before that; `stored` only
+    /// once it is in the repository.
     #[param(inline)]
-    wait: Option<Storage>,
+    wait: Option<Until>,
 }
 
 impl Wait {
+    pub fn until(&self) -> Until {
+        self.wait.unwrap_or_default()
+    }
+
+    /// Whether the client asked for that in so many words.
+    pub fn is_for_synced(&self) -> bool {
+        self.wait == Some(Until::Synced)
+    }
+
     pub fn is_for_stored(&self) -> bool {
-        self.wait == Some(Storage::Stored)
+        self.until() == Until::Stored
     }
 }
 
@@ -59,11 +80,11 @@ pub struct CheckReport {
     damage: Vec<Damage>,
 }
 
-/// Verify every manifest and layer of the repository
+/// Verify every manifest and layer of the repository, and the node's own layers
 #[utoipa::path(post, path = "/repository/check", responses((status = 200, description = "What was found", body = CheckReport)))]
 pub async fn check(State(context): Shared) -> ApiResult<Json<CheckReport>> {
     let store = context.node.layer_store().clone();
-    let found = blocking(move || store.check_repository()).await.map_err(Error::from)?;
+    let found = blocking(move || store.check()).await.map_err(Error::from)?;
     let damage =
         found.damage.into_iter().map(|d| Damage { key: d.key, problem: d.problem, needed_by: d.needed_by });
     Ok(Json(CheckReport {
@@ -75,7 +96,7 @@ pub async fn check(State(context): Shared) -> ApiResult<Json<CheckReport>> {
 }
 
 #[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct CollectRequest {
     /// True deletes no layer, and says what would go.
     dry_run: Option<bool>,

@@ -1,6 +1,6 @@
 //! Snapshots: taking, finding and deleting them, rewinding to one, and the tree that they form.
 
-use aenv_sandbox::{Kept, Kind, Name, Size, SnapshotRecord};
+use aenv_sandbox::{Kept, Kind, Name, Rewind, Size, SnapshotRecord};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::repository::{Storage, Wait};
+use super::repository::{Storage, Until, Wait};
 use super::wire::{self, Ancestry, SandboxInfo, SandboxPath, SandboxState, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
@@ -82,15 +82,19 @@ pub async fn create_snapshot(
     Body(request): Body<SnapshotRequest>,
 ) -> ApiResult<Response> {
     let name = request.name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?;
-    let (entry, timings) = context.node.snapshot(&sandbox, name, wire::kept(request.memory)).await?;
-    if wait.is_for_stored() {
-        let id = &entry.record.id;
-        let named = |error: aenv_sandbox::Error| ApiError {
-            message: format!("snapshot {id}: {error}"),
-            ..ApiError::from(error)
-        };
-        context.node.catalog().wait_stored(id).await.map_err(named)?;
+    let (entry, mut timings) = context.node.snapshot(&sandbox, name, wire::kept(request.memory)).await?;
+    let (catalog, id) = (context.node.catalog(), &entry.record.id);
+    let named = |error: aenv_sandbox::Error| ApiError {
+        message: format!("snapshot {id}: {error}"),
+        ..ApiError::from(error)
+    };
+    if wait.until() != Until::Local {
+        catalog.sync(id).await.map_err(named)?;
     }
+    if wait.is_for_stored() {
+        catalog.wait_stored(id).await.map_err(named)?;
+    }
+    timings.lap("wait");
     Ok((StatusCode::CREATED, server_timing(&timings), Json(SnapshotInfo::new(&context, &entry.record)))
         .into_response())
 }
@@ -139,6 +143,9 @@ pub async fn snapshot(
     Query(wait): Query<Wait>,
 ) -> ApiResult<Json<SnapshotInfo>> {
     let entry = context.node.catalog().find(&reference).await?;
+    if wait.is_for_synced() {
+        context.node.catalog().sync(&entry.record.id).await?;
+    }
     if wait.is_for_stored() {
         context.node.catalog().wait_stored(&entry.record.id).await?;
     }
@@ -163,11 +170,13 @@ pub struct RewindRequest {
     snapshot_id: String,
     /// A new lifetime in seconds. Without it a running sandbox keeps its deadline.
     timeout: Option<u32>,
+    /// True also puts its volumes back, and erases what has been written to them since.
+    volumes: Option<bool>,
 }
 
 /// Put a sandbox back to a snapshot
 ///
-/// It keeps its ID, tokens, variables, metadata and policies, and runs afterwards even if it was paused.
+/// It keeps its ID, tokens, variables, metadata, policies and volumes, and runs afterwards even if it was paused.
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/rewind", params(SandboxPath), request_body = RewindRequest,
     responses((status = 200, description = "Its guest is ready", body = SandboxInfo)))]
 pub async fn rewind(
@@ -177,7 +186,8 @@ pub async fn rewind(
     Body(request): Body<RewindRequest>,
 ) -> ApiResult<Response> {
     let ttl = request.timeout.map(|asked| wire::ttl(&context, Some(asked), 0)).transpose()?;
-    let outcome = sandbox.rewind(context.node.catalog().find(&request.snapshot_id).await?, ttl).await?;
+    let how = Rewind { ttl, volumes: request.volumes == Some(true) };
+    let outcome = sandbox.rewind(context.node.catalog().find(&request.snapshot_id).await?, how).await?;
     Ok((server_timing(&outcome.timings), Json(SandboxInfo::new(&context, &outcome.record, &domain)))
         .into_response())
 }

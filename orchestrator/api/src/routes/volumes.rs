@@ -100,7 +100,7 @@ pub struct ListedVolume {
     mode: Mode,
     /// Always `ready`: a volume can be used while it is being uploaded.
     status: &'static str,
-    /// Of its last saved state.
+    /// `stored` only if the repository has all that has been written to it.
     storage: Storage,
     created_at: DateTime<Utc>,
     /// The running and paused sandboxes that have it mounted.

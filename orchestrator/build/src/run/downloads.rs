@@ -57,7 +57,8 @@ impl Run<'_> {
         variables.extend([("URL", &**url), ("AUTHORIZATION", &authorization), ("DIRECTORY", DIRECTORY)]);
         let env = BTreeMap::from_iter(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
         let setup = GuestSetup { env, default_user: Some("root".into()), ..Default::default() };
-        let (helper, last_line) = (self.builder.0.node.workbench_of_base().await?, Mutex::new(String::new()));
+        let (helper, last_line) =
+            (self.builder.0.node.workbench_of_base(&self.egress).await?, Mutex::new(String::new()));
         let output = |line: &str| {
             line.clone_into(&mut lock(&last_line));
             self.output(line);

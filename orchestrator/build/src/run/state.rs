@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_image::{Hasher, Present, RunConfig, clean_path};
-use aenv_sandbox::{GuestSetup, Startup, check_variables};
+use aenv_sandbox::{Egress, GuestSetup, Startup, check_variables};
 use aenv_store::Stack;
 
 use crate::plan::{Action, Command, Dialect, in_login_shell};
@@ -34,6 +34,8 @@ pub(super) struct State {
     /// Whether the stage has a CMD of its own.
     has_cmd: bool,
     pub startup: Startup,
+    /// The policy of the snapshot that it started from.
+    pub egress: Egress,
     /// The present step's.
     pub budget: Arc<Budget>,
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use aenv_cluster::{Key, Kind, Member, Title};
 use aenv_common::lock;
+use aenv_repo::Manifest;
 use aenv_store::Snapshot;
 use serde::de::DeserializeOwned;
 
@@ -26,6 +27,11 @@ impl Inner {
             .into_iter()
             .find(|(name, _)| *name == self.kind);
         self.member.as_ref().and(kind).map(|(_, kind)| kind)
+    }
+
+    fn record_in<T: DeserializeOwned>(&self, id: &str, manifest: Option<Manifest>) -> Result<Option<T>> {
+        let record = manifest.map(|manifest| serde_json::from_value(manifest.record)).transpose();
+        record.map_err(|error| Error::file(format!("records/{}/{id}", self.kind))(error.into()))
     }
 
     /// Asks etcd from a thread that may block.
@@ -138,9 +144,10 @@ impl Archive {
             let Some(repository) = inner.store.repository()?.filter(|_| title.since.is_some()) else {
                 return Ok(None);
             };
-            let manifest = repository.manifest(inner.kind, &id)?.filter(|found| covers(&title, found.epoch));
-            let record = manifest.map(|manifest| serde_json::from_value(manifest.record)).transpose();
-            record.map_err(|error| Error::file(format!("records/{}/{id}", inner.kind))(error.into()))
+            inner.record_in(
+                &id,
+                repository.manifest(inner.kind, &id)?.filter(|found| covers(&title, found.epoch)),
+            )
         })
         .await
     }
@@ -172,12 +179,12 @@ impl Archive {
         .await
     }
 
-    /// Whether the repository lacks a record.
-    pub async fn is_withdrawn(&self, id: &str) -> Result<bool> {
+    /// The repository's copy of a record, unless that has been withdrawn.
+    pub async fn stored_copy<T: DeserializeOwned + Send + 'static>(&self, id: &str) -> Result<Option<T>> {
         let (inner, id) = (self.0.clone(), id.to_owned());
         blocking(move || match inner.store.repository()? {
-            Some(repository) => Ok(repository.manifest(inner.kind, &id)?.is_none()),
-            None => Ok(false),
+            Some(repository) => inner.record_in(&id, repository.manifest(inner.kind, &id)?),
+            None => inner.records.load(&id).map(Some),
         })
         .await
     }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::custody::covers;
-use super::{Filing, Head, Inner};
+use super::{Durability, Filing, Head, Inner, LAST_REVISION};
 use crate::error::{Error, Result};
 
 const RECORDS_AT_ONCE: usize = 16;
@@ -40,7 +40,7 @@ impl Inner {
         for id in self.receipts.keys()?.into_iter().filter(|id| id != RESTORED) {
             let receipt = self.receipts.load::<Receipt>(&id).ok();
             let revision = receipt.as_ref().map_or(0, |receipt| receipt.revision);
-            self.last_revision.fetch_max(revision, std::sync::atomic::Ordering::SeqCst);
+            LAST_REVISION.fetch_max(revision, std::sync::atomic::Ordering::SeqCst);
             match heads.get(&id) {
                 Some(head)
                     if receipt == Some(Receipt::of(head, true))
@@ -75,14 +75,14 @@ impl Inner {
         self.store.publish(self.kind, id, manifest, &snapshot)?;
         label.map_or(Ok(()), |label| self.announce(label))?;
         self.confirm(id, &head)?;
+        self.retire_heir(id, &head, Durability::Stored);
         self.store.evict();
         Ok(())
     }
 
     /// What is called stored must come back after a power cut, so the local files are synced first.
     fn confirm(&self, id: &str, head: &Head) -> Result<()> {
-        self.store.sync()?;
-        self.records.sync(id)?;
+        self.sync(id)?;
         self.receipts.save_durably(id, &Receipt::of(head, true))
     }
 
@@ -119,7 +119,11 @@ impl Inner {
     /// With a title, only a manifest that is on offer will do. The caller has the ID's turn.
     pub(super) fn take_up(&self, id: &str, title: Option<&Title>) -> Result<bool> {
         let Some((manifest, snapshot)) = self.store.take_up(self.kind, id)? else { return Ok(false) };
-        if title.is_some_and(|title| !covers(title, manifest.epoch)) {
+        let is_current = match title {
+            Some(title) => covers(title, manifest.epoch),
+            None => !self.has_stored_heir(id, manifest.revision)?,
+        };
+        if !is_current {
             return Ok(false);
         }
         let head = Head {
@@ -135,9 +139,6 @@ impl Inner {
     }
 
     pub(super) fn find_labelled<T: DeserializeOwned + Send>(&self, label: &str) -> Result<Vec<T>> {
-        if !is_name(label) {
-            return Ok(Vec::new());
-        }
         let Some(repository) = self.store.repository()? else { return Ok(Vec::new()) };
         let find = |id: String| self.in_turn(&id, || self.find(&id));
         let found = in_parallel(repository.ids(self.kind, Some(label))?, RECORDS_AT_ONCE, find)?;

@@ -26,7 +26,7 @@ struct Rig {
 fn repository(location: &str) -> Repository {
     match aenv_s3::S3::new(location) {
         Ok(s3) => Repository::new(location, s3.with_key(KEY.0, KEY.1)),
-        Err(_) => Repository::new(location, Directory(location.into())),
+        Err(_) => Repository::new(location, Directory::new(location.into())),
     }
 }
 
@@ -43,6 +43,10 @@ fn layer(store: &Store, page: u64, value: u8) -> Layer {
 impl Rig {
     /// The node is named like its directory.
     async fn open(dir: PathBuf, location: &str) -> Rig {
+        Rig::open_with(dir, location, Duration::from_secs(3600)).await
+    }
+
+    async fn open_with(dir: PathBuf, location: &str, upload_delay: Duration) -> Rig {
         let (repository, origin) = (repository(location), repository(location));
         let remote = RemoteConfig {
             repository,
@@ -50,7 +54,7 @@ impl Rig {
             node: dir.file_name().unwrap().display().to_string(),
             cache: CacheConfig { dir: dir.join("cache"), bytes: 0, deadline: Duration::from_secs(1) },
             layers_bytes: 0,
-            upload_delay: Duration::from_secs(3600),
+            upload_delay,
         };
         let config = StoreConfig {
             dir: dir.join("store"),
@@ -88,6 +92,24 @@ impl Rig {
         let store = self.archive.store().clone();
         blocking(move || store.collect(false, None)).await.unwrap();
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_record_that_never_rests_is_stored_all_the_same() {
+    let dir = tempfile::tempdir().unwrap();
+    let location = dir.path().join("repository").display().to_string();
+    let rig = Rig::open_with(dir.path().join("node"), &location, Duration::from_secs(1)).await;
+    let busy = async {
+        while rig.archive.stored_copy::<u8>("busy").await.unwrap().is_none() {
+            rig.add("busy", 1).await;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(120), busy).await.expect("each change put its upload off");
+    rig.add("busy", 2).await;
+    assert!(rig.archive.lag() > Duration::ZERO && rig.archive.durability("busy") == Durability::Local);
+    rig.archive.wait_stored("busy").await.unwrap();
+    assert_eq!((rig.archive.lag(), rig.archive.stored_copy("busy").await.unwrap()), (Duration::ZERO, Some(2)));
 }
 
 #[tokio::test(flavor = "multi_thread")]

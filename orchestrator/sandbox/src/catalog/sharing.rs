@@ -9,7 +9,7 @@ use std::time::Duration;
 use aenv_common::{describe, lock};
 use tokio::time::{Instant, timeout};
 
-use super::{Catalog, Entry};
+use super::{Catalog, Entry, SnapshotRecord};
 use crate::archive::Durability;
 use crate::error::Result;
 use crate::templates::BASE;
@@ -38,7 +38,24 @@ impl Catalog {
         }
         for entry in named.into_iter().flatten().chain(self.get(id_or_stem)) {
             let id = &entry.record.id;
-            if self.durability(id) == Durability::Stored && self.archive.is_withdrawn(id).await? {
+            if self.durability(id) != Durability::Stored {
+                continue;
+            }
+            if let Some(SnapshotRecord { name, is_superseded, lineage, .. }) =
+                self.archive.stored_copy(id).await?
+            {
+                let own = &entry.record;
+                let is_same = (&own.name, own.is_superseded, &own.lineage.ancestors)
+                    == (&name, is_superseded, &lineage.ancestors);
+                if !is_same && self.durability(id) == Durability::Stored {
+                    let copy = move |own: &mut SnapshotRecord| {
+                        own.name = own.name.take().and(name);
+                        own.is_superseded |= is_superseded;
+                        own.lineage.ancestors = lineage.ancestors;
+                    };
+                    self.edit(id, false, copy).await?;
+                }
+            } else {
                 self.archive.forget(id).await?;
                 lock(&self.index).remove(&entry.record);
                 for size in self.resized(id) {

@@ -7,24 +7,24 @@ use aenv_guest_protocol::Request;
 use aenv_store::Snapshot;
 
 use super::{Driver, Operation};
-use crate::catalog::{Entry, Kind, SnapshotRecord};
+use crate::catalog::{Entry, SnapshotRecord};
 use crate::cluster::Subject;
 use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::journal::Level;
 use crate::launcher::{Instance, Source};
-use crate::lifecycle::{Action, Cause, Kept, OnTimeout, State, Step};
+use crate::lifecycle::{Action, Cause, Kept, State, Step};
 use crate::link::Ending;
 use crate::machine::AfterCapture;
 use crate::name::Name;
 use crate::node::Services;
-use crate::record::{Record, disks_only, now};
+use crate::record::{Record, now};
 use crate::sandbox::{Connect, Outcome, Shared};
 use crate::templates::BASE;
 use crate::timings::Timings;
 
 /// Waits for something that is safe to drop, unless a kill arrives first.
-async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut doomed = shared.doomed.subscribe();
     tokio::select! {
         result = work => result,
@@ -33,7 +33,7 @@ async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>
 }
 
 /// Has a sandbox offered again if it is still paused when this is dropped.
-struct Reclaimed(Arc<Services>, String);
+pub(super) struct Reclaimed(Arc<Services>, String);
 
 impl Drop for Reclaimed {
     fn drop(&mut self) {
@@ -66,7 +66,7 @@ impl Driver {
                     if let Operation::Connect(connect) = operation { connect } else { Connect::default() };
                 self.resume(step, Connect { reboot: *reboot, ..connect }, timings).await
             }
-            (_, Operation::Rewind { entry, .. }) => self.rewind(step, &entry, timings).await,
+            (_, Operation::Rewind { entry, how }) => self.rewind(step, &entry, how, timings).await,
             (_, Operation::Capture { children }) => {
                 outcome.source = Some(self.fork_point(children, timings).await?);
                 Ok(())
@@ -79,7 +79,7 @@ impl Driver {
         }
     }
 
-    fn draft(&self) -> Record {
+    pub(super) fn draft(&self) -> Record {
         (*self.record).clone()
     }
 
@@ -87,23 +87,30 @@ impl Driver {
         self.instance.as_mut().ok_or_else(|| Error::Paused(self.record.id.clone()))
     }
 
-    async fn saved(&self) -> Result<Snapshot> {
+    pub(super) async fn saved(&self) -> Result<Snapshot> {
         match &self.saved {
             Some(snapshot) => Ok(snapshot.clone()),
             None => self.services.paused.snapshot(&self.record.id).await,
         }
     }
 
-    async fn forget_saved(&mut self) -> Result<()> {
+    pub(super) async fn forget_saved(&mut self) -> Result<()> {
         if matches!(self.record.lifecycle.state, State::Paused { .. }) {
             self.services.paused.remove(&self.record.id).await?;
             self.saved = None;
+            // Or a power cut would bring it back, to be resumed in the place of what came later.
+            if let Err(error) = self.services.paused.sync(&self.record.id).await {
+                self.log(
+                    Level::Error,
+                    &format!("a power cut may bring its last pause back: {}", describe(&error)),
+                );
+            }
         }
         Ok(())
     }
 
     /// Keeps every other node from a paused sandbox that is about to run or to end.
-    async fn reclaim(&self) -> Result<Option<Reclaimed>> {
+    pub(super) async fn reclaim(&self) -> Result<Option<Reclaimed>> {
         if self.instance.is_some() {
             return Ok(None);
         }
@@ -124,6 +131,9 @@ impl Driver {
     async fn note(&mut self, step: &Step, operation: Operation) -> Result<()> {
         let mut next = self.draft();
         next.lifecycle = step.finish(now());
+        if let Operation::Connect(connect) = &operation {
+            next.lifecycle.on_timeout = next.lifecycle.on_timeout.changed_by(connect.auto_pause);
+        }
         match operation {
             Operation::SetEgress(egress) => {
                 self.enforce(&egress)?;
@@ -147,6 +157,11 @@ impl Driver {
                 return Ok(());
             }
             Operation::CheckTitle => return self.check_title().await,
+            Operation::Reparent(line)
+                if line.first().is_some_and(|first| next.lineage.ancestors.contains(first)) =>
+            {
+                next.lineage.ancestors = line;
+            }
             Operation::LoseVolume(id) => {
                 self.holds.retain(|hold| hold.id() != id);
                 let lost = next.guest.position_of(&id).and_then(|at| next.guest.drives[at].volume.take());
@@ -219,12 +234,13 @@ impl Driver {
             },
         );
         self.switch(next, None, Ending::Paused).await;
+        self.release_uppers();
         timings.lap("stop");
         Ok(())
     }
 
     /// Publishes `next`, and only then stops the old guest: whoever sees a stream break finds the new state.
-    async fn switch(&mut self, next: Record, instance: Option<Instance>, ending: Ending) {
+    pub(super) async fn switch(&mut self, next: Record, instance: Option<Instance>, ending: Ending) {
         self.read_console();
         self.idle_watch = None;
         let old = std::mem::replace(&mut self.instance, instance);
@@ -232,75 +248,6 @@ impl Driver {
         if let Some(old) = old {
             old.stop(ending).await;
         }
-    }
-
-    /// Starts a guest beside whatever the sandbox holds, and gives that up only once the guest is ready.
-    async fn start(
-        &mut self,
-        step: &Step,
-        mut next: Record,
-        from: Snapshot,
-        timings: &mut Timings,
-    ) -> Result<()> {
-        let services = self.services.clone();
-        services.launcher.fit(&mut next.guest, from.machine_state.is_empty())?;
-        let own_seat = self.instance.as_ref().map(|old| old.seat.clone()).or(self.kept_seat.take());
-        let seat = own_seat.map_or_else(|| services.launcher.admission.take_seat(), Ok)?;
-        self.hold_traffic();
-        let _reclaimed = self.reclaim().await?;
-        let start = services.launcher.start(from.into(), Some(&next), seat, timings);
-        let mut instance = unless_killed(&self.shared, start).await?;
-        let on_timeout = next.lifecycle.on_timeout;
-        next.lifecycle = step.finish(now());
-        next.lifecycle.on_timeout = on_timeout;
-        instance.run = self.instance.as_ref().map_or(0, |old| old.run + 1);
-        instance.entrust(&next)?;
-        aenv_failpoint::reach("start.entrusted");
-        if let Err(error) = self.forget_saved().await {
-            instance.stop(Ending::Paused).await;
-            return Err(error);
-        }
-        self.switch(next, Some(instance), Ending::Rewound).await;
-        timings.lap("release");
-        Ok(())
-    }
-
-    async fn resume(&mut self, step: &Step, connect: Connect, timings: &mut Timings) -> Result<()> {
-        let mut next = self.draft();
-        next.size = connect.size.resolve(next.size, self.services.max_size)?;
-        if next.size != self.record.size && !connect.reboot {
-            return Err(Error::Invalid(
-                "only a reboot can change cpuCount or memoryMB: add \"memory\": false".into(),
-            ));
-        }
-        next.lifecycle.on_timeout = match (connect.auto_pause, next.lifecycle.on_timeout) {
-            (Some(false), _) => OnTimeout::Kill,
-            (Some(true), OnTimeout::Kill) => OnTimeout::Pause(Kept::Everything),
-            (_, unchanged) => unchanged,
-        };
-        let saved = self.saved().await?;
-        let from = if connect.reboot { disks_only(saved, next.size) } else { saved };
-        next.lineage.captured(&from);
-        timings.lap("load");
-        self.start(step, next, from, timings).await?;
-        self.log(Level::Info, if connect.reboot { "resumed by a reboot" } else { "resumed" });
-        Ok(())
-    }
-
-    async fn rewind(&mut self, step: &Step, entry: &Entry, timings: &mut Timings) -> Result<()> {
-        let (mut from, target) = (self.services.catalog.snapshot_to_start(entry).await?, &entry.record);
-        timings.lap("load");
-        let mut next = self.draft();
-        (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
-        next.guest = target.guest.with_env(next.guest.env);
-        next.lineage = target.lineage.child_of(&target.id);
-        let shared = self.services.volumes.inherit(&next.id, &mut next.guest.drives, &self.holds);
-        let later = self.volumes_missing_from(&next.guest).await?;
-        from.disks.extend(next.guest.add_drives(later)?);
-        self.start(step, next, from, timings).await?;
-        self.holds.extend(shared);
-        self.log(Level::Info, &format!("rewound to {}", target.id));
-        Ok(())
     }
 
     /// The sandbox's present state, as soon as children can start from it.
@@ -337,19 +284,12 @@ impl Driver {
         }
         let snapshot = self.share(step, timings).await?;
         let mut next = self.draft();
-        let record = SnapshotRecord {
-            id: self.services.new_id(),
-            kind: Kind::Snapshot { sandbox_id: next.id.clone() },
-            name,
-            created_at: now(),
-            size: next.size,
-            disk_bytes: next.disk_bytes,
-            kept: if snapshot.machine_state.is_empty() { Kept::Disks } else { Kept::Everything },
-            guest: next.guest.clone(),
-            extension_params: next.extension_params.clone(),
-            lineage: next.lineage.among_snapshots(),
-        };
-        let entry = self.services.catalog.add(record, snapshot).await?;
+        let record = SnapshotRecord { name, ..SnapshotRecord::of(self.services.new_id(), &next, &snapshot) };
+        let catalog = &self.services.catalog;
+        let entry = catalog.add(record, snapshot).await?;
+        if let Err(error) = catalog.supersede_namesakes(std::slice::from_ref(&entry)).await {
+            return catalog.remove(entry).await.and(Err(error));
+        }
         aenv_failpoint::reach("snapshot.saved");
         self.log(Level::Info, &format!("captured as snapshot {}", entry.record.id));
         next.lineage = entry.record.lineage.child_of(&entry.record.id);
@@ -373,6 +313,7 @@ impl Driver {
             self.shared.doomed.send_replace(false);
             return Err(error);
         }
+        self.services.settle_recovery(&self.record.id, &cause).await;
         self.read_console();
         self.log(
             if matches!(cause, Cause::Crashed(_)) { Level::Error } else { Level::Info },

@@ -1,8 +1,9 @@
 //! Putting what a guest has written to its exclusive volumes into them.
 //!
-//! That happens at each pause and snapshot, at the sandbox's end, and every [`CHECKPOINT_INTERVAL`]:
-//! what a VMM's upper holds is lost if the VMM is killed. A fork does not wait for it.
+//! That happens at each pause, snapshot and rewind, at the sandbox's end, and every [`CHECKPOINT_INTERVAL`], so
+//! that it gets stored. A fork does not wait for it.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use aenv_common::describe;
@@ -10,18 +11,19 @@ use aenv_guest_protocol::Request;
 use aenv_store::{Snapshot, Stack};
 
 use super::Driver;
-use crate::drive::Drive;
 use crate::error::Result;
 use crate::journal::Level;
 use crate::lifecycle::{Cause, Kept};
 use crate::machine::AfterCapture;
 use crate::record::GuestSetup;
-use crate::volume::Hold;
+use crate::volume::{Hold, written};
 
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+pub(super) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+/// The first version of the guest daemon that can let go of a drive.
+const RELEASES_DRIVES_SINCE: u32 = 2;
 
 impl Driver {
-    fn is_writing_volumes(&self) -> bool {
+    pub(super) fn is_writing_volumes(&self) -> bool {
         self.instance.is_some() && self.holds.iter().any(Hold::writes)
     }
 
@@ -47,12 +49,14 @@ impl Driver {
     }
 
     async fn commit_volumes(&mut self, disks: &[Stack]) -> Result<()> {
-        for hold in self.holds.iter().filter(|hold| hold.writes()) {
-            if let Some(disk) = self.record.guest.position_of(hold.id()).and_then(|at| disks.get(at + 1)) {
-                hold.commit(disk).await?;
+        for (hold, place) in written(&self.holds, &self.record.guest) {
+            let open_upper =
+                self.instance.as_ref().and_then(|instance| instance.machine.chain_position(place));
+            if let Some(disk) = disks.get(place) {
+                hold.commit(disk, open_upper).await?;
             }
         }
-        self.volumes_saved_at = Instant::now();
+        self.checkpoint_at = Instant::now() + CHECKPOINT_INTERVAL;
         Ok(())
     }
 
@@ -65,12 +69,12 @@ impl Driver {
     }
 
     pub(super) fn checkpoint_due(&self) -> Option<Instant> {
-        self.is_writing_volumes().then(|| self.volumes_saved_at + CHECKPOINT_INTERVAL)
+        self.is_writing_volumes().then_some(self.checkpoint_at)
     }
 
     /// Saves what the guest has synced by itself, without waking it.
     pub(super) async fn checkpoint(&mut self) {
-        self.volumes_saved_at = Instant::now();
+        self.checkpoint_at = Instant::now() + CHECKPOINT_INTERVAL;
         if let Err(error) = self.capture_with_volumes(Kept::Disks, AfterCapture::Resume).await {
             self.log(Level::Warn, &format!("could not save its volumes: {}", describe(&error)));
         }
@@ -79,36 +83,72 @@ impl Driver {
     /// Saves the volumes of a running sandbox that is about to end. Only a crash goes ahead without that.
     pub(super) async fn leave_volumes(&mut self, cause: &Cause) -> Result<()> {
         if !matches!(cause, Cause::Crashed(_)) {
-            return self.save_volumes(AfterCapture::StayFrozen).await;
+            return self.save_volumes(AfterCapture::StayFrozen).await.map(|()| self.release_uppers());
         }
-        let rescue = async {
-            if self.is_writing_volumes() {
-                let disks = self.running()?.machine.last_disks().await?;
-                self.commit_volumes(&disks).await?;
-            }
-            Result::<()>::Ok(())
-        };
-        if let Err(error) = rescue.await {
-            self.log(Level::Error, &format!("its volumes stay as last saved: {}", describe(&error)));
+        if let Err(error) = self.rescue_volumes().await {
+            self.log(
+                Level::Error,
+                &format!("its volumes are recovered at their next use: {}", describe(&error)),
+            );
         }
         Ok(())
     }
 
-    /// The sandbox's volumes that a snapshot does not have, as they are now. A rewind mounts them again.
-    pub(super) async fn volumes_missing_from(
-        &mut self,
-        snapshot: &GuestSetup,
-    ) -> Result<Vec<(Drive, Stack)>> {
-        let is_missing = |hold: &&Hold| snapshot.position_of(hold.id()).is_none();
-        if self.holds.iter().any(|hold| is_missing(&hold)) {
-            self.save_volumes(AfterCapture::Resume).await?;
+    async fn rescue_volumes(&mut self) -> Result<()> {
+        let volumes = written(&self.holds, &self.record.guest);
+        let Some(machine) = self.instance.as_mut().map(|instance| &mut instance.machine) else {
+            return Ok(());
+        };
+        // The VMMs of the first release keep no log.
+        let unlogged =
+            Vec::from_iter(volumes.iter().filter(|(_, place)| machine.chain_position(*place).is_none()));
+        let disks = if unlogged.is_empty() { Vec::new() } else { machine.last_disks().await? };
+        for (hold, disk) in unlogged.iter().filter_map(|(hold, place)| Some((hold, disks.get(*place)?))) {
+            hold.commit(disk, None).await?;
         }
-        let (mut missing, guest) = (Vec::new(), &self.record.guest);
-        for hold in self.holds.iter().filter(is_missing) {
-            if let Some(position) = guest.position_of(hold.id()) {
-                missing.push((guest.drives[position].clone(), hold.disk().await?));
+        for (hold, _) in &volumes {
+            hold.recover().await?;
+        }
+        Ok(())
+    }
+
+    /// For a guest that was frozen for good as its volumes were saved.
+    pub(super) fn release_uppers(&self) {
+        self.holds.iter().filter(|hold| hold.writes()).for_each(Hold::release_uppers);
+    }
+
+    /// Gives the guest of a rewind the sandbox's volumes, which have been saved. `guest` and `from` are the
+    /// snapshot's. Unless `rewinds` is set, they are to stay as they are: gives those that the guest must swap.
+    pub(super) async fn carry_volumes_over(
+        &self,
+        guest: &mut GuestSetup,
+        from: &mut Snapshot,
+        rewinds: bool,
+    ) -> Result<BTreeMap<usize, Stack>> {
+        let (mut added, mut replacements) = (Vec::new(), BTreeMap::new());
+        for hold in &self.holds {
+            let Some(present) = self.record.guest.position_of(hold.id()) else { continue };
+            let disk = hold.disk().await?;
+            let Some((at, old)) =
+                guest.position_of(hold.id()).and_then(|at| Some((at, from.disks.get_mut(at + 1)?)))
+            else {
+                added.push((self.record.guest.drives[present].clone(), disk));
+                continue;
+            };
+            if rewinds || !hold.writes() || *old == disk {
+                continue;
+            }
+            if from.machine_state.is_empty() {
+                *old = disk;
+            } else if guest.daemon_version >= RELEASES_DRIVES_SINCE {
+                replacements.insert(at + 1, disk);
+            } else {
+                // It keeps what it knows as a disk of its own, and gets the volume on top.
+                added.push((guest.drives[at].clone(), disk));
+                guest.drives[at].volume = None;
             }
         }
-        Ok(missing)
+        from.disks.extend(guest.add_drives(added)?);
+        Ok(replacements)
     }
 }

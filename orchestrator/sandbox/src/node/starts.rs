@@ -21,10 +21,11 @@ use crate::lifecycle::{Kept, Lifecycle, OnTimeout, Seconds};
 use crate::limits;
 use crate::record::{Ingress, Record, SizeRequest, disks_only, now};
 use crate::sandbox::Sandbox;
+use crate::secret::Secret;
 use crate::templates;
 use crate::timings::Timings;
 use crate::to_the_end;
-use crate::volume::Hold;
+use crate::volume::{Attachment, Hold};
 
 /// What a client asks of a new sandbox.
 #[derive(Clone, Debug)]
@@ -51,7 +52,9 @@ pub struct NewSandbox {
     pub env: BTreeMap<String, String>,
     /// Who may reach it.
     pub ingress: Ingress,
-    /// What it may reach.
+    /// Whether its ports need no token. Unstated, they are as its snapshot's were.
+    pub is_public: Option<bool>,
+    /// What it may reach. If this states nothing, it has its snapshot's policy.
     pub egress: Egress,
     /// What the extension is told, in place of the template's parameters.
     pub extension_params: Option<ExtensionParams>,
@@ -77,7 +80,11 @@ impl Node {
         let template = services.catalog.find(&new.template).await?;
         let source = &template.record;
         let size = new.size.resolve(source.size, services.max_size)?;
-        let (id, mut guest) = (services.new_id(), source.guest.with_env(new.env));
+        let (id, mut guest) = (services.new_id(), services.catalog.setup_with(source, new.env));
+        let (egress, mut ingress) = (new.egress.or(&source.egress), new.ingress);
+        if !new.is_public.unwrap_or(!source.is_private) {
+            ingress.traffic_token.get_or_insert_with(Secret::generate);
+        }
         limits::check_variables(&guest.env).map_err(|why| Error::Invalid(format!("envVars: {why}")))?;
         services.launcher.fit(&mut guest, source.kept == Kept::Disks || size != source.size)?;
         let mut holds = services.volumes.inherit(&id, &mut guest.drives, &[]);
@@ -92,12 +99,13 @@ impl Node {
         let start = async {
             let entry = match source.kept {
                 Kept::Everything if size != source.size => {
-                    templates::resized(services, template.clone(), size, seat.clone()).await?
+                    templates::resized(services, template.clone(), size, &egress, seat.clone()).await?
                 }
                 _ => template.clone(),
             };
             if source.kept == Kept::Everything {
-                guest.cpu = entry.record.guest.cpu.clone();
+                (guest.cpu, guest.daemon_version) =
+                    (entry.record.guest.cpu.clone(), entry.record.guest.daemon_version);
             }
             let snapshot = services.catalog.snapshot_to_start(&entry).await?;
             let mut snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
@@ -112,8 +120,8 @@ impl Node {
                 disk_bytes: source.disk_bytes,
                 metadata: new.metadata,
                 guest,
-                ingress: new.ingress,
-                egress: new.egress,
+                ingress,
+                egress,
                 extension_params: new.extension_params.unwrap_or_else(|| source.extension_params.clone()),
                 lifecycle: Lifecycle::new(
                     now(),
@@ -125,20 +133,25 @@ impl Node {
                 ),
                 lineage: entry.record.lineage.child_of(&entry.record.id),
             };
-            let instance = services.launcher.start(snapshot.into(), Some(&record), seat, timings).await?;
-            Ok((record, instance, holds))
+            let volumes = Attachment::begin(&holds, &record.guest, &snapshot.disks, BTreeMap::new()).await?;
+            let instance = services.launcher.start(snapshot.into(), &record, &volumes, seat, timings).await?;
+            Ok((record, instance, volumes, holds))
         };
         self.admit(start.await, new.ttl).inspect(|_| services.latencies.observe("create", timings))
     }
 
     /// Starts the lifetime of a guest that is ready, and makes it known.
-    fn admit(&self, started: Result<(Record, Instance, Vec<Hold>)>, ttl: Seconds) -> Result<Sandbox> {
-        let admitted = started.and_then(|(mut record, mut instance, holds)| {
+    fn admit(
+        &self,
+        started: Result<(Record, Instance, Attachment, Vec<Hold>)>,
+        ttl: Seconds,
+    ) -> Result<Sandbox> {
+        let admitted = started.and_then(|(mut record, mut instance, volumes, holds)| {
             record.started_at = now();
             record.lifecycle = record.lifecycle.restarted(record.started_at, ttl);
             instance.entrust(&record)?;
             aenv_failpoint::reach("start.entrusted");
-            driver::spawn(&self.0, record, Some(instance), holds)
+            driver::spawn(&self.0, record, Some(instance), holds).inspect(|_| volumes.keep())
         });
         if let Err(error) = &admitted {
             tracing::warn!("a sandbox did not start: {}", describe(error).escape_debug());
@@ -156,6 +169,7 @@ impl Node {
         spill: usize,
         ttl: Seconds,
     ) -> Result<(Vec<Result<Sandbox>>, Timings)> {
+        self.check_disk()?;
         let mut seats = VecDeque::from_iter((0..count).map(|_| self.0.launcher.admission.take_seat()));
         // A full node refuses before the parent is disturbed.
         if let Some(Err(error)) = seats.pop_front_if(|seat| seat.is_err() && spill == 0) {
@@ -176,9 +190,9 @@ impl Node {
                 continue;
             }
             starts.spawn(async move {
-                let instance =
-                    services.launcher.start(source, Some(&record), seat?, &mut Timings::start()).await?;
-                Ok((record, instance, holds))
+                let (none, mut timings) = (Attachment::default(), Timings::start());
+                let instance = services.launcher.start(source, &record, &none, seat?, &mut timings).await?;
+                Ok((record, instance, none, holds))
             });
         }
         let mut children = Vec::new();

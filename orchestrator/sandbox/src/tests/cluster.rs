@@ -48,7 +48,7 @@ impl Site {
     }
 
     fn repository(&self) -> Repository {
-        Repository::new("shared", Directory(self.dir.path().join("repository")))
+        Repository::new("shared", Directory::new(self.dir.path().join("repository")))
     }
 
     async fn peer(&self, name: &str, lease: u64) -> Peer {
@@ -118,7 +118,7 @@ impl Peer {
         )
         .unwrap();
         disk.extend(pending.seal().unwrap());
-        hold.commit(&disk).await.map(|()| disk)
+        hold.commit(&disk, None).await.map(|()| disk)
     }
 
     async fn top_of(&self, volume: &str) -> aenv_store::LayerId {
@@ -304,7 +304,7 @@ async fn a_stored_sandbox_keeps_its_volume_when_its_node_is_gone() {
 async fn a_read_only_volume_is_borrowed_and_a_wide_fork_is_parked() {
     let site = Site::new();
     let (a, b) = site.pair().await;
-    a.node.volumes().wait_stored(&*a.volume("data", VolumeMode::ReadOnly).await).await.unwrap();
+    a.node.volumes().wait_stored(&a.volume("data", VolumeMode::ReadOnly).await).await.unwrap();
     let parent = b.mounting("base", &[("/d", "data")]).await.unwrap();
     lock(&b.guest(&parent)).value = 9;
     let (children, _) = b.node.fork(&parent, 10, 2, 600).await.unwrap();
@@ -398,4 +398,35 @@ async fn without_etcd_only_what_is_on_offer_waits_and_an_empty_etcd_loses_nothin
     assert_eq!(a.member.etcd.list(&Key::held_by(a.member.tag)).await.unwrap().0.len(), 3);
     stored.connect(CONNECT).await.unwrap();
     assert_eq!((a.value(&stored), a.node.volumes().all().len()), (1, 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stored_sandbox_that_is_resumed_and_lost_with_its_node_is_offered_as_a_snapshot() {
+    let site = Site::new();
+    let (mut a, b) = site.pair().await;
+    let id = a.store(&a.holding(7).await).await;
+    a.resume(&id).await.unwrap();
+    until(async || site.repository().manifest("paused", &id).unwrap().is_none()).await;
+    a.cut_off().await;
+    assert!(matches!(b.resume(&id).await, Err(Error::NoSandbox { .. })));
+    let template = b.node.remains_of(&id).await.unwrap().record.id.clone();
+    assert_eq!(b.value(&b.create(NewSandbox { template, ..new_sandbox() }).await.unwrap()), 7);
+
+    a.node.kill(&id).await.unwrap();
+    until(async || site.repository().manifest("snapshots", &id).unwrap().is_none()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_node_lets_a_name_go_back_to_an_older_snapshot() {
+    let site = Site::new();
+    let (a, b) = site.pair().await;
+    let mut newest = String::new();
+    for peer in [&a, &b] {
+        let (sandbox, name) = (peer.holding(1).await, Name::parse("step").ok());
+        newest = peer.node.snapshot(&sandbox, name, Kept::Everything).await.unwrap().0.record.id.clone();
+    }
+    b.node.delete_snapshot(&newest).await.unwrap();
+    for peer in [&b, &a] {
+        until(async || matches!(peer.node.catalog().find("step").await, Err(Error::NameLost { .. }))).await;
+    }
 }

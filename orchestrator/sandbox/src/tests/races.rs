@@ -100,7 +100,7 @@ impl Rig {
                 Call::Visit => sandbox.link(false).await.map(|_| Answer::Done),
                 Call::Kill => sandbox.kill().await.map(done),
                 Call::Rewind(value) => sandbox
-                    .rewind(self.node.catalog().resolve(&format!("holds-{value}"))?, None)
+                    .rewind(self.node.catalog().resolve(&format!("holds-{value}"))?, Rewind::default())
                     .await
                     .map(done),
                 Call::Fork => {
@@ -237,7 +237,7 @@ async fn operations_fired_at_once_all_end_and_lose_nothing() {
                     0 => sandbox.pause(Kept::Everything, false).await.map(drop),
                     1 => sandbox.connect(CONNECT).await.map(drop),
                     2 => node.fork(&sandbox, 1, 0, 600).await.map(drop),
-                    3 => sandbox.rewind(snapshot, None).await.map(drop),
+                    3 => sandbox.rewind(snapshot, Rewind::default()).await.map(drop),
                     4 => sandbox.link(true).await.map(drop),
                     _ => sandbox.set_timeout(600).await.map(drop),
                 }

@@ -68,7 +68,7 @@ async fn descendants_copy_an_exclusive_volume_and_share_a_read_only_one() {
     assert_eq!((work.holders().len(), data.holders().len()), (1, 3));
 
     for target in [snapshot.clone(), rig.node.catalog().resolve("base").unwrap()] {
-        parent.rewind(target, None).await.unwrap();
+        parent.rewind(target, Rewind::default()).await.unwrap();
         assert_eq!(drives(&parent), ["/d data", "/w work"]);
         assert_eq!(lock(&rig.guest(&parent)).identity.mounts.len(), 2);
     }

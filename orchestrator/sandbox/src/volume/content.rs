@@ -27,7 +27,6 @@ use crate::machine::AfterCapture;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
 use crate::templates::BASE;
-use crate::timings::Timings;
 use crate::{control, to_the_end};
 
 /// An attendant is ended once it has been unused for between one and two of these.
@@ -56,6 +55,9 @@ impl Volumes {
         // A write that its guest has taken is committed, even if its client leaves.
         to_the_end(async move {
             let writes = request.method() != Method::GET;
+            if writes && request.method() != Method::DELETE {
+                volumes.0.launcher.admission.disk.check()?;
+            }
             if let Some(sandbox) = volumes.writer_of(&volume) {
                 match sandbox.link(writes).await {
                     Ok(link) => return through_sandbox(&sandbox, link, &volume, request).await,
@@ -96,11 +98,7 @@ impl Volumes {
         let mut snapshot = catalog.snapshot_to_start(&*catalog.resolve(BASE)?).await?;
         snapshot.disks.push(volume.load(&mut contents).await?);
         let seat = launcher.admission.take_seat()?;
-        let mut instance = launcher.start(snapshot.into(), None, seat, &mut Timings::start()).await?;
-        // A crafted file system may take its kernel over.
-        if let Some(uplink) = &mut instance.uplink {
-            uplink.set_policy(&Egress { allow_internet: Some(false), ..Egress::default() }.policy()?)?;
-        }
+        let mut instance = launcher.restore_internal(snapshot, &Egress::closed(), seat).await?;
         let mounts = vec![Mount { path: "/mnt".into(), ..Mount::default() }];
         instance.ask(&Control::Init(Init { mounts, ..control::nobody() })).await?;
         let attendant =
@@ -121,7 +119,7 @@ impl Attendant {
         let mut instance = self.instance.lock().await;
         instance.ask(&Control::SyncDrives).await?;
         let disks = instance.capture(Kept::Disks, AfterCapture::Resume).await?.disks;
-        volume.store(&mut contents, &disks[1], None).await.map(drop)
+        volume.store(&mut contents, &disks[1], None, None).await
     }
 }
 

@@ -92,6 +92,8 @@ impl Volumes {
             let member = volumes.member().ok_or(aenv_cluster::Error::NotEnrolled)?;
             let is_writer =
                 |user: &User| volume.record.mode == VolumeMode::Exclusive || *user == User::Upload;
+            // What a dead guest had flushed goes with it.
+            volume.disk().await?;
             let store_and_convey = async {
                 volume.archive.wait_stored(&volume.record.id).await?;
                 volumes.convey(member, &volume, Some(to)).await
@@ -154,7 +156,7 @@ impl Volumes {
             // Its making was cut short.
             return Ok(member.change(vec![(deed, None)], None).await.map(|_| None)?);
         };
-        let volume = Volume::new(record, index.archive.clone());
+        let volume = Volume::new(record, index.archive.clone())?;
         index.insert(volume.clone());
         Ok(Some(volume))
     }

@@ -28,7 +28,7 @@ impl VolumeIndex {
         let (archive, records) = Archive::open(data_dir, VOLUMES, store, member)?;
         let index = VolumeIndex { archive, volumes: Mutex::default(), naming: Default::default() };
         for record in records {
-            index.insert(Volume::new(record, index.archive.clone()));
+            index.insert(Volume::new(record, index.archive.clone())?);
         }
         Ok(index)
     }
@@ -41,6 +41,9 @@ impl VolumeIndex {
     /// The caller has made sure that nobody can begin to use it.
     pub(super) async fn remove(&self, volume: &Arc<Volume>) -> Result<()> {
         let mut contents = volume.contents.lock().await;
+        // In this order, or they could be replayed over what another node has made of it.
+        let chain = volume.chain.clone();
+        crate::blocking(move || chain.close()).await?;
         self.archive.remove(&volume.record.id).await?;
         *contents = Contents::default();
         let mut volumes = lock(&self.volumes);

@@ -224,7 +224,13 @@ impl Repository {
             call.send(url.clone(), &home, authorization.as_deref())
                 .map_err(|error| endpoint.unreachable(&error))
         };
+        let was_authorized = authorization().is_some();
         let mut response = send()?;
+        // ECR answers 403, with no challenge, to a token that has expired.
+        if was_authorized && response.status() == StatusCode::FORBIDDEN {
+            *authorization() = None;
+            response = call.send(url.clone(), &home, None).map_err(|error| endpoint.unreachable(&error))?;
+        }
         if response.status() == StatusCode::UNAUTHORIZED
             && let Some(challenge) = header(&response, "www-authenticate")
             && let Some(answer) = self.authorize(endpoint, challenge)?
@@ -236,10 +242,11 @@ impl Repository {
     }
 
     fn authorize(&self, endpoint: &Endpoint, challenge: &str) -> Result<Option<String>, Failure> {
-        let basic = match &endpoint.credentials {
-            Some(credentials) => Some(credentials.header()),
-            None => self.settings.credentials(&endpoint.host)?.as_ref().map(Credentials::header),
+        let account = match &endpoint.credentials {
+            Some(credentials) => Some(credentials.clone()),
+            None => self.settings.credentials(&endpoint.host)?,
         };
+        let basic = account.as_ref().map(Credentials::header);
         let is_bearer = challenge.get(..6).is_some_and(|scheme| scheme.eq_ignore_ascii_case("bearer"));
         let parameter = |name: &str| challenge.split_once(&format!("{name}=\""))?.1.split('"').next();
         let Some(realm) = parameter("realm").filter(|_| is_bearer) else { return Ok(basic) };
@@ -249,10 +256,29 @@ impl Repository {
         if !endpoint.is_plain && url.scheme() != "https" {
             return Err(Error::Denied(format!("{} gives out its tokens without TLS", endpoint.host)).into());
         }
-        url.query_pairs_mut()
-            .extend_pairs(parameter("service").map(|service| ("service", service)))
-            .append_pair("scope", &scope);
-        let response = Call::get("", None).send(url.clone(), &url, basic.as_deref());
+        let wanted =
+            parameter("service").map(|service| ("service", service)).into_iter().chain([("scope", &*scope)]);
+        let response = match account.as_ref().and_then(Credentials::identity_token) {
+            // A redirect would take the token in the body along, so none is followed.
+            Some(token) => {
+                let grant =
+                    [("grant_type", "refresh_token"), ("refresh_token", token), ("client_id", "aenv")];
+                let form = url::form_urlencoded::Serializer::new(String::new())
+                    .extend_pairs(wanted.chain(grant))
+                    .finish();
+                let header = Some(("content-type", "application/x-www-form-urlencoded"));
+                let payload = Some(Payload::Bytes(form.as_bytes()));
+                Call { method: Method::POST, target: "", header, payload }.send_once(
+                    &url,
+                    None,
+                    !endpoint.is_plain,
+                )
+            }
+            None => {
+                url.query_pairs_mut().extend_pairs(wanted);
+                Call::get("", None).send(url.clone(), &url, basic.as_deref())
+            }
+        };
         let answer =
             short_json(self.successful(endpoint, response.map_err(|error| endpoint.unreachable(&error))?)?);
         Ok(answer["token"]

@@ -8,8 +8,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::reference::canonical_host;
+use super::reference::{DOCKER_HUB, canonical_host};
 use crate::error::{Error, Result};
+
+const DOCKER_HUB_SERVER: &str = "https://index.docker.io/v1/";
 
 /// The operator's settings. Hosts may have a port.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -39,6 +41,11 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// A credential helper gives this in place of a password, under a name that says so.
+    pub(super) fn identity_token(&self) -> Option<&str> {
+        (self.username == "<token>").then_some(&self.password)
+    }
+
     pub(super) fn header(&self) -> String {
         format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", self.username, self.password)))
     }
@@ -76,10 +83,13 @@ impl Registries {
         let account = |username: &Value, password: &Value| {
             Some(Credentials { username: username.as_str()?.into(), password: password.as_str()?.into() })
         };
-        // A helper is asked only about hosts that the file names, not about whatever a client does.
+        // As Docker does, the store is asked about any host, by the name that a login would have given it.
+        let server = if host == DOCKER_HUB { DOCKER_HUB_SERVER } else { host };
+        let server = entry("auths").map_or(server, |(server, _)| server);
         let helper =
-            entry("credHelpers").or(entry("auths").map(|(server, _)| (server, &config["credsStore"])));
-        let helped = helper.and_then(|(server, helper)| ask_helper(helper.as_str()?, server));
+            entry("credHelpers").map_or((server, &config["credsStore"]), |(own, helper)| (own, helper));
+        let helped =
+            helper.1.as_str().filter(|name| !name.is_empty()).and_then(|name| ask_helper(name, helper.0));
         Ok(helped.and_then(|answer| account(&answer["Username"], &answer["Secret"])).or_else(|| {
             let (_, entry) = entry("auths")?;
             let pair = entry["auth"].as_str().and_then(|encoded| BASE64_STANDARD.decode(encoded.trim()).ok());

@@ -160,6 +160,44 @@ fn accounts_come_from_dockers_file_or_from_the_client() {
 }
 
 #[test]
+fn a_store_of_credentials_is_asked_and_asked_again_when_its_token_has_expired() {
+    // The helper is found on the PATH, which only a new process can be given.
+    let Some(helpers) = std::env::var_os("CREDENTIAL_HELPERS") else {
+        let workspace = Workspace::with(&[]);
+        let script = r#"printf '{"Username": "ann", "Secret": "%s"}' "$(cat "$0.secret")""#;
+        fs::write(workspace.path("script"), format!("#!/bin/sh\ncat >\"$0.asked\"\n{script}\n")).unwrap();
+        workspace.run("install script docker-credential-test");
+        let (helpers, name) = (workspace.path(""), std::thread::current().name().unwrap().to_owned());
+        let path = format!("{}:{}", helpers.display(), std::env::var("PATH").unwrap());
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", &name]).env("PATH", path).env("CREDENTIAL_HELPERS", &helpers);
+        assert!(again.status().unwrap().success());
+        return assert!(
+            fs::read_to_string(workspace.path("docker-credential-test.asked"))
+                .unwrap()
+                .starts_with("127.0.0.1:")
+        );
+    };
+    let (workspace, expected) = sample();
+    let (registry, secret) =
+        (Registry::start(&workspace, false), Path::new(&helpers).join("docker-credential-test.secret"));
+    fs::write(&secret, "old").unwrap();
+    // As ECR does. The first token, `ann:old`, is good for the manifest alone.
+    let expiring = registry.behind(move |_, request, response| match request.contains("YW5uOm9sZA==") {
+        true if request.contains("/manifests/") => response,
+        true => {
+            fs::write(&secret, "secret").unwrap();
+            answer("403 Forbidden", "x: y", r#"{"errors": [{"code": "DENIED"}]}"#)
+        }
+        false if request.contains(ACCOUNT) => response,
+        false => answer("401 No", r#"www-authenticate: Basic realm="test""#, ""),
+    });
+    let settings =
+        Registries { docker_config: Some(r#"{"credsStore": "test"}"#.into()), ..settings(&[&expiring]) };
+    assert_converts(Image::open(&settings, "team/app:v1", None), &expected);
+}
+
+#[test]
 fn tokens_mirrors_and_indexes_lead_to_the_image() {
     let (workspace, expected) = sample();
     let registry = Registry::start(&workspace, false);

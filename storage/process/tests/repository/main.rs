@@ -5,6 +5,7 @@ mod backend;
 mod collection;
 #[path = "../common/mod.rs"]
 mod common;
+mod dialects;
 mod faults;
 mod snapshots;
 
@@ -25,7 +26,7 @@ impl Place {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let name = COUNT.fetch_add(1, Ordering::Relaxed).to_string();
         match self {
-            Self::Directory(dir) => Repository::new(&name, Directory(dir.path().join(&name))),
+            Self::Directory(dir) => Repository::new(&name, Directory::new(dir.path().join(&name))),
             Self::S3(server) => Repository::new(&name, s3(server, &name)),
         }
     }

@@ -39,7 +39,7 @@ pub(super) struct Elsewhere {
 impl Inner {
     pub(super) fn remove_stub(&self) {
         let Some(stub) = lock(&self.elsewhere.stub).take() else { return };
-        if fs::remove_file(Stub::beside(&self.path)).is_ok()
+        if fs::remove_file(Stub::beside(&self.files.layer)).is_ok()
             && let (Some(link), Some(hold)) = (&self.home.link, stub.hold)
         {
             link.holder.let_go(&hold);
@@ -81,7 +81,8 @@ impl Layer {
         }
         let packed = PendingLayer::create(&self.0.home)?;
         let file = packed.open_writer(false)?;
-        let remote = aenv_repo::pack(&self.open_whole()?, &file).map_err(in_layer(self.path()))?;
+        let remote =
+            aenv_repo::pack(&*self.checking(self.open_whole()?)?, &file).map_err(in_layer(self.path()))?;
         reach("upload.packed");
         self.hold_during(&remote, link, || {
             reach("upload.held");
@@ -122,9 +123,11 @@ impl Layer {
 
     /// Removes the local file of a layer that has a stub. Whoever has it open reads on.
     pub(crate) fn evict(&self) {
-        self.0.home.discard(self.path());
-        self.0.home.discard(&self.0.home.pending_path(self.id()));
-        self.0.lost.store(false, Ordering::Relaxed);
+        let files = &self.0.files;
+        [&files.layer, &files.checksums, &files.marker]
+            .into_iter()
+            .for_each(|path| self.0.home.discard(path));
+        files.is_lost.store(false, Ordering::Relaxed);
     }
 
     /// Lets go of its device if only manifests, and this handle, name the layer.
@@ -178,17 +181,23 @@ impl Layer {
 
     /// Brings the local file back.
     pub(super) fn download(&self) -> Result<()> {
-        let (_turn, home) = (lock(&self.0.elsewhere.downloading), &self.0.home);
+        let _turn = lock(&self.0.elsewhere.downloading);
         let Some(remote) = self.remote().filter(|_| !self.path().exists()) else { return Ok(()) };
-        let config = &home.link()?.config;
+        fs::rename(self.fetch(&remote)?.path(), self.path()).map_err(in_layer(self.path()))?;
+        self.0.files.request_checksums(&self.0.home);
+        Ok(())
+    }
+
+    /// The bare LSMT of the copy at `remote`.
+    pub(super) fn fetch(&self, remote: &Remote) -> Result<PendingLayer> {
+        let (home, config) = (&self.0.home, &self.0.home.link()?.config);
         let (packed, bare) = (PendingLayer::create(home)?, PendingLayer::create(home)?);
         let (file, out) = (packed.open_writer(false)?, bare.open_writer(false)?);
         let fetch = || {
-            aenv_cache::download(&*(config.origins)(&remote)?, remote.bytes, config.cache.deadline, &file)?;
-            unpack(&aenv_cache::with_checksums(aenv_overlaybd::Layer::open(file)?)?, &out)?;
-            Ok::<_, aenv_overlaybd::Error>(fs::rename(bare.path(), self.path())?)
+            aenv_cache::download(&*(config.origins)(remote)?, remote.bytes, config.cache.deadline, &file)?;
+            unpack(&aenv_cache::with_checksums(aenv_overlaybd::Layer::open(file)?)?, &out)
         };
-        fetch().map_err(in_layer(self.path()))
+        fetch().map(|()| bare).map_err(in_layer(self.path()))
     }
 }
 

@@ -56,7 +56,7 @@ impl Sources {
             None => self.attach(Content::Layer(layer.path().to_owned()))?,
         };
         *shared = device.as_ref().map(Arc::downgrade).unwrap_or_default();
-        source(device, || layer.open_whole())
+        source(device, || layer.open_for_mapping())
     }
 
     /// The stack's merged contents, at least where `pieces` are.

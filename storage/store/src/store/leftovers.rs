@@ -4,7 +4,6 @@
 //! and from there on they last as any others do.
 
 use std::any::Any;
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use aenv_common::lock;
@@ -18,13 +17,11 @@ use crate::{Error, Layer, LayerId, LayerNote, PendingLayer, Result};
 pub(crate) struct Leftovers {
     /// Every sealed layer.
     pub layers: Option<Pins>,
-    /// The files of this boot that were being written.
-    pub pending: HashSet<LayerId>,
     pub devices: Vec<(Content, Arc<Device>)>,
 }
 
 impl Store {
-    fn known(&self, id: LayerId) -> Option<Layer> {
+    pub(super) fn known(&self, id: LayerId) -> Option<Layer> {
         lock(&self.0.home.known).get(&id)?.upgrade()
     }
 
@@ -35,9 +32,9 @@ impl Store {
         Ok(layer)
     }
 
-    /// A layer that an earlier process began, and did not seal.
+    /// A layer that an earlier process began, and did not seal. Until the sweep, dropping it leaves it there.
     pub fn reclaim_pending(&self, id: LayerId) -> Result<PendingLayer> {
-        let is_there = lock(&self.0.leftovers).pending.remove(&id);
+        let is_there = lock(&self.0.home.unclaimed).as_mut().is_some_and(|unclaimed| unclaimed.remove(&id));
         is_there.then(|| PendingLayer::existing(&self.0.home, id)).ok_or(Error::Gone(id))
     }
 
@@ -68,9 +65,10 @@ impl Store {
 
     /// Removes whatever an earlier process left that has not been reclaimed, and that no manifest names.
     pub fn sweep(&self) {
-        let Leftovers { layers, pending, devices } = std::mem::take(&mut *lock(&self.0.leftovers));
+        let Leftovers { layers, devices } = std::mem::take(&mut *lock(&self.0.leftovers));
         drop(devices);
-        pending.into_iter().for_each(|id| drop(PendingLayer::existing(&self.0.home, id)));
+        let pending = lock(&self.0.home.unclaimed).take();
+        pending.into_iter().flatten().for_each(|id| drop(PendingLayer::existing(&self.0.home, id)));
         layers.into_iter().for_each(Pins::release);
     }
 }

@@ -1,9 +1,7 @@
 //! The store's dealings with its repository. Every call may wait for the network.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use aenv_cache::Remote;
 use aenv_common::in_parallel;
 use aenv_failpoint::reach;
 use aenv_overlaybd::{PAGE, Place, flatten};
@@ -12,10 +10,12 @@ use aenv_repo::{Collected, Repository};
 use super::Store;
 use crate::error::failed;
 use crate::manifest::{LayerNote, Manifest};
-use crate::{Error, Layer, LayerId, RemoteConfig, Result, Snapshot};
+use crate::{Error, Layer, RemoteConfig, Result, Snapshot};
 
 /// A stack of any depth is opened in one round trip.
 const LAYERS_AT_ONCE: usize = 256;
+/// Of one snapshot's layers. Its own then go up while another upload is at the large ones that all share.
+const UPLOADS_AT_ONCE: usize = 4;
 /// How much of what a sandbox changed is fetched ahead, beside its working set.
 const CHANGES_AHEAD: u64 = 128 << 20;
 /// The kernel reads this far around a page, and makes the page wait for all of it.
@@ -36,6 +36,7 @@ impl Store {
     /// The repository's identity, which it is given if it has none.
     pub fn repository_identity(&self) -> Result<String> {
         let link = self.0.home.link()?;
+        link.config.repository.check_conditional_writes()?;
         if !link.confirm()? {
             link.config.repository.initialize()?;
             link.confirm()?;
@@ -43,14 +44,9 @@ impl Store {
         Ok(link.identity().unwrap_or_default())
     }
 
-    /// A layer that stays at its origin, and is read on demand.
-    pub fn remote_layer(&self, remote: Remote) -> Result<Layer> {
-        // Named after its contents, so that all images with this layer share its device.
-        let id =
-            remote.hex().map(LayerId::of_digest).map_err(failed("name a layer in", &self.0.home.layers))?;
-        let layer = Layer::known_or_new(&self.0.home, id, None);
-        layer.point_to(&remote, self.0.home.link()?)?;
-        layer.index().map(|_| layer)
+    /// Whether this store has layers in a repository, and so will use no other.
+    pub fn is_bound(&self) -> bool {
+        self.0.home.link.as_ref().is_some_and(|link| link.is_bound())
     }
 
     /// Uploads the snapshot's new layers, and then `manifest`, to which it adds the snapshot.
@@ -64,10 +60,10 @@ impl Store {
         let link = self.0.home.link()?;
         self.repository_identity()?;
         link.bind()?;
-        let store = |layer: &Layer| Ok((layer.id().to_string(), layer.store(link)?));
+        let store = |layer: &Layer| Ok::<_, Error>((layer.id().to_string(), layer.store(link)?));
         let manifest = aenv_repo::Manifest {
             node: link.config.node.clone(),
-            layers: snapshot.layers().map(store).collect::<Result<BTreeMap<_, _>>>()?,
+            layers: in_parallel(snapshot.layers(), UPLOADS_AT_ONCE, store)?.into_iter().collect(),
             snapshot: Manifest::of(snapshot).encode().map_err(failed("encode", id.as_ref()))?,
             ..manifest
         };
@@ -189,12 +185,5 @@ impl Store {
             link.config.repository.forget_holder(name)?;
         }
         Ok(link.config.repository.collect(dry_run)?)
-    }
-
-    /// Reads all of the repository, and names what is damaged.
-    pub fn check_repository(&self) -> Result<aenv_repo::Checked> {
-        let link = self.0.home.link()?;
-        link.confirm()?;
-        Ok(link.config.repository.check()?)
     }
 }

@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod integrity;
 mod layers;
 mod memory;
 mod snapshots;

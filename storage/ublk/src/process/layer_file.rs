@@ -25,12 +25,16 @@ impl LayerFile {
     }
 
     fn has_cached_pages(&self, offset: u64, len: u64) -> bool {
-        let (range, mut counts) = ([offset, len], [0u64; 5]);
-        // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
-        let status =
-            unsafe { libc::syscall(SYS_CACHESTAT, self.buffered.as_raw_fd(), &range, &mut counts, 0) };
-        status != 0 || counts[0] > 0
+        cached_pages(&self.buffered, offset, len) != Some(0)
     }
+}
+
+/// How many pages of a range are in the page cache. Linux tells from 6.5 on.
+pub fn cached_pages(file: &File, offset: u64, len: u64) -> Option<u64> {
+    let (range, mut counts) = ([offset, len], [0u64; 5]);
+    // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
+    let status = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &range, &mut counts, 0) };
+    (status == 0).then_some(counts[0])
 }
 
 impl Source for LayerFile {

@@ -1,12 +1,15 @@
 //! Opening a layer by its path: from its file, or else through the cache from where its stub points.
+//!
+//! The same goes for a page of the file that fails its checksum.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use aenv_cache::{Cache, CacheConfig, Origins, Stub};
 use aenv_common::{create_private_dir, lock};
-use aenv_overlaybd::{Error, Layer};
+use aenv_overlaybd::{Checked, Checksums, Error, Layer, Source};
 use serde::{Deserialize, Serialize};
 
 use super::layer_file::LayerFile;
@@ -62,7 +65,44 @@ pub fn open_layer(path: &Path) -> io::Result<(Layer, bool)> {
             let stub = Stub::read(path)?;
             Ok((cache()?.layer(&stub.remote)?, true))
         }
+        file if let Ok(checksums) = File::open(Checksums::beside(path)) => {
+            let file = Checked::new(file?, Checksums(checksums))?;
+            Ok((Layer::open(Local { file, path: path.to_owned(), stored: OnceLock::new() })?, false))
+        }
         file => Ok::<_, Error>((Layer::open(file?)?, false)),
     };
-    open().map_err(|error| io::Error::other(format!("layer {}: {error}", path.display())))
+    open().map_err(|error| naming(path, &error))
+}
+
+fn naming(layer: &Path, error: &Error) -> io::Error {
+    io::Error::other(format!("layer {}: {error}", layer.display()))
+}
+
+/// A layer's file, with its stored copy standing in for what is damaged.
+struct Local {
+    file: Checked<LayerFile>,
+    path: PathBuf,
+    stored: OnceLock<Layer>,
+}
+
+impl Source for Local {
+    fn size(&self) -> Result<u64, Error> {
+        self.file.size()
+    }
+
+    fn read_into(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let damage = match self.file.read_into(buf, offset) {
+            Err(damage @ Error::Damaged(_)) => naming(&self.path, &damage),
+            other => return other,
+        };
+        let stored = match self.stored.get() {
+            Some(stored) => stored,
+            None => {
+                eprintln!("aenv-storage: {damage}");
+                let stub = Stub::read(&self.path).map_err(|_| damage)?;
+                cache()?.layer(&stub.remote).map(|stored| self.stored.get_or_init(|| stored))?
+            }
+        };
+        stored.lsmt().read_into(buf, offset)
+    }
 }

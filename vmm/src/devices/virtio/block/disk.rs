@@ -8,112 +8,95 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 
-use aenv_overlaybd::{DiskMap, LayerIndex, Piece, Place};
-use aenv_vmm_protocol::{Descriptors, FrameError, MAX_LOWERS, PAGE, Upper};
+use aenv_overlaybd::{DATA_START, DiskMap, LayerIndex, Piece, Place};
+use aenv_vmm_protocol::{IoLimits, MAX_LOWERS, PAGE};
 use slab::Slab;
-use virtio_bindings::virtio_blk::{VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK};
 
-use super::ring::{Operation, Ring};
+use super::files::{DriveFiles, LowerFiles, UpperFiles};
+use super::flush::Flusher;
+use super::requests::{Requests, Ticket, status};
+use super::ring::{Kind, Operation, Ring};
+use super::room::Room;
+use super::verify::{Verdict, Verifier};
 use crate::devices::virtio::{Buffers, Fault};
 use crate::error::{Context, Error};
 use crate::memory::GuestMemory;
+use crate::notice::Notices;
 
 const UPPER_FILE: usize = 0;
 const FIRST_LOWER_FILE: usize = 1;
+/// The tag of the one sync that may be in flight.
+const SYNC: u64 = u64::MAX;
+/// Room for the log's pages about writes that are still in flight, and for a small index.
+const SPARE_BYTES: u64 = 64 << 10;
 
-/// See [`Upper`].
-pub struct UpperFiles {
-    pub writer: File,
-    pub reader: File,
-}
-
-impl UpperFiles {
-    pub fn take(upper: &Upper, descriptors: &mut Descriptors) -> Result<Self, FrameError> {
-        Ok(Self { writer: descriptors.take(upper.writer)?, reader: descriptors.take(upper.reader)? })
-    }
-}
-
-fn read_indexes(lowers: &[File]) -> Result<Vec<LayerIndex>, Error> {
+fn read_indexes(lowers: &[LowerFiles]) -> Result<Vec<LayerIndex>, Error> {
     if !(1..=MAX_LOWERS).contains(&lowers.len()) {
         return Err(Error::BadRequest("a drive has 1 to 255 sealed layers"));
     }
-    let read = |(position, file)| {
-        LayerIndex::read_file_or_device(file).map_err(|source| Error::Layer { position, source })
+    let read = |(position, lower): (_, &LowerFiles)| {
+        LayerIndex::read_file_or_device(&lower.layer).map_err(|source| Error::Layer { position, source })
     };
     lowers.iter().enumerate().map(read).collect()
 }
 
-/// Names an open request.
-#[derive(Clone, Copy)]
-pub struct Ticket(usize);
-
-struct Open<R> {
-    request: R,
-    status: u8,
-    /// Operations in flight, and one more until the request is closed.
-    holds: usize,
+fn verifiers(lowers: Vec<LowerFiles>) -> Result<Vec<Option<Verifier>>, Error> {
+    let verifier =
+        |(position, lower)| Verifier::new(lower).map_err(|source| Error::Layer { position, source });
+    lowers.into_iter().enumerate().map(verifier).collect()
 }
 
-/// One operation in flight.
+/// One read or write in flight.
 struct Transfer {
     ticket: Ticket,
     piece: Piece,
-    is_write: bool,
+    kind: Kind,
+    buffers: Buffers,
 }
 
 /// `R` is the device's own record of a request, which it gets back when the request is finished.
 pub struct Disk<R> {
     map: DiskMap,
     size: u64,
-    lowers: usize,
+    /// One for each lower. Those that this disk sealed itself, and remote ones, have no verifier.
+    lowers: Vec<Option<Verifier>>,
     /// A read-only disk has none.
     upper: Option<UpperFiles>,
     upper_limit: Option<u64>,
+    room: Room,
+    /// Present if the disk is durable.
+    flusher: Option<Flusher>,
     ring: Ring,
+    notices: Notices,
     requests: Requests<R>,
     transfers: Slab<Transfer>,
-}
-
-struct Requests<R> {
-    open: Slab<Open<R>>,
-    finished: Vec<(R, u8)>,
-}
-
-impl<R> Requests<R> {
-    fn release(&mut self, ticket: Ticket, status: u8) {
-        let open = &mut self.open[ticket.0];
-        open.status = open.status.max(status);
-        open.holds -= 1;
-        if open.holds == 0 {
-            let Open { request, status, .. } = self.open.remove(ticket.0);
-            self.finished.push((request, status));
-        }
-    }
+    /// Reads from lowers that have ended, and have not passed their checksums yet.
+    unverified: Vec<Transfer>,
 }
 
 impl<R> Disk<R> {
-    pub fn new(
-        mut ring: Ring,
-        lowers: &[File],
-        upper: Option<UpperFiles>,
-        upper_limit: Option<u64>,
-    ) -> Result<Self, Error> {
-        let indexes = read_indexes(lowers)?;
+    pub fn new(mut ring: Ring, notices: Notices, files: DriveFiles, limits: IoLimits) -> Result<Self, Error> {
+        let DriveFiles { lowers, upper, is_durable } = files;
+        let indexes = read_indexes(&lowers)?;
         let size = indexes.last().map_or(0, LayerIndex::virtual_size);
         let writer = upper.as_ref().map(|upper| &upper.writer);
-        let files: Vec<_> = [writer].into_iter().chain(lowers.iter().map(Some)).collect();
+        let files: Vec<_> =
+            [writer].into_iter().chain(lowers.iter().map(|lower| Some(&lower.layer))).collect();
         ring.set_files(UPPER_FILE, &files).context("attach a disk's layers")?;
-        let map = DiskMap::new(size, &indexes.iter().collect::<Vec<_>>());
-        let requests = Requests { open: Slab::new(), finished: Vec::new() };
+        let mut map = DiskMap::new(size, &indexes.iter().collect::<Vec<_>>());
         Ok(Self {
+            flusher: is_durable.then(|| Flusher::new(&mut map)),
             map,
             size,
-            lowers: lowers.len(),
+            lowers: verifiers(lowers)?,
             upper,
-            upper_limit,
+            upper_limit: limits.upper_bytes,
+            room: Room::new(limits.free_bytes),
             ring,
-            requests,
+            notices,
+            requests: Requests::new(),
             transfers: Slab::new(),
+            unverified: Vec::new(),
         })
     }
 
@@ -126,6 +109,10 @@ impl<R> Disk<R> {
         self.upper.is_none()
     }
 
+    pub fn is_durable(&self) -> bool {
+        self.flusher.is_some()
+    }
+
     pub fn completions_fd(&self) -> RawFd {
         self.ring.as_raw_fd()
     }
@@ -135,50 +122,79 @@ impl<R> Disk<R> {
         let Some(upper) = self.upper.as_ref().filter(|_| !self.map.upper_is_empty()) else {
             return Ok(false);
         };
-        if self.lowers == MAX_LOWERS {
+        if self.lowers.len() == MAX_LOWERS {
             return Err(Error::BadRequest("a disk has too many layers to take another"));
         }
-        let new_lower = FIRST_LOWER_FILE + self.lowers;
+        let new_lower = FIRST_LOWER_FILE + self.lowers.len();
         self.ring.set_files(new_lower, &[Some(&upper.reader)]).context("attach a sealed layer")?;
+        self.flusher.iter_mut().for_each(|flusher| flusher.flush_now(&mut self.map, &upper.writer));
+        // Sealing cuts off the room that was allocated ahead.
+        self.room = Room::new(self.room.free_bytes);
         self.map.seal_upper(&upper.writer).context("seal a disk's layer")?;
+        self.flusher.iter_mut().for_each(|flusher| flusher.begin_upper(&mut self.map));
         self.replace_files(UPPER_FILE, &[Some(&next.writer)]);
         self.upper = Some(next);
-        self.lowers += 1;
+        self.lowers.push(None);
         Ok(true)
     }
 
     /// If this fails, the server finds the layer invalid.
     pub fn finish(&mut self) {
         if let Some(upper) = self.upper.as_ref().filter(|_| !self.map.upper_is_empty()) {
+            self.flusher.iter_mut().for_each(|flusher| flusher.flush_now(&mut self.map, &upper.writer));
             let _ = self.map.seal_upper(&upper.writer);
         }
     }
 
     /// Nothing may be in flight.
-    pub fn replace_lowers(&mut self, lowers: &[File]) -> Result<(), Error> {
-        let indexes = read_indexes(lowers)?;
+    pub fn replace_lowers(&mut self, lowers: Vec<LowerFiles>) -> Result<(), Error> {
+        let indexes = self.attach_lowers(lowers)?;
+        self.map.replace_lowers(&indexes.iter().collect::<Vec<_>>());
+        Ok(())
+    }
+
+    /// Becomes another disk of the same size. Nothing may be in flight.
+    pub fn replace(&mut self, DriveFiles { lowers, upper, is_durable }: DriveFiles) -> Result<(), Error> {
+        let indexes = self.attach_lowers(lowers)?;
+        self.replace_files(UPPER_FILE, &[upper.as_ref().map(|upper| &upper.writer)]);
+        self.map = DiskMap::new(self.size, &indexes.iter().collect::<Vec<_>>());
+        self.flusher = is_durable.then(|| Flusher::new(&mut self.map));
+        (self.upper, self.room) = (upper, Room::new(self.room.free_bytes));
+        Ok(())
+    }
+
+    fn attach_lowers(&mut self, lowers: Vec<LowerFiles>) -> Result<Vec<LayerIndex>, Error> {
+        let indexes = read_indexes(&lowers)?;
         if indexes.last().map(LayerIndex::virtual_size) != Some(self.size) {
             return Err(Error::BadRequest("the new layers are of another size than the disk"));
         }
-        let mut files: Vec<_> = lowers.iter().map(Some).collect();
-        files.resize(files.len().max(self.lowers), None);
+        let mut files: Vec<_> = lowers.iter().map(|lower| Some(&lower.layer)).collect();
+        files.resize(files.len().max(self.lowers.len()), None);
         self.replace_files(FIRST_LOWER_FILE, &files);
-        self.map.replace_lowers(&indexes.iter().collect::<Vec<_>>());
-        self.lowers = lowers.len();
-        Ok(())
+        self.lowers = verifiers(lowers).unwrap_or_else(|error| give_up(error));
+        Ok(indexes)
     }
 
     /// The kernel drops the old file before it can fail, so there is no way back. Stopping is better
     /// than serving a guest the wrong file.
     fn replace_files(&mut self, first: usize, files: &[Option<&File>]) {
-        if let Err(error) = self.ring.set_files(first, files) {
-            eprintln!("aenv-vmm: cannot attach a disk's layers: {error}");
-            crate::process::exit_now(1);
-        }
+        self.ring.set_files(first, files).unwrap_or_else(|error| give_up(error));
     }
 
-    pub fn open(&mut self, request: R) -> Ticket {
-        Ticket(self.requests.open.insert(Open { request, status: VIRTIO_BLK_S_OK as u8, holds: 1 }))
+    pub fn set_free_bytes(&mut self, bytes: u64) {
+        self.room.free_bytes = Some(bytes);
+    }
+
+    /// Whether the host has room for a change that brings `len` bytes.
+    pub fn has_room(&mut self, len: u64) -> bool {
+        let Some(upper) = self.upper.as_ref().filter(|_| len > 0 || self.is_durable()) else { return true };
+        let log = self.flusher.as_ref().map_or(0, Flusher::pending_bytes);
+        self.room.allocate(&upper.writer, DATA_START + self.map.upper_bytes() + len + log + SPARE_BYTES)
+    }
+
+    /// With `ends_with_flush`, a durable disk is flushed before the request is finished.
+    pub fn open(&mut self, request: R, ends_with_flush: bool) -> Ticket {
+        self.requests.open(request, ends_with_flush && self.flusher.is_some())
     }
 
     /// Says that the request will start no more I/O. It is finished when its I/O is.
@@ -187,7 +203,12 @@ impl<R> Disk<R> {
     }
 
     pub fn open_requests(&self) -> usize {
-        self.requests.open.len() + self.requests.finished.len()
+        self.requests.count()
+    }
+
+    /// Whether a read waits for a layer to be mended. Nothing says when that has happened.
+    pub fn awaits_mending(&self) -> bool {
+        !self.unverified.is_empty()
     }
 
     /// Finished requests with their virtio status.
@@ -196,7 +217,7 @@ impl<R> Disk<R> {
     }
 
     pub fn zero(&mut self, offset: u64, len: u64) {
-        self.map.zero(offset, len);
+        commit(&mut self.map, &mut self.flusher, Piece { offset, len, place: Place::Zero });
     }
 
     pub fn read(
@@ -209,8 +230,8 @@ impl<R> Disk<R> {
         // Marking early is safe: no capture happens while a request is open.
         into.mark_written(memory)?;
         for piece in self.map.resolve(offset, into.len() as u64) {
-            let part = into.take(piece.len as usize)?;
-            self.start(Transfer { ticket, piece, is_write: false }, part, memory)?;
+            let buffers = into.take(piece.len as usize)?;
+            self.start(Transfer { ticket, piece, kind: Kind::Read, buffers }, memory)?;
         }
         Ok(())
     }
@@ -232,47 +253,40 @@ impl<R> Disk<R> {
             }
         }
         for piece in self.map.reserve(offset, len) {
-            let part = from.take(piece.len as usize)?;
-            self.start(Transfer { ticket, piece, is_write: true }, part, memory)?;
+            let buffers = from.take(piece.len as usize)?;
+            self.start(Transfer { ticket, piece, kind: Kind::Write, buffers }, memory)?;
         }
         Ok(())
     }
 
-    fn start(&mut self, transfer: Transfer, buffers: Buffers, memory: &GuestMemory) -> Result<(), Fault> {
+    fn start(&mut self, transfer: Transfer, memory: &GuestMemory) -> Result<(), Fault> {
         let is_aligned =
-            || buffers.segments().all(|(address, len)| (address.0 | len as u64).is_multiple_of(PAGE));
+            transfer.buffers.segments().all(|(address, len)| (address.0 | len as u64).is_multiple_of(PAGE));
         let (file, offset) = match transfer.piece.place {
-            Place::Zero => return buffers.fill_with_zeros(memory),
-            Place::Upper { file_offset } if !is_aligned() => {
-                return self.bounce(&transfer, file_offset, buffers, memory);
-            }
+            Place::Zero => return transfer.buffers.fill_with_zeros(memory),
+            Place::Upper { file_offset } if !is_aligned => return self.bounce(transfer, file_offset, memory),
             Place::Upper { file_offset } => (UPPER_FILE, file_offset),
             Place::Lower { layer, file_offset } => (FIRST_LOWER_FILE + layer, file_offset),
         };
-        let (segments, is_write) = (buffers.iovecs(memory)?, transfer.is_write);
-        self.requests.open[transfer.ticket.0].holds += 1;
+        let (segments, kind) = (transfer.buffers.iovecs(memory)?, transfer.kind);
+        self.requests.hold(transfer.ticket);
         let tag = self.transfers.insert(transfer) as u64;
-        self.ring.push(Operation { is_write, file: file as u32, offset, segments, tag });
+        self.ring.push(Operation { kind, file: file as u32, offset, segments, tag });
         Ok(())
     }
 
     /// The upper may be open for direct I/O, which needs aligned memory. Only a guest's own direct
     /// I/O brings any other, so it takes this simple, waiting path.
-    fn bounce(
-        &mut self,
-        transfer: &Transfer,
-        offset: u64,
-        mut buffers: Buffers,
-        memory: &GuestMemory,
-    ) -> Result<(), Fault> {
+    fn bounce(&mut self, transfer: Transfer, offset: u64, memory: &GuestMemory) -> Result<(), Fault> {
+        let Transfer { piece, kind, mut buffers, .. } = transfer;
         let upper = &self.upper.as_ref().ok_or(Fault::Driver("the disk is read-only"))?.writer;
         let mut space = vec![0; buffers.len() + PAGE as usize];
         let start = space.as_ptr().align_offset(PAGE as usize);
         let aligned = &mut space[start..start + buffers.len()];
-        if transfer.is_write {
+        if kind == Kind::Write {
             buffers.read(memory, aligned)?;
             upper.write_all_at(aligned, offset)?;
-            self.map.commit(&transfer.piece);
+            commit(&mut self.map, &mut self.flusher, piece);
             Ok(())
         } else {
             upper.read_exact_at(aligned, offset)?;
@@ -281,15 +295,60 @@ impl<R> Disk<R> {
     }
 
     /// Moves the I/O along; with `to_the_end`, until none is in flight.
-    pub fn advance(&mut self, to_the_end: bool) -> io::Result<()> {
-        self.ring.advance(to_the_end, |tag, result| {
-            let transfer = self.transfers.remove(tag as usize);
-            let is_whole = u64::try_from(result) == Ok(transfer.piece.len);
-            if is_whole && transfer.is_write {
-                self.map.commit(&transfer.piece);
+    pub fn advance(&mut self, to_the_end: bool, memory: &GuestMemory) -> io::Result<()> {
+        loop {
+            let mut synced = None;
+            self.ring.advance(to_the_end, |tag, result| {
+                if tag == SYNC {
+                    synced =
+                        Some(if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(()) });
+                    return;
+                }
+                let transfer = self.transfers.remove(tag as usize);
+                let is_whole = u64::try_from(result) == Ok(transfer.piece.len);
+                if is_whole && matches!(transfer.piece.place, Place::Lower { .. }) {
+                    return self.unverified.push(transfer);
+                }
+                if is_whole && transfer.kind == Kind::Write {
+                    commit(&mut self.map, &mut self.flusher, transfer.piece);
+                }
+                self.requests.release(transfer.ticket, status(is_whole));
+            })?;
+            self.verify(to_the_end, memory);
+            let Some((flusher, upper)) = self.flusher.as_mut().zip(self.upper.as_ref()) else {
+                return Ok(());
+            };
+            if !flusher.advance(synced, &mut self.map, &upper.writer, &mut self.requests) {
+                return Ok(());
             }
-            self.requests
-                .release(transfer.ticket, if is_whole { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR } as u8);
-        })
+            let file = UPPER_FILE as u32;
+            self.ring.push(Operation { kind: Kind::Sync, file, offset: 0, segments: Vec::new(), tag: SYNC });
+        }
     }
+
+    fn verify(&mut self, is_last_chance: bool, memory: &GuestMemory) {
+        self.unverified.retain(|Transfer { ticket, piece, buffers, .. }| {
+            let verdict = match piece.place {
+                Place::Lower { layer, file_offset } if let Some(verifier) = &mut self.lowers[layer] => {
+                    verifier.judge(file_offset, buffers, memory, &self.notices)
+                }
+                _ => Verdict::Sound,
+            };
+            let waits = matches!(verdict, Verdict::Suspect) && !is_last_chance;
+            if !waits {
+                self.requests.release(*ticket, status(matches!(verdict, Verdict::Sound)));
+            }
+            waits
+        });
+    }
+}
+
+fn commit(map: &mut DiskMap, flusher: &mut Option<Flusher>, piece: Piece) {
+    flusher.iter_mut().for_each(|flusher| flusher.note(map, piece));
+    map.commit(&piece);
+}
+
+fn give_up(error: impl std::fmt::Display) -> ! {
+    eprintln!("aenv-vmm: cannot attach a disk's layers: {error}");
+    crate::process::exit_now(1)
 }

@@ -1,45 +1,54 @@
 //! virtio-blk on a stack of layers.
 //!
-//! Blocks are 4 KiB, so the upper's index and direct I/O both work in whole pages. There is no write
-//! cache to flush: a completed write is in the upper, and only a capture makes an upper outlive its VMM.
+//! Blocks are 4 KiB, so the upper's index and direct I/O both work in whole pages. A completed write is
+//! in the upper. Only a capture makes that outlive its VMM, unless the disk is durable: then a flush does too.
 
 mod disk;
+mod files;
+mod flush;
+mod requests;
 mod ring;
+mod room;
 #[cfg(test)]
 mod tests;
+mod verify;
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aenv_vmm_protocol::{IoLimits, PAGE};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use self::disk::Disk;
-pub use self::disk::UpperFiles;
+pub use self::files::{DriveFiles, LowerFiles, UpperFiles};
 use self::ring::Ring;
 use super::{Buffers, Chain, Device, Fault, Queue, feature_mask};
 use crate::devices::rate::{Bucket, Timer};
 use crate::error::Error;
 use crate::memory::GuestMemory;
+use crate::notice::Notices;
 
 const QUEUE_SIZE: u16 = 256;
 const SECTOR: u64 = 512;
 const MOST_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const LARGEST_SEGMENT: u32 = 128 << 10;
+const LARGEST_REQUEST: usize = (MOST_SEGMENTS * LARGEST_SEGMENT) as usize;
 const LARGEST_DISCARD_SECTORS: u32 = 1 << 22;
+/// How often a request is tried that waits for room on the host, or for a layer to be mended.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What a drive needs that a confined VMM could not make.
 pub struct DriveWiring {
     ring: Ring,
     timer: Timer,
+    notices: Notices,
 }
 
 impl DriveWiring {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self { ring: Ring::new()?, timer: Timer::new()? })
+    pub fn new(notices: Notices) -> io::Result<Self> {
+        Ok(Self { ring: Ring::new()?, timer: Timer::new()?, notices })
     }
 }
 
@@ -58,28 +67,9 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(
-        wiring: DriveWiring,
-        lowers: &[File],
-        upper: UpperFiles,
-        limits: IoLimits,
-    ) -> Result<Self, Error> {
-        Self::on(wiring, lowers, Some(upper), limits)
-    }
-
-    /// A disk of one sealed layer, which refuses every write.
-    pub fn read_only(wiring: DriveWiring, layer: File, limits: IoLimits) -> Result<Self, Error> {
-        Self::on(wiring, &[layer], None, limits)
-    }
-
-    fn on(
-        wiring: DriveWiring,
-        lowers: &[File],
-        upper: Option<UpperFiles>,
-        limits: IoLimits,
-    ) -> Result<Self, Error> {
+    pub fn new(wiring: DriveWiring, files: DriveFiles, limits: IoLimits) -> Result<Self, Error> {
         Ok(Self {
-            disk: Disk::new(wiring.ring, lowers, upper, limits.upper_bytes)?,
+            disk: Disk::new(wiring.ring, wiring.notices, files, limits)?,
             bytes: Bucket::new(limits.disk_bytes_per_second),
             requests: Bucket::new(limits.disk_requests_per_second),
             timer: wiring.timer,
@@ -97,31 +87,45 @@ impl Block {
     }
 
     /// Swaps the sealed layers of a drained device.
-    pub fn replace_lowers(&mut self, lowers: &[File]) -> Result<(), Error> {
+    pub fn replace_lowers(&mut self, lowers: Vec<LowerFiles>) -> Result<(), Error> {
         self.disk.replace_lowers(lowers)
     }
 
-    fn begin(&mut self, mut chain: Chain, memory: &GuestMemory) -> Result<(), Fault> {
+    /// Swaps all the layers of a drained device.
+    pub fn replace(&mut self, files: DriveFiles) -> Result<(), Error> {
+        self.disk.replace(files)
+    }
+
+    pub fn set_free_bytes(&mut self, bytes: u64) {
+        self.disk.set_free_bytes(bytes);
+    }
+
+    /// False if the request must stay in its queue until the host has room.
+    fn begin(&mut self, mut chain: Chain, features: u64, memory: &GuestMemory) -> Result<bool, Fault> {
         let mut header = [0; 16];
         chain.readable.read(memory, &mut header)?;
         let kind = u32::from_le_bytes(header.as_chunks().0[0]);
         let sector = u64::from_le_bytes(header.as_chunks().0[1]);
         let incoming = chain.writable.take(chain.writable.len().saturating_sub(1))?;
         let mut outgoing = chain.readable;
+        let is_change = matches!(kind, VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES);
+        let data_bytes = if kind == VIRTIO_BLK_T_OUT { outgoing.len().min(LARGEST_REQUEST) } else { 0 };
+        if is_change && !self.disk.has_room(data_bytes as u64) {
+            return Ok(false);
+        }
         self.requests.spend(1, Instant::now);
         self.bytes.spend((incoming.len() + outgoing.len()) as u64, Instant::now);
 
         let bytes_read = if kind == VIRTIO_BLK_T_IN { incoming.len() } else { 0 };
-        let ticket = self.disk.open(Request { head: chain.head, status: chain.writable, bytes_read });
+        // A driver that cannot flush takes each completed write for durable.
+        let flushes = kind == VIRTIO_BLK_T_FLUSH || (is_change && features & 1 << VIRTIO_BLK_F_FLUSH == 0);
+        let ticket =
+            self.disk.open(Request { head: chain.head, status: chain.writable, bytes_read }, flushes);
         let outcome = match kind {
             VIRTIO_BLK_T_IN => {
                 self.transfer(sector, &incoming).and_then(|at| self.disk.read(ticket, at, incoming, memory))
             }
-            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
-                if self.disk.is_read_only() =>
-            {
-                Err(Fault::Driver("the disk is read-only"))
-            }
+            _ if is_change && self.disk.is_read_only() => Err(Fault::Driver("the disk is read-only")),
             VIRTIO_BLK_T_OUT => {
                 self.transfer(sector, &outgoing).and_then(|at| self.disk.write(ticket, at, outgoing, memory))
             }
@@ -131,11 +135,11 @@ impl Block {
             VIRTIO_BLK_T_FLUSH => Ok(()),
             _ => {
                 self.disk.close(ticket, VIRTIO_BLK_S_UNSUPP as u8);
-                return Ok(());
+                return Ok(true);
             }
         };
-        self.disk.close(ticket, if outcome.is_ok() { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR } as u8);
-        Ok(())
+        self.disk.close(ticket, requests::status(outcome.is_ok()));
+        Ok(true)
     }
 
     /// The byte offset of a request, if it is whole blocks inside the disk.
@@ -147,7 +151,7 @@ impl Block {
     }
 
     fn transfer(&self, sector: u64, data: &Buffers) -> Result<u64, Fault> {
-        if data.len() > (MOST_SEGMENTS * LARGEST_SEGMENT) as usize {
+        if data.len() > LARGEST_REQUEST {
             return Err(Fault::Driver("a request is too large"));
         }
         self.locate(sector, data.len() as u64)
@@ -196,7 +200,9 @@ impl Device for Block {
             true => &[VIRTIO_BLK_F_RO],
             false => &[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES],
         };
-        feature_mask(&geometry) | feature_mask(access)
+        feature_mask(&geometry)
+            | feature_mask(access)
+            | u64::from(self.disk.is_durable()) << VIRTIO_BLK_F_FLUSH
     }
 
     fn queue_sizes(&self) -> &'static [u16] {
@@ -215,23 +221,27 @@ impl Device for Block {
         vec![self.disk.completions_fd(), self.timer.as_raw_fd()]
     }
 
-    fn serve(&mut self, queues: &mut [Queue], _: u64) -> Result<(), Fault> {
-        let queue = &mut queues[0];
-        self.disk.advance(false)?;
+    fn serve(&mut self, queues: &mut [Queue], features: u64) -> Result<(), Fault> {
+        let (queue, mut lacks_room) = (&mut queues[0], false);
+        self.disk.advance(false, queue.memory())?;
         self.answer_finished(queue)?;
         // An honest driver cannot have more than a queue's worth in flight.
-        while self.disk.open_requests() <= QUEUE_SIZE.into() {
+        while !lacks_room && self.disk.open_requests() <= QUEUE_SIZE.into() {
             let debt = self.bytes.debt(Instant::now).max(self.requests.debt(Instant::now));
             self.timer.wake_after(debt)?;
             let Some(chain) = (if debt.is_zero() { queue.pop()? } else { None }) else { break };
-            self.begin(chain, queue.memory())?;
+            lacks_room = !self.begin(chain, features, queue.memory())?;
+            queue.put_back(lacks_room.into());
         }
-        self.disk.advance(false)?;
+        self.disk.advance(false, queue.memory())?;
+        if lacks_room || self.disk.awaits_mending() {
+            self.timer.wake_after(RETRY_INTERVAL)?;
+        }
         self.answer_finished(queue)
     }
 
     fn drain(&mut self, queues: &mut [Queue]) -> Result<(), Fault> {
-        self.disk.advance(true)?;
+        self.disk.advance(true, queues[0].memory())?;
         self.answer_finished(&mut queues[0])
     }
 

@@ -1,8 +1,8 @@
 //! A drive's io_uring.
 //!
 //! io_uring bypasses seccomp, so the ring is made disabled and is restricted for good before it is
-//! enabled: vectored reads and writes, on its registered files alone. Files on tmpfs go past it: they
-//! never wait, yet it would hand each of their operations to a worker thread.
+//! enabled: vectored reads and writes and syncs, on its registered files alone. Files on tmpfs go past it:
+//! they never wait, yet it would hand each of their operations to a worker thread.
 
 #![allow(unsafe_code)]
 
@@ -21,9 +21,16 @@ const IORING_REGISTER_FILES_UPDATE: u8 = 6;
 /// Threads that the kernel may start for I/O that would block.
 const MOST_WORKERS: u32 = 4;
 
-/// One read or write. Its segments lie in guest memory, which stays mapped for ever.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Read,
+    Write,
+    Sync,
+}
+
+/// Its segments lie in guest memory, which stays mapped for ever.
 pub struct Operation {
-    pub is_write: bool,
+    pub kind: Kind,
     /// A place in the table of files.
     pub file: u32,
     pub offset: u64,
@@ -57,6 +64,7 @@ impl Ring {
         submitter.register_restrictions(&mut [
             Restriction::sqe_op(opcode::Readv::CODE),
             Restriction::sqe_op(opcode::Writev::CODE),
+            Restriction::sqe_op(opcode::Fsync::CODE),
             Restriction::sqe_flags_required(Flags::FIXED_FILE.bits()),
             Restriction::register_op(IORING_REGISTER_FILES_UPDATE),
         ])?;
@@ -86,8 +94,12 @@ impl Ring {
         let Some(file) = self.in_memory.get(&operation.file) else {
             return self.waiting.push_back(operation);
         };
-        let Operation { is_write, offset, segments, tag, .. } = operation;
-        let call = if is_write { libc::pwritev } else { libc::preadv };
+        let Operation { kind, offset, segments, tag, .. } = operation;
+        let call = match kind {
+            Kind::Read => libc::preadv,
+            Kind::Write => libc::pwritev,
+            Kind::Sync => return self.done.push((tag, 0)),
+        };
         // SAFETY: the segments lie in guest memory, which holds no Rust values.
         let moved =
             unsafe { call(file.as_raw_fd(), segments.as_ptr(), segments.len() as i32, offset as i64) };
@@ -130,10 +142,10 @@ impl Ring {
 fn entry(operation: &Operation) -> Entry {
     let (file, list, count) =
         (types::Fixed(operation.file), operation.segments.as_ptr(), operation.segments.len() as u32);
-    let entry = if operation.is_write {
-        opcode::Writev::new(file, list, count).offset(operation.offset).build()
-    } else {
-        opcode::Readv::new(file, list, count).offset(operation.offset).build()
+    let entry = match operation.kind {
+        Kind::Read => opcode::Readv::new(file, list, count).offset(operation.offset).build(),
+        Kind::Write => opcode::Writev::new(file, list, count).offset(operation.offset).build(),
+        Kind::Sync => opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build(),
     };
     entry.user_data(operation.tag)
 }
@@ -149,7 +161,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ring_refuses_all_but_reads_and_writes_of_its_own_files() {
+    fn the_ring_refuses_all_but_io_on_its_own_files() {
         let Ring { mut ring, .. } = Ring::new().unwrap();
         let file = tempfile::tempfile().unwrap();
         let forbidden = [

@@ -1,3 +1,9 @@
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use aenv_overlaybd::{Checksums, Source};
+use aenv_vmm_protocol::Reply;
+
 use super::*;
 use crate::devices::virtio::driver::{Driver, Segment};
 
@@ -24,17 +30,31 @@ fn lower() -> File {
 }
 
 fn disk(upper: UpperFiles, limits: IoLimits) -> Block {
-    Block::new(DriveWiring::new().unwrap(), &[lower()], upper, limits).unwrap()
+    disk_of(files(Some(upper)), limits)
+}
+
+fn files(upper: Option<UpperFiles>) -> DriveFiles {
+    DriveFiles { lowers: vec![LowerFiles { layer: lower(), checksums: None }], upper, is_durable: false }
+}
+
+fn disk_of(files: DriveFiles, limits: IoLimits) -> Block {
+    Block::new(DriveWiring::new(Notices::new().unwrap()).unwrap(), files, limits).unwrap()
 }
 
 /// The request's status, or 0xFF if the device has not answered.
 fn request(driver: &mut Driver<Block>, kind: u32, sector: u64, data: &[Segment]) -> u8 {
+    let status = offer(driver, kind, sector, data);
+    driver.mmio.drain();
+    driver.bytes(status, 1)[0]
+}
+
+/// Gives the address of the request's status.
+fn offer(driver: &mut Driver<Block>, kind: u32, sector: u64, data: &[Segment]) -> u64 {
     let header = driver.buffer(&[u64::from(kind).to_le_bytes(), sector.to_le_bytes()].concat());
     let (status, ..) = driver.buffer(&[0xFF]);
     driver.offer(0, &[&[header], data, &[(status, 1, true)]].concat());
     driver.mmio.serve();
-    driver.mmio.drain();
-    driver.bytes(status, 1)[0]
+    status
 }
 
 fn read_all(driver: &mut Driver<Block>) -> Vec<u8> {
@@ -71,7 +91,7 @@ fn joins_and_seals(upper: fn() -> UpperFiles) {
 
 #[test]
 fn a_read_only_disk_says_so_and_refuses_every_change() {
-    let disk = Block::read_only(DriveWiring::new().unwrap(), lower(), IoLimits::default()).unwrap();
+    let disk = disk_of(files(None), IoLimits::default());
     assert_ne!(disk.features() & 1 << VIRTIO_BLK_F_RO, 0);
     let mut driver = Driver::new(disk);
     let block = driver.buffer(&[1; BLOCK]);
@@ -168,4 +188,114 @@ fn a_stop_is_over_when_the_write_that_asks_for_it_returns() {
         });
         assert_eq!(request(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), 0xFF);
     }
+}
+
+/// The first byte of each block that the logs of these uppers give.
+fn replayed(uppers: &[File]) -> Vec<u8> {
+    let (out, mut bytes) = (tempfile::tempfile().unwrap(), vec![0; 8 * BLOCK]);
+    if aenv_overlaybd::replay_flushes(uppers, 8 * PAGE, &out).unwrap() {
+        let layer = aenv_overlaybd::Layer::open_plain(out).unwrap();
+        aenv_overlaybd::Stack::new(vec![layer]).unwrap().read_into(&mut bytes, 0).unwrap();
+    }
+    bytes.into_iter().step_by(BLOCK).collect()
+}
+
+#[test]
+fn what_a_durable_disk_has_flushed_or_sealed_outlives_it() {
+    let [first, second] = [upper(), upper()];
+    let kept = [&first, &second].map(|upper| upper.reader.try_clone().unwrap());
+    let mut driver =
+        Driver::new(disk_of(DriveFiles { is_durable: true, ..files(Some(first)) }, IoLimits::default()));
+    let write = |driver: &mut Driver<Block>, block: u8| {
+        let data = driver.buffer(&[block; BLOCK]);
+        assert_eq!(request(driver, VIRTIO_BLK_T_OUT, u64::from(block) * 8, &[data]), OK);
+    };
+    write(&mut driver, 1);
+    assert_eq!(replayed(&kept), [0; 8]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), OK);
+    assert_eq!(replayed(&kept), [0, 1, 0, 0, 0, 0, 0, 0]);
+    write(&mut driver, 2);
+    assert!(driver.mmio.with_device(|block| block.seal(second)).unwrap());
+    write(&mut driver, 3);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), OK);
+    assert_eq!(replayed(&kept), [0, 1, 2, 3, 0, 0, 0, 0]);
+    assert_eq!(read_all(&mut driver), [7, 1, 2, 3, 0, 0, 0, 0]);
+}
+
+#[test]
+fn a_driver_that_cannot_flush_has_each_write_made_durable() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    let upper = upper();
+    let kept = upper.reader.try_clone().unwrap();
+    driver.restore(disk_of(DriveFiles { is_durable: true, ..files(Some(upper)) }, IoLimits::default()));
+    let data = driver.buffer(&[9; BLOCK]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 8, &[data]), OK);
+    assert_eq!(replayed(&[kept]), [0, 9, 0, 0, 0, 0, 0, 0]);
+}
+
+#[test]
+fn after_a_failed_flush_no_flush_succeeds() {
+    // It takes writes, and cannot be synced.
+    let writer = File::options().write(true).open("/dev/null").unwrap();
+    let files = DriveFiles { is_durable: true, ..files(Some(UpperFiles { writer, ..upper() })) };
+    let mut driver = Driver::new(disk_of(files, IoLimits::default()));
+    let data = driver.buffer(&[9; BLOCK]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 0, &[data]), OK);
+    for _ in 0..2 {
+        assert_eq!(request(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), FAILED);
+    }
+}
+
+#[test]
+fn a_write_waits_for_room_on_the_host_even_through_a_restore() {
+    let full = IoLimits { free_bytes: Some(u64::MAX), ..IoLimits::default() };
+    let mut driver = Driver::new(disk(upper(), full));
+    let data = driver.buffer(&[1; BLOCK]);
+    let status = offer(&mut driver, VIRTIO_BLK_T_OUT, 0, &[data]);
+    driver.mmio.drain();
+    driver.restore(disk(upper(), full));
+    driver.mmio.serve();
+    assert_eq!(driver.bytes(status, 1), [0xFF]);
+    driver.mmio.with_device(|block| block.set_free_bytes(0));
+    driver.mmio.serve();
+    driver.mmio.drain();
+    assert_eq!(driver.bytes(status, 1), [OK]);
+    assert_eq!(read_all(&mut driver), [1, 7, 7, 7, 0, 0, 0, 0]);
+}
+
+#[test]
+fn a_damaged_page_is_never_served_and_is_waited_for() {
+    let (layer, checksums, notices) =
+        (lower(), Checksums(tempfile::tempfile().unwrap()), Notices::new().unwrap());
+    checksums.compute([3; 16], &layer).unwrap();
+    let lowers = vec![LowerFiles { layer: layer.try_clone().unwrap(), checksums: Some(checksums.0) }];
+    let wiring = DriveWiring::new(notices.clone()).unwrap();
+    let mut driver = Driver::new(
+        Block::new(wiring, DriveFiles { lowers, ..files(Some(upper())) }, IoLimits::default()).unwrap(),
+    );
+    // In the disk's second block.
+    layer.write_all_at(&[8], 2 * PAGE + 100).unwrap();
+    let room = driver.room(BLOCK);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_IN, 0, &[room]), OK);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_IN, 8, &[room]), FAILED);
+    assert!(matches!(notices.take()[..], [Reply::Damaged(id)] if id == [3; 16]));
+
+    let status = offer(&mut driver, VIRTIO_BLK_T_IN, 8, &[room]);
+    while !driver.mmio.with_device(|block| block.disk.awaits_mending()) {
+        driver.mmio.serve();
+    }
+    assert_eq!(driver.bytes(status, 1), [0xFF]);
+    layer.write_all_at(&[7], 2 * PAGE + 100).unwrap();
+    driver.mmio.serve();
+    assert_eq!((driver.bytes(status, 1), driver.bytes(room.0, BLOCK)), (vec![OK], vec![7; BLOCK]));
+}
+
+#[test]
+fn a_replaced_drive_forgets_what_was_written_to_the_old_one() {
+    let mut driver = Driver::new(disk(upper(), IoLimits::default()));
+    let data = driver.buffer(&[1; BLOCK]);
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 0, &[data]), OK);
+    driver.mmio.with_device(|block| block.replace(files(Some(upper())))).unwrap();
+    assert_eq!(request(&mut driver, VIRTIO_BLK_T_OUT, 5 * 8, &[data]), OK);
+    assert_eq!(read_all(&mut driver), [7, 7, 7, 7, 0, 1, 0, 0]);
 }

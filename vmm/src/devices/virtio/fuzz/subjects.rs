@@ -14,7 +14,7 @@ use super::multiplexer::{FIRST_HOST_PORT, GUEST_PORT, Packet};
 use super::queues::{Request, Subject, offered};
 use crate::devices::rate::Timer;
 use crate::devices::virtio::balloon::Balloon;
-use crate::devices::virtio::block::{Block, DriveWiring, UpperFiles};
+use crate::devices::virtio::block::{Block, DriveFiles, DriveWiring, LowerFiles, UpperFiles};
 use crate::devices::virtio::driver::Driver;
 use crate::devices::virtio::net::Net;
 use crate::devices::virtio::rng::Rng;
@@ -87,7 +87,10 @@ impl Subject for Drive {
         }
         let (upper, limits) =
             (self.new_upper(), IoLimits { upper_bytes: Some(5 * PAGE), ..IoLimits::default() });
-        Block::new(DriveWiring::new().unwrap(), &self.0[..self.0.len() - 1], upper, limits).unwrap()
+        let lower = |layer: &File| LowerFiles { layer: layer.try_clone().unwrap(), checksums: None };
+        let lowers = self.0[..self.0.len() - 1].iter().map(lower).collect();
+        let files = DriveFiles { lowers, upper: Some(upper), is_durable: false };
+        Block::new(DriveWiring::new(Notices::new().unwrap()).unwrap(), files, limits).unwrap()
     }
 
     fn request(&mut self, choices: &mut Choices) -> Request {
