@@ -124,12 +124,11 @@ def test_a_changed_byte_is_mended_or_named_and_never_read(node, backing, create,
         assert not node.shell(f"grep -l BALANCE=9000 {' '.join(files)} || :")
         return
     resumed = node.api.post(f"/v2{path}/connect")
-    if resumed.is_success:
-        with pytest.raises(Exception, match="(?i)input/output|could not be read|not found|not running"):
-            print(sandbox.files.read(place))
-        eventually(lambda: layer in node.log())
+    if place.startswith("/dev"):
+        assert layer in error_of(resumed, 500) and sandbox.get_info().state == "paused"
     else:
-        assert layer in error_of(resumed, 500)
+        assert "Input/output error" in run(sandbox, f"cat {place} 2>&1 || :")
+        eventually(lambda: layer in node.log())
     checked = node.aenv("repo", "check", check=False)
     assert checked.returncode == 1 and layer in checked.stdout
 

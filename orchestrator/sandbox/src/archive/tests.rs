@@ -100,7 +100,7 @@ async fn a_record_that_never_rests_is_stored_all_the_same() {
     let location = dir.path().join("repository").display().to_string();
     let rig = Rig::open_with(dir.path().join("node"), &location, Duration::from_secs(1)).await;
     let busy = async {
-        while rig.archive.stored_copy::<u8>("busy").await.unwrap().is_none() {
+        while repository(&location).manifest("things", "busy").unwrap().is_none() {
             rig.add("busy", 1).await;
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

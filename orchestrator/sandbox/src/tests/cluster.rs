@@ -352,12 +352,13 @@ async fn names_and_deletions_reach_every_node_even_one_that_was_away() {
     until(async || meant(&b).await == Some(second.clone())).await;
     b.node.delete_snapshot(&second).await.unwrap();
     eventually(|| a.node.catalog().get(&second).is_none()).await;
-    assert_eq!(meant(&a).await, Some(first));
+    until(async || meant(&a).await.is_none()).await;
+    assert!(b.node.catalog().get(&first).is_some());
 
     b.cut_off().await;
     a.node.delete_snapshot("task").await.unwrap();
     b.join().await;
-    eventually(|| b.node.catalog().resolve("task").is_err()).await;
+    eventually(|| b.node.catalog().get(&first).is_none()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -12,6 +12,8 @@ use crate::error::failed;
 use crate::home::Home;
 use crate::{Layer, Result, StoreConfig};
 
+const CHECKED_AHEAD_BYTES: u64 = 256 << 20;
+
 /// Something to map, whose content begins at `start`.
 pub struct Source {
     pub file: File,
@@ -53,7 +55,10 @@ impl Sources {
         let mut shared = lock(&layer.derived().device);
         let device = match shared.upgrade() {
             Some(device) => Some(device),
-            None => self.attach(Content::Layer(layer.path().to_owned()))?,
+            None => {
+                self.check_ahead(layer)?;
+                self.attach(Content::Layer(layer.path().to_owned()))?
+            }
         };
         *shared = device.as_ref().map(Arc::downgrade).unwrap_or_default();
         source(device, || layer.open_for_mapping())
@@ -61,9 +66,18 @@ impl Sources {
 
     /// The stack's merged contents, at least where `pieces` are.
     pub fn view(&self, stack: &[Layer], pieces: &[Piece]) -> Result<Source> {
+        let has_no_device = |layer: &&Layer| lock(&layer.derived().device).strong_count() == 0;
+        stack.iter().filter(has_no_device).try_for_each(|layer| self.check_ahead(layer))?;
         let device =
             self.attach(Content::Stack(stack.iter().map(|layer| layer.path().to_owned()).collect()))?;
         source(device, || view_file::create(&self.home, stack, pieces))
+    }
+
+    /// A device checks each page that it reads, but a guest that meets a damaged one can only wait for it.
+    /// Where that is quick, the start fails instead, and leaves the snapshot to be mended or booted.
+    fn check_ahead(&self, layer: &Layer) -> Result<()> {
+        let is_due = self.storage.is_some() && layer.data_bytes() <= CHECKED_AHEAD_BYTES && !layer.is_remote();
+        if is_due { layer.open_for_mapping().map(drop) } else { Ok(()) }
     }
 
     fn attach(&self, content: Content) -> Result<Option<Arc<Device>>> {

@@ -36,3 +36,8 @@ fn snapshot(memory: Layer, disk: Layer) -> Snapshot {
         working_set: Default::default(),
     }
 }
+
+/// Not counting the files of checksums.
+fn layer_count(dir: &std::path::Path) -> usize {
+    files(dir, "layers").iter().filter(|path| path.extension().is_some_and(|end| end == "lsmt")).count()
+}

@@ -28,5 +28,5 @@ fn compaction_keeps_contents_and_large_lower_layers() {
         }
         assert!(stack.len() < 16 && pages(&store.memory_map(&stack).unwrap(), 1000) == model);
     }
-    assert_eq!(files(dir.path(), "layers").len(), stack.len());
+    assert_eq!(layer_count(dir.path()), stack.len());
 }

@@ -24,7 +24,7 @@ fn snapshots_outlive_the_store_and_share_layers() {
     fs::write(dir.path().join(format!("pending/{:032x}.boot", 8)), "unsealed").unwrap();
 
     let store = open(dir.path());
-    assert_eq!((files(dir.path(), "layers").len(), files(dir.path(), "pending").len()), (3, 0));
+    assert_eq!((layer_count(dir.path()), files(dir.path(), "pending").len()), (3, 0));
     assert_eq!(store.keys(), ["b", "paused/../é"]);
     store.delete("paused/../é").unwrap();
     let loaded = store.load("b").unwrap();
@@ -32,7 +32,7 @@ fn snapshots_outlive_the_store_and_share_layers() {
     assert_eq!((loaded.memory[0].data_bytes(), loaded.disks[0][0].id()), (3 * 4096, shared_id));
     store.delete("b").unwrap();
     assert!(matches!(store.load("b"), Err(Error::NotFound(_))));
-    assert_eq!(files(dir.path(), "layers").len(), 2);
+    assert_eq!(layer_count(dir.path()), 2);
     drop(loaded);
     assert!(files(dir.path(), "layers").is_empty());
 }

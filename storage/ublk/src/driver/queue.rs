@@ -76,9 +76,14 @@ impl Queue {
     /// of its own, and holds up no other.
     pub fn serve(mut self, source: &dyn Source, may_stall: bool) -> io::Result<()> {
         let (id, device) = (self.id, &self.device.clone());
+        // KVM asks for a page that it cannot get again and again.
+        let last_failure = &Mutex::new(String::new());
         let answer = move |tag, request| {
             answer(device, tag, request, source).unwrap_or_else(|error| {
-                eprintln!("aenv-storage: a read of /dev/ublkb{id} failed: {error}");
+                let message = format!("aenv-storage: a read of /dev/ublkb{id} failed: {error}");
+                if std::mem::replace(&mut *aenv_common::lock(last_failure), message.clone()) != message {
+                    eprintln!("{message}");
+                }
                 -libc::EIO
             })
         };

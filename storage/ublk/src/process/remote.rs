@@ -98,8 +98,8 @@ impl Source for Local {
         let stored = match self.stored.get() {
             Some(stored) => stored,
             None => {
-                eprintln!("aenv-storage: {damage}");
-                let stub = Stub::read(&self.path).map_err(|_| damage)?;
+                let Ok(stub) = Stub::read(&self.path) else { return Err(damage) };
+                eprintln!("aenv-storage: {damage}; reading its stored copy");
                 cache()?.layer(&stub.remote).map(|stored| self.stored.get_or_init(|| stored))?
             }
         };

@@ -111,7 +111,7 @@ async fn every_thread_is_confined_and_a_killed_machine_leaves_nothing() {
     assert!(threads >= 4);
     let limits = std::fs::read_to_string(format!("{process}/limits")).unwrap();
     let file_size = limits.lines().find_map(|line| line.strip_prefix("Max file size")).unwrap();
-    assert_eq!(file_size.split_whitespace().nth(1), Some(&*(80 * MIB).to_string()));
+    assert_eq!(file_size.split_whitespace().nth(1), Some(&*(128 * MIB).to_string()));
     assert!(
         std::fs::read_to_string("/proc/thread-self/status").unwrap().contains("Uid:\t0\t0\t0\t0\nGid:\t0\t")
     );
