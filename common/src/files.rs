@@ -42,8 +42,9 @@ pub fn sync_path(path: &Path) -> io::Result<()> {
 }
 
 fn sync_with(file: File, sync: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    /// Each file stays open, so that no other gets its inode.
-    static FAILED: Mutex<Vec<((u64, u64), File, String)>> = Mutex::new(Vec::new());
+    /// A device and an inode number, the file, and the error. The file stays open, so that no other gets its inode.
+    type Failure = ((u64, u64), File, String);
+    static FAILED: Mutex<Vec<Failure>> = Mutex::new(Vec::new());
     let inode = file.metadata().map(|file| (file.dev(), file.ino()))?;
     let (outcome, mut failed) = (sync(&file), lock(&FAILED));
     if let Some((.., cause)) = failed.iter().find(|(other, ..)| *other == inode) {

@@ -43,7 +43,6 @@ pub const MAX_LINE_BYTES: usize = 4 << 20;
 /// What the server asks of the daemon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
-#[expect(clippy::large_enum_variant, reason = "requests are made one at a time")]
 pub enum Request {
     /// Sent after every boot and restore, before any client's request. Answered by [`Reply::Ready`].
     Init(Init),

@@ -109,7 +109,10 @@ async fn a_record_that_never_rests_is_stored_all_the_same() {
     rig.add("busy", 2).await;
     assert!(rig.archive.lag() > Duration::ZERO && rig.archive.durability("busy") == Durability::Local);
     rig.archive.wait_stored("busy").await.unwrap();
-    assert_eq!((rig.archive.lag(), rig.archive.stored_copy("busy").await.unwrap()), (Duration::ZERO, Some(2)));
+    assert_eq!(
+        (rig.archive.lag(), rig.archive.stored_copy("busy").await.unwrap()),
+        (Duration::ZERO, Some(2))
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

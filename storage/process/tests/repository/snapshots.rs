@@ -44,7 +44,9 @@ pub fn only_new_layers_go_up_and_another_node_reads_them(place: &Place) {
     assert!(second.dir.path().join("store/link.json").exists());
     // As when a mount is missing.
     repository.backend().delete("repository.json").unwrap();
-    for error in [first.publish("more", 1, &stack).unwrap_err(), first.store.collect(false, None).err().unwrap()] {
+    for error in
+        [first.publish("more", 1, &stack).unwrap_err(), first.store.collect(false, None).err().unwrap()]
+    {
         let is_unmounted = error.to_string().contains("is its file system mounted?");
         assert!(is_unmounted || matches!(error, Error::OtherRepository(_)), "{error}");
     }

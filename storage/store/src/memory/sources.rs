@@ -76,7 +76,8 @@ impl Sources {
     /// A device checks each page that it reads, but a guest that meets a damaged one can only wait for it.
     /// Where that is quick, the start fails instead, and leaves the snapshot to be mended or booted.
     fn check_ahead(&self, layer: &Layer) -> Result<()> {
-        let is_due = self.storage.is_some() && layer.data_bytes() <= CHECKED_AHEAD_BYTES && !layer.is_remote();
+        let is_due =
+            self.storage.is_some() && layer.data_bytes() <= CHECKED_AHEAD_BYTES && !layer.is_remote();
         if is_due { layer.open_for_mapping().map(drop) } else { Ok(()) }
     }
 

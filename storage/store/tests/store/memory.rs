@@ -3,7 +3,7 @@
 use aenv_store::MemoryBacking;
 
 use crate::common::{pages, scattered_pages_stay_within_the_budget_and_large_extents_are_shared};
-use crate::{files, layer, open};
+use crate::{layer, layer_count, open};
 
 #[test]
 fn maps_from_files() {

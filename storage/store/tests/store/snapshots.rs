@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use aenv_store::Error;
 
-use crate::{files, layer, open, snapshot};
+use crate::{files, layer, layer_count, open, snapshot};
 
 #[test]
 fn snapshots_outlive_the_store_and_share_layers() {

@@ -98,7 +98,7 @@ impl Source for Local {
         let stored = match self.stored.get() {
             Some(stored) => stored,
             None => {
-                let Ok(stub) = Stub::read(&self.path) else { return Err(damage) };
+                let Ok(stub) = Stub::read(&self.path) else { return Err(damage.into()) };
                 eprintln!("aenv-storage: {damage}; reading its stored copy");
                 cache()?.layer(&stub.remote).map(|stored| self.stored.get_or_init(|| stored))?
             }
