@@ -3,7 +3,7 @@
 
 FROM rust:1.95-bookworm AS build
 COPY . /source
-RUN cargo install --locked --path /source/cli --root /built
+RUN cargo install --locked --path /source/orchestrator/cli --root /built
 
 FROM debian:bookworm-slim AS etcd
 RUN apt-get update && apt-get install --yes --no-install-recommends etcd-client etcd-server \

@@ -12,13 +12,13 @@ PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iprout
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server jq musl openssl shellcheck skopeo umoci
-SCRIPTS := .ci/run fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
-	tests/s3/install tests/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive tests/e2e/systemd-root \
+SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
+	tests/support/s3/install tests/support/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive tests/e2e/systemd-root \
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
 SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh)
-TYPED_PYTHON := $(wildcard bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
+TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
 SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 FUZZ_SECONDS ?= 600
@@ -51,7 +51,7 @@ bench: build s3-server
 
 # For example: make fuzz FUZZ='tar ext4' FUZZ_SECONDS=60
 fuzz: packages
-	fuzz/run $(TARGET)/fuzz $(FUZZ_SECONDS) $(FUZZ)
+	tests/fuzz/run $(TARGET)/fuzz $(FUZZ_SECONDS) $(FUZZ)
 
 # KERNEL_SOURCE=DIR builds another tree than Debian's; PVM=1 adds what a PVM guest needs.
 kernel: packages
@@ -117,7 +117,7 @@ $(TARGET)/harbor/installed: tests/e2e/install-harbor
 	$< $(abspath $(@D))
 	touch $@
 
-$(TARGET)/s3/installed: tests/s3/install | test-packages
+$(TARGET)/s3/installed: tests/support/s3/install | test-packages
 	$< $(abspath $(@D))
 	touch $@
 

@@ -31,7 +31,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal
-      - run: cargo +1.95 install --locked --path cli --bin aenv --no-track --root aenv
+      - run: cargo +1.95 install --locked --path orchestrator/cli --bin aenv --no-track --root aenv
       - run: tar -czf "aenv-${{ matrix.name }}.tar.gz" aenv
       - uses: actions/upload-artifact@v4
         with:

@@ -17,7 +17,7 @@ use crate::process::Reaper;
 use crate::{Error, Limits, Process, failed};
 
 /// Starts a program. It may be used from many threads at once.
-pub struct Launcher {
+pub struct Jailer {
     binary: PathBuf,
     dir: File,
     program: CString,
@@ -30,7 +30,7 @@ struct Jail {
     cgroups: Arc<Parents>,
 }
 
-impl Launcher {
+impl Jailer {
     /// Starts `binary` in jails, which needs root.
     ///
     /// `node` names the cgroup that holds them, and is this node's alone. Whatever a crashed predecessor

@@ -15,7 +15,7 @@ mod process;
 mod root;
 
 pub use cgroup::{CgroupSupport, Limits, cgroup_support};
-pub use launcher::Launcher;
+pub use launcher::Jailer;
 pub use process::Process;
 
 /// A jailed process's uid and gid are this plus its PID on the host. That makes them unique among all

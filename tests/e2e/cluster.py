@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
 import httpx
-from e2e import AENV, PATIENCE, ROOT, Node, eventually
+from e2e import AENV, TIMEOUT, ROOT, Node, eventually
 from oci import PORT
 
 HUB, BRIDGE = "10.9.0.1", "aenv-hub"
 ETCD = f"http://{HUB}:2379"
 KEY = "e2b_" + "c" * 40
-SEATS = 3
+CAPACITY = 3
 
 
 def ip(*commands, inside=()):
@@ -56,9 +56,9 @@ class Gateway(Service):
         command = [AENV.with_name("aenv-server"), "gateway", "--listen", f"127.0.0.1:{port}"]
         settings = settings | {"AENV_API_KEY": KEY}
         super().__init__(directory / f"gateway-{port}.log", f"{self.url}/livez", command, settings)
-        self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=PATIENCE)
-        self.anonymous = httpx.Client(base_url=self.url, timeout=PATIENCE)
-        self.options = {"api_url": self.url, "sandbox_url": self.url, "request_timeout": PATIENCE}
+        self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=TIMEOUT)
+        self.anonymous = httpx.Client(base_url=self.url, timeout=TIMEOUT)
+        self.options = {"api_url": self.url, "sandbox_url": self.url, "request_timeout": TIMEOUT}
 
     get, post, clear = Node.get, Node.post, Node.clear
 
@@ -121,7 +121,7 @@ class Cluster:
         ip(f"link add {BRIDGE} type bridge", f"address add {HUB}/24 dev {BRIDGE}", f"link set {BRIDGE} up")
         cleanup.callback(ip, f"link delete {BRIDGE}")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        s3 = cleanup.enter_context(subprocess.Popen([ROOT / "tests/s3/serve", HUB], **pipes))
+        s3 = cleanup.enter_context(subprocess.Popen([ROOT / "tests/support/s3/serve", HUB], **pipes))
         shared = {"AENV_ETCD": ETCD, "AENV_CLUSTER_SECRET": secrets.token_hex(32)}
         settings = shared | {
             "AENV_REPOSITORY": "s3://aenv/cluster",
@@ -131,8 +131,8 @@ class Cluster:
             "AWS_SECRET_ACCESS_KEY": "aenv-test-secret",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AENV_UPLOAD_DELAY": "3600",
-            "AENV_GUEST_TIMEOUT": str(PATIENCE),
-            "AENV_MAX_SANDBOXES": str(SEATS),
+            "AENV_GUEST_TIMEOUT": str(TIMEOUT),
+            "AENV_MAX_SANDBOXES": str(CAPACITY),
             "AENV_WARM_POOL": "1",
             "AENV_CPU_BASELINE": "x86-64-v3",
             "AENV_PEERS": "true",

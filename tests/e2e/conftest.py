@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from e2b import Sandbox
-from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PATIENCE, PROGRAMS, Node, self_signed, serve
+from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, TIMEOUT, PROGRAMS, Node, self_signed, serve
 from oci import FROM_NODE
 
 PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted"]
@@ -33,7 +33,7 @@ def certificate(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def profiles(certificate):
-    common = {"AENV_GUEST_TIMEOUT": str(PATIENCE), "AENV_WARM_POOL": "2", "AENV_LOG_LEVEL": "debug"}
+    common = {"AENV_GUEST_TIMEOUT": str(TIMEOUT), "AENV_WARM_POOL": "2", "AENV_LOG_LEVEL": "debug"}
     # Uploads would compete with the guests for the one processor; test_repository.py waits for its own.
     common |= {"AENV_UPLOAD_DELAY": "3600"}
     common |= {"AENV_FAILPOINTS": FAILPOINTS}
@@ -100,7 +100,7 @@ def backing(request, node):
 @pytest.fixture
 def create(node):
     return lambda template=None, **options: Sandbox.create(
-        template, **({"timeout": 3600, "request_timeout": PATIENCE} | options)
+        template, **({"timeout": 3600, "request_timeout": TIMEOUT} | options)
     )
 
 

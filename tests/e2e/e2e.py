@@ -21,12 +21,12 @@ FAILPOINTS = "/run/failpoints"
 FIXTURE_PREFIX = "fixture-"
 MIB = 1 << 20
 # Only to end a hang: an emulated node that shares its core can be very slow.
-PATIENCE = 600
+TIMEOUT = 600
 
 
 def eventually(probe, accept=bool):
     """Calls `probe` until `accept` takes its result."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not accept(result := probe()):
         assert time.monotonic() < deadline, f"still {result!r}"
         time.sleep(0.2)
@@ -90,8 +90,8 @@ class Node:
             os.environ[name] = value
         self.url, self.key = os.environ["E2B_API_URL"], os.environ["E2B_API_KEY"]
         self.port = httpx.URL(self.url).port
-        self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": self.key}, timeout=PATIENCE)
-        self.anonymous = httpx.Client(base_url=os.environ["E2B_SANDBOX_URL"], timeout=PATIENCE)
+        self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": self.key}, timeout=TIMEOUT)
+        self.anonymous = httpx.Client(base_url=os.environ["E2B_SANDBOX_URL"], timeout=TIMEOUT)
 
     def stop(self):
         if self.settings is not None:
@@ -116,8 +116,8 @@ class Node:
         self.use(settings)
 
     def vmm_of(self, sandbox):
-        books = self.shell(f"cd {DATA}/vmms; grep -l {sandbox.sandbox_id} *.books")
-        return int(books.partition(".")[0])
+        journal = self.shell(f"cd {DATA}/vmms; grep -l {sandbox.sandbox_id} *.books")
+        return int(journal.partition(".")[0])
 
     def restart_server(self):
         """Kills the server alone, and waits for the one that `aenv up` starts in its place."""
@@ -155,7 +155,7 @@ class Node:
 
 
 def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout
+    return sandbox.commands.run(command, timeout=TIMEOUT, **options).stdout
 
 
 def fork(sandbox, count):

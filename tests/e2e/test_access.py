@@ -6,7 +6,7 @@ import ssl
 
 import httpx
 import pytest
-from e2e import DATA, PATIENCE, error_of, eventually, fork, routing, self_signed
+from e2e import DATA, TIMEOUT, error_of, eventually, fork, routing, self_signed
 from websockets.sync.client import connect
 
 
@@ -119,7 +119,7 @@ async def test_tls_carries_hundreds_of_streams_on_one_connection_and_websockets(
     trust = ssl.create_default_context(cafile=certificate[0])
     limits, url = httpx.Limits(max_connections=1), f"https://127.0.0.1:{node.port}"
     async with httpx.AsyncClient(
-        base_url=url, verify=trust, http2=True, limits=limits, timeout=PATIENCE
+        base_url=url, verify=trust, http2=True, limits=limits, timeout=TIMEOUT
     ) as client:
         answers = await asyncio.gather(
             *[client.get("/nodes", headers={"X-API-Key": node.key}) for _ in range(200)]
@@ -135,7 +135,7 @@ async def test_tls_carries_hundreds_of_streams_on_one_connection_and_websockets(
         socket.create_connection(("127.0.0.1", node.port)),
         ssl.create_default_context(cafile=certificate[0]),
     )
-    with connect(f"wss://{host}/socket", sock=stream, ssl=trust, open_timeout=PATIENCE) as websocket:
+    with connect(f"wss://{host}/socket", sock=stream, ssl=trust, open_timeout=TIMEOUT) as websocket:
         websocket.send("secret")
         assert websocket.recv() == "secret"
 

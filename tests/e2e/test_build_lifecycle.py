@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from e2b import BuildException, Template
-from e2e import DATA, PATIENCE, error_of, eventually, run
+from e2e import DATA, TIMEOUT, error_of, eventually, run
 from oci import write
 
 ENDLESS = "FROM e2bdev/base\nRUN echo step-$((6 * 7)); sleep 100000\n"
@@ -63,7 +63,7 @@ def test_ctrl_c_ends_a_builds_guest_and_leaves_no_name(node, tmp_path):
     client, path = build_until_its_step_runs(node, tmp_path, "interrupted")
     assert busy_vmms(node)
     client.send_signal(signal.SIGINT)
-    assert "Cancelled interrupted:" in client.communicate(timeout=PATIENCE)[1] and client.returncode == 130
+    assert "Cancelled interrupted:" in client.communicate(timeout=TIMEOUT)[1] and client.returncode == 130
     assert outcome(node, path) == ("error", "the build was cancelled\n  step-42")
     assert not Template.exists("interrupted")
     eventually(lambda: not busy_vmms(node))
@@ -101,7 +101,7 @@ def test_statuses_and_logs_outlive_a_restart_which_says_what_it_cut_off(node, tm
     log = messages(node, path)
 
     node.restart_server()
-    assert "cut off by a restart" in client.communicate(timeout=PATIENCE)[1] and client.returncode == 1
+    assert "cut off by a restart" in client.communicate(timeout=TIMEOUT)[1] and client.returncode == 1
     status, reason = outcome(node, path)
     assert status == "error" and messages(node, path) == [*log, reason] and not Template.exists("cut")
     assert (

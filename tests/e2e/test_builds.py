@@ -6,7 +6,7 @@ import tarfile
 import e2b_code_interpreter
 import pytest
 from e2b import BuildException, Template, wait_for_port
-from e2e import PATIENCE, ROOT, error_of, eventually, fork, run
+from e2e import TIMEOUT, ROOT, error_of, eventually, fork, run
 from oci import Layout, like_alpine, sh, write
 
 pytestmark = pytest.mark.usefixtures("no_templates_left")
@@ -220,7 +220,7 @@ def test_the_code_interpreters_variables_survive_a_fork(node):
         "49999",
     )
     parent = e2b_code_interpreter.Sandbox.create(
-        timeout=3600, envs={"WHO": "sandbox"}, request_timeout=PATIENCE
+        timeout=3600, envs={"WHO": "sandbox"}, request_timeout=TIMEOUT
     )
     first = parent.run_code(
         "import os\nx = [41]\nprint(os.environ['WHO'], os.environ['N'])\n!echo shell\nx", envs={"N": "1"}

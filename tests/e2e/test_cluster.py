@@ -10,9 +10,9 @@ import time
 
 import httpx
 import pytest
-from cluster import HUB, KEY, SEATS, Cluster
+from cluster import HUB, KEY, CAPACITY, Cluster
 from e2b import RateLimitException, Sandbox, SandboxException, Template, Volume
-from e2e import AENV, DATA, PATIENCE, error_of, eventually, fork, routing, run, serve
+from e2e import AENV, DATA, TIMEOUT, error_of, eventually, fork, routing, run, serve
 from oci import Layout, Registry, like_alpine
 from playwright.sync_api import expect
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -51,7 +51,7 @@ def cluster(whole_cluster, monkeypatch):
 
 
 def create(template=None, **options):
-    return Sandbox.create(template, timeout=3600, request_timeout=PATIENCE, **options)
+    return Sandbox.create(template, timeout=3600, request_timeout=TIMEOUT, **options)
 
 
 def aenv(*arguments):
@@ -85,9 +85,9 @@ def test_a_fork_spills_a_full_cluster_says_so_and_a_drain_moves_everything(clust
         == "1\n0\n"
     )
     home = node_of(cluster, parent)
-    children = fork(parent, 2 * SEATS - 1)
+    children = fork(parent, 2 * CAPACITY - 1)
     places = [node_of(cluster, child) for child in children]
-    assert places.count(home) == SEATS - 1
+    assert places.count(home) == CAPACITY - 1
     spilled = children[next(at for at, place in enumerate(places) if place != home)]
     assert (
         run(spilled, f"{is_alive} && echo $E2B_SANDBOX_ID $(cat /mnt/note)")
@@ -97,7 +97,7 @@ def test_a_fork_spills_a_full_cluster_says_so_and_a_drain_moves_everything(clust
         create()
 
     pages = Sandbox.list(limit=2, **gateway.options)
-    listed = [item for _ in range(SEATS) for item in pages.next_items()]
+    listed = [item for _ in range(CAPACITY) for item in pages.next_items()]
     assert not pages.has_next and listed == sorted(listed, key=lambda item: item.started_at, reverse=True)
     assert {item.sandbox_id for item in listed} == {each.sandbox_id for each in [parent, *children]}
 
@@ -113,7 +113,7 @@ def test_a_fork_spills_a_full_cluster_says_so_and_a_drain_moves_everything(clust
     error_of(gateway.api.delete("/volumes/work"), 409)
     assert aenv("node", "undrain", home).returncode == 0
     assert cluster.assert_no_sandbox_ran_twice_at_once() == 1
-    # Its old node has served the new one those parts of its layers that it is the steward of.
+    # Its old node has served the new one those parts of its layers that it is the primary for.
     assert cluster.nodes[home].shell(f"ls {DATA}/cache")
 
 
@@ -124,7 +124,7 @@ def test_a_paused_sandbox_resumes_where_there_is_room_and_a_snapshot_starts_anyw
     snapshot = gateway.post(f"/sandboxes/{sandbox.sandbox_id}/snapshots", 201)
     assert snapshot["storage"] == "local"
     sandbox.pause()
-    others = [create(snapshot["snapshotID"]) for _ in range(2 * SEATS)]
+    others = [create(snapshot["snapshotID"]) for _ in range(2 * CAPACITY)]
     assert "maximum number of concurrent" in error_of(
         gateway.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect"), 429
     )
@@ -155,7 +155,7 @@ def test_images_by_name_and_cancelled_builds_pass_through_gateways(cluster, tmp_
         # More than one node has room for.
         sandboxes = [
             create("docker://team/task:v1"),
-            *(create(metadata={"image": "team/task:v1"}) for _ in range(SEATS)),
+            *(create(metadata={"image": "team/task:v1"}) for _ in range(CAPACITY)),
         ]
     finally:
         registry.stop()
@@ -178,7 +178,7 @@ def test_builds_volumes_keys_and_every_kind_of_traffic_pass_through_gateways(clu
     (tmp_path / "word").write_text("built")
     Template.build(Template(file_context_path=tmp_path).from_template("base").copy("word", "/word"), "task")
     assert [found["templateID"] for found in second.get("/v2/templates")] == ["task", "base"]
-    readers = [create("task", volume_mounts={"/data": data}) for _ in range(SEATS + 1)]
+    readers = [create("task", volume_mounts={"/data": data}) for _ in range(CAPACITY + 1)]
     on_each = {node_of(cluster, reader): reader for reader in readers}
     assert [run(reader, "cat /word /data/set") for reader in on_each.values()] == ["builtshared"] * 2
     assert len(second.get("/volumes/data")["mountedBy"]) == len(readers)
@@ -186,12 +186,12 @@ def test_builds_volumes_keys_and_every_kind_of_traffic_pass_through_gateways(clu
     assert second.anonymous.get(f"/volumecontent/{data.volume_id}/file?path=/set").status_code == 401
 
     web = readers[0]
-    assert httpx.get(web.download_url("/word"), timeout=PATIENCE).text == "built"
+    assert httpx.get(web.download_url("/word"), timeout=TIMEOUT).text == "built"
     serve(web, "web.py")
     seen = second.api.get("/echo", headers=routing(web, 8000) | {"X-Aenv-Relay": "{}"}).json()["headers"]
     assert seen["x-forwarded-for"] == "127.0.0.1" and not {"x-api-key", "x-aenv-relay"} & set(seen)
     with websocket(
-        "ws://127.0.0.1:8081/socket", additional_headers=routing(web, 8000), open_timeout=PATIENCE
+        "ws://127.0.0.1:8081/socket", additional_headers=routing(web, 8000), open_timeout=TIMEOUT
     ) as socket:
         socket.send("ping")
         assert "ping" in socket.recv().lower()

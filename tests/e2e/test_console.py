@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 from e2b import Template
-from e2e import PATIENCE, eventually, fork, run
+from e2e import TIMEOUT, eventually, fork, run
 from playwright.sync_api import expect, sync_playwright
 
 pytestmark = pytest.mark.full
-expect.set_options(timeout=PATIENCE * 1000 // 5)
+expect.set_options(timeout=TIMEOUT * 1000 // 5)
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
@@ -28,7 +28,7 @@ def console(url, key):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         page = browser.new_context(viewport={"width": 1400, "height": 640}).new_page()
-        page.set_default_timeout(PATIENCE * 1000 // 5)
+        page.set_default_timeout(TIMEOUT * 1000 // 5)
         errors, requests = [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import Sandbox, Volume
-from e2e import DATA, FAILPOINTS, PATIENCE, ask, error_of, eventually, fork, run
+from e2e import DATA, FAILPOINTS, TIMEOUT, ask, error_of, eventually, fork, run
 from leaks import at_rest, held
 from test_network import OTHER, PUBLIC, fetch, world  # noqa: F401
 
-CAPTURE = ["capture.booked", "capture.frozen", "capture.sealed"]
-START = ["start.running", "start.entrusted"]
+CAPTURE = ["capture.journaled", "capture.frozen", "capture.sealed"]
+START = ["start.running", "start.adoptable"]
 STEPS = {
     "pause": [*CAPTURE, "capture.done", "pause.saved"],
     "snapshots": [*CAPTURE, "capture.done", "snapshot.saved"],
@@ -28,8 +28,8 @@ KILL = {
     "server": f"kill -KILL $(<{DATA}/server.pid)",
     "storage": f"for child in $(cat /proc/$(<{DATA}/server.pid)/task/*/children); do "
     "if grep -qsx aenv-storage /proc/$child/comm; then kill -KILL $child; hit=1; fi; done; test $hit",
-    "vmm": f"for books in $(find {DATA}/vmms -type f -size +0 -printf '%f '); do "
-    "kill -KILL ${books%.*} || :; done",
+    "vmm": f"for journal in $(find {DATA}/vmms -type f -size +0 -printf '%f '); do "
+    "kill -KILL ${journal%.*} || :; done",
 }
 VALUES = itertools.cycle(range(1, 256))
 
@@ -50,7 +50,7 @@ def change(node, sandbox):
 
 
 def connect(sandbox_id):
-    return Sandbox.connect(sandbox_id, timeout=3600, request_timeout=PATIENCE)
+    return Sandbox.connect(sandbox_id, timeout=3600, request_timeout=TIMEOUT)
 
 
 def listed(node):
@@ -111,14 +111,14 @@ def test_an_adopted_sandbox_keeps_its_network_its_policy_and_its_jail(node, worl
 def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, profiles, subject):
     state = change(node, subject)
     ask(node, subject, "churn", 1)
-    books = f"$(grep -l {subject.sandbox_id} {DATA}/vmms/*.books)"
-    node.shell(f"cp {books} /tmp/books; printf '\\n{{\"version\":2}}' >>{books}")
+    journal = f"$(grep -l {subject.sandbox_id} {DATA}/vmms/*.books)"
+    node.shell(f"cp {journal} /tmp/journal; printf '\\n{{\"version\":2}}' >>{journal}")
     refused = node.aenv("restart", check=False)
     assert refused.returncode == 1 and "a newer release started this guest" in refused.stderr
     # Every page that the guests map must come from the storage process again.
     node.shell("echo 1G >$(ls -d /sys/fs/cgroup/aenv-*)/memory.reclaim || :; sleep 10")
-    # Cut short in one step: a server that found the books empty would end the guest.
-    node.shell(f"truncate -r /tmp/books {books}")
+    # Cut short in one step: a server that found the journal empty would end the guest.
+    node.shell(f"truncate -r /tmp/journal {journal}")
     until_serving(node)
     assert ask(node, subject, "calm", 1) == [] and ask(node, subject, "read") == state
 
@@ -217,7 +217,7 @@ def test_a_death_at_any_step_loses_nothing_else(node, create, template, operatio
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(request, node, sandbox, operation, snapshotID=origin)
             mark = f"{FAILPOINTS}/{step}.held"
-            wait = f"timeout {PATIENCE} sh -c 'until [ -e {mark} ]; do sleep .1; done'"
+            wait = f"timeout {TIMEOUT} sh -c 'until [ -e {mark} ]; do sleep .1; done'"
             node.shell(f"{wait}; {KILL[victim]}; rm {mark}")
         if not assert_whole(node, create, sandbox, states, answer.result(), victim):
             sandbox = None

@@ -23,7 +23,7 @@ def overwrite(path, offset):
 def test_damaged_files_fail_their_own_sandbox_alone(node, create, neighbour):
     def listing():
         return set(
-            node.shell(f"ls -d {DATA}/store/layers/*.lsmt {DATA}/store/snapshots/* {DATA}/paused/* || :").split()
+            node.shell(f"ls -d {DATA}/store/layers/*.lsmt {DATA}/catalog/paused/*.record || :").split()
         )
 
     def paused_with_files():
@@ -44,7 +44,7 @@ def test_damaged_files_fail_their_own_sandbox_alone(node, create, neighbour):
     expected[misindexed] = files[0]
 
     garbled, files = paused_with_files()
-    (state,) = [file for file in files if "/snapshots/" in file]
+    (state,) = [file for file in files if "/catalog/" in file]
     node.shell(overwrite(state, f"$(($(stat -c %s {state}) - 2000))"))
     expected[garbled] = state
 
@@ -129,11 +129,11 @@ def test_malformed_requests_are_refused_by_name(node, neighbour):
 
 def test_a_full_disk_fails_a_pause_and_leaves_the_sandbox_running(node, sandbox):
     sandbox.files.write("/dev/shm/mark", "kept")
-    node.shell(f"mount -t tmpfs -o size=4k full {DATA}/paused; head -c 4096 /dev/zero >{DATA}/paused/filler")
+    node.shell(f"mount -t tmpfs -o size=4k full {DATA}/catalog/paused; head -c 4096 /dev/zero >{DATA}/catalog/paused/filler")
     try:
         assert "No space left" in error_of(node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause"), 500)
     finally:
-        node.shell(f"umount {DATA}/paused")
+        node.shell(f"umount {DATA}/catalog/paused")
     assert sandbox.files.read("/dev/shm/mark") == "kept"
     assert sandbox.pause()
     assert sandbox.connect().files.read("/dev/shm/mark") == "kept"

@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from e2e import AENV, PATIENCE, fork, run
+from e2e import AENV, TIMEOUT, fork, run
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
@@ -43,7 +43,7 @@ INCOMPARABLE = re.compile("tcp_fastopen_key|hash_entries")
 )
 def test_docker_serves_a_published_port_also_in_a_fork_and_supplies_nothing_that_a_sandbox_lacks(sandbox, _):
     with open(AENV.parents[1] / "docker.tar", "rb") as archive:
-        sandbox.files.write("/docker.tar", archive, user="root", request_timeout=PATIENCE)
+        sandbox.files.write("/docker.tar", archive, user="root", request_timeout=TIMEOUT)
     run(sandbox, START_DOCKER, user="root")
     assert run(sandbox, "docker info --format '{{.Driver}}'", user="root") == "overlay2\n"
     fetch = "curl --silent --retry 20 --retry-all-errors 169.254.0.21:8080"

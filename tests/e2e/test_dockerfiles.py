@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from buildah import PACK_ROOT, Buildah, base_images, listing, make_context
 from e2b import Template
-from e2e import DATA, PATIENCE, run
+from e2e import DATA, TIMEOUT, run
 from oci import sh, write
 
 pytestmark = pytest.mark.usefixtures("no_templates_left")
@@ -83,7 +83,7 @@ def result(node, create):
     def result(name="built"):
         sandbox = create(name)
         run(sandbox, f"{PACK_ROOT} >/tmp/root.tar", user="root")
-        archive = sandbox.files.read("/tmp/root.tar", format="bytes", request_timeout=PATIENCE)
+        archive = sandbox.files.read("/tmp/root.tar", format="bytes", request_timeout=TIMEOUT)
         return listing(bytes(archive)), node.get(f"/v2/templates/{name}")["imageConfig"]
 
     return result

@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from e2e import PATIENCE, ROOT, ask, fork, run
+from e2e import TIMEOUT, ROOT, ask, fork, run
 
 
 def state(memory=(), disk=()):
@@ -67,7 +67,7 @@ def test_a_command_streaming_from_the_source_carries_on_across_a_fork(sandbox):
     *numbers, last = output.split()
     assert last == "end" and len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]
 
-    copy = child.commands.connect(process.pid, timeout=PATIENCE)
+    copy = child.commands.connect(process.pid, timeout=TIMEOUT)
     child.commands.send_stdin(process.pid, "\n")
     assert copy.wait().stdout.endswith("end\n")
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox, SandboxException
-from e2e import AENV, DATA, MIB, PATIENCE, ROOT, error_of, eventually, fork, run
+from e2e import AENV, DATA, MIB, TIMEOUT, ROOT, error_of, eventually, fork, run
 from leaks import at_rest, held
 from oci import FROM_NODE, LOCAL, Layout, Registry, like_alpine, sh, write
 
@@ -86,7 +86,7 @@ async def test_a_burst_shares_one_pull_and_one_boot_and_later_creates_are_warm(n
     # As slime creates a sandbox.
     metadata = {"image": "task:1", "size": "md"}
     routed = await AsyncSandbox.create(timeout=3600, metadata=metadata)
-    assert (await routed.commands.run("cat /app/name", user="root", timeout=PATIENCE)).stdout == "one"
+    assert (await routed.commands.run("cat /app/name", user="root", timeout=TIMEOUT)).stdout == "one"
     assert (await routed.get_info()).metadata == metadata
 
     # As verl does, here with the image that has been pulled.

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from e2b import SandboxNotRunningException
-from e2e import MIB, PATIENCE, error_of, eventually, routing, run
+from e2e import MIB, TIMEOUT, error_of, eventually, routing, run
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -65,14 +65,14 @@ def test_events_arrive_as_they_are_sent_and_a_slow_reader_slows_the_guest(node, 
 
 def test_a_websocket_outlasts_a_fork_and_closes_with_its_sandbox(node, web):
     stream = socket.create_connection(("127.0.0.1", node.port))
-    with connect(f"ws://{web.get_host(8000)}/socket", sock=stream, open_timeout=PATIENCE) as websocket:
+    with connect(f"ws://{web.get_host(8000)}/socket", sock=stream, open_timeout=TIMEOUT) as websocket:
         for message in ["text", b"\0\xff"]:
             websocket.send(message)
             assert websocket.recv() == message
             web.fork()
         web.kill()
         with pytest.raises(ConnectionClosed):
-            websocket.recv(timeout=PATIENCE)
+            websocket.recv(timeout=TIMEOUT)
 
 
 def test_closed_ports_and_paused_or_dead_sandboxes_get_the_answers_that_the_sdks_know(node, web):

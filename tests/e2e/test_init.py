@@ -1,7 +1,7 @@
 """Templates that run their image's own init."""
 
 import pytest
-from e2e import AENV, PATIENCE, error_of, eventually, fork, run
+from e2e import AENV, TIMEOUT, error_of, eventually, fork, run
 from oci import Layout, like_alpine, write
 
 pytestmark = pytest.mark.usefixtures("no_templates_left")
@@ -60,6 +60,6 @@ def test_systemd_runs_its_services_through_forks_pauses_and_boots(node, create, 
 
     run(child, "echo written >>/tmp/left")
     node.post(f"/sandboxes/{child.sandbox_id}/pause", 204, memory=False)
-    child.connect(request_timeout=PATIENCE)
+    child.connect(request_timeout=TIMEOUT)
     assert run(child, state) == "systemd\nbuilt\nwritten\n0\nrunning\n"
     assert starts(child) == 1

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from e2b import Sandbox
-from e2e import DATA, PATIENCE, error_of, eventually, run
+from e2e import DATA, TIMEOUT, error_of, eventually, run
 
 
 def vmms(node):
@@ -79,7 +79,7 @@ COMMANDS = "/sys/fs/cgroup/commands"
 )
 def test_a_greedy_guest_leaves_its_daemon_and_its_neighbour_answering(node, sandbox, command, counters):
     def has_hit_a_limit():
-        events = "".join(greedy.files.read(path, request_timeout=PATIENCE) for path in counters)
+        events = "".join(greedy.files.read(path, request_timeout=TIMEOUT) for path in counters)
         return re.search(r"^max [1-9]", events, re.MULTILINE)
 
     # Small, so that it is soon exhausted.

@@ -2,7 +2,7 @@
 
 import pytest
 from e2b import Sandbox
-from e2e import PATIENCE, fork, run
+from e2e import TIMEOUT, fork, run
 
 pytestmark = [pytest.mark.full, pytest.mark.profile("tuned")]
 
@@ -23,5 +23,5 @@ def test_a_paused_sandbox_keeps_its_kernels_modules_when_the_node_changes_kernel
     sandbox.pause()
     node.use(profiles["tuned"])
     assert not create().files.exists("/proc/modules")
-    sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=PATIENCE)
+    sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=TIMEOUT)
     assert "dummy" in run(sandbox, "sudo modprobe dummy; lsmod")

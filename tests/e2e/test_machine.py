@@ -2,7 +2,7 @@
 
 import pytest
 from e2b import CommandExitException
-from e2e import PATIENCE, eventually, fork, run
+from e2e import TIMEOUT, eventually, fork, run
 from oci import Layout, like_ubuntu, write
 
 MODULES = "cut -d' ' -f1 /proc/modules"
@@ -93,7 +93,7 @@ def test_an_ordinary_account_finds_what_docker_and_e2b_supply(sandbox):
 @pytest.mark.full
 def test_nine_thousand_directories_are_watched(sandbox):
     run(sandbox, "mkdir tree && cd tree && mkdir -p {1..90}/{1..100}")
-    watch = sandbox.files.watch_dir("tree", recursive=True, request_timeout=PATIENCE)
+    watch = sandbox.files.watch_dir("tree", recursive=True, request_timeout=TIMEOUT)
     run(sandbox, "touch tree/1/1/first tree/90/100/last")
     names = set()
     eventually(lambda: names.update(event.name for event in watch.get_new_events()) or len(names) == 2)

@@ -14,7 +14,7 @@ import time
 import httpx
 import pytest
 from e2b import Sandbox, Volume
-from e2e import PATIENCE, error_of, eventually, run
+from e2e import TIMEOUT, error_of, eventually, run
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 CUTS = 4
@@ -45,7 +45,7 @@ def flushing(sandbox, prefix):
 
 def capturing(node, sandbox, step):
     """Counts up in the sandbox's memory, with a capture of each number."""
-    with httpx.Client(base_url=node.url, headers=node.api.headers, timeout=PATIENCE) as api:
+    with httpx.Client(base_url=node.url, headers=node.api.headers, timeout=TIMEOUT) as api:
         for number in itertools.count(1):
             api.post(f"/v2/sandboxes/{sandbox.sandbox_id}/connect").raise_for_status()
             sandbox.files.write("/dev/shm/count", str(number))

@@ -12,13 +12,13 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume
 from e2b.exceptions import SandboxNotRunningException, TimeoutException
-from e2e import DATA, PATIENCE, ROOT, Node, ask, error_of, eventually, fork, run, serve
+from e2e import DATA, TIMEOUT, ROOT, Node, ask, error_of, eventually, fork, run, serve
 
 FAILPOINTS = "/dev/shm"
 
 
 def connect(sandbox_id):
-    return Sandbox.connect(sandbox_id, timeout=3600, request_timeout=PATIENCE)
+    return Sandbox.connect(sandbox_id, timeout=3600, request_timeout=TIMEOUT)
 
 
 def flip_a_byte(node, pattern):
@@ -51,7 +51,7 @@ def test_a_capture_is_local_then_stored_and_is_checked_and_collected(node, sandb
 
     node.clear()
     eventually(lambda: newest in node.aenv("repo", "gc", "--dry-run").stdout)
-    eventually(lambda: not node.shell(f"find {DATA}/stored -name '[a-z0-9]*.json'"))
+    eventually(lambda: not node.shell(f"find {DATA}/catalog -name '*.deleted'"))
     assert "not a name" in error_of(node.api.post("/repository/gc", json={"forgetNode": "../a"}), 400)
     assert newest in node.aenv("repo", "gc").stdout
     assert not node.shell(f"find {DATA}/repository -path '*/{newest}'")
@@ -59,7 +59,7 @@ def test_a_capture_is_local_then_stored_and_is_checked_and_collected(node, sandb
 
 @pytest.fixture(scope="module")
 def s3():
-    with subprocess.Popen([ROOT / "tests/s3/serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+    with subprocess.Popen([ROOT / "tests/support/s3/serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
         script.port, script.server = map(int, script.stdout.readline().split())
         yield script
 
@@ -78,7 +78,7 @@ def new_node(s3, shared_node, tmp_path):
                 "AENV_REPOSITORY": "s3://aenv/e2e",
                 "AENV_UPLOAD_DELAY": "3600",
                 "AENV_FAILPOINTS": FAILPOINTS,
-                "AENV_GUEST_TIMEOUT": str(PATIENCE),
+                "AENV_GUEST_TIMEOUT": str(TIMEOUT),
                 "AENV_WARM_POOL": "1",
                 "AWS_ENDPOINT_URL": f"http://10.0.2.2:{s3.port}",
                 "AWS_REGION": "us-east-1",
@@ -100,7 +100,7 @@ def new_node(s3, shared_node, tmp_path):
 
 
 def new_subject(node):
-    sandbox = Sandbox.create(timeout=3600, request_timeout=PATIENCE)
+    sandbox = Sandbox.create(timeout=3600, request_timeout=TIMEOUT)
     serve(sandbox, "subject.py")
     mark(node, sandbox, 1)
     return sandbox
@@ -172,7 +172,7 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
         node.api.delete(f"/sandboxes/{sandbox.sandbox_id}")
     assert Volume.connect(volume.volume_id).read_file("/note") == "local"
     assert Volume.destroy(volume.volume_id)
-    eventually(lambda: not node.shell(f"find {DATA}/stored/volumes -name '[a-z0-9]*.json'"))
+    eventually(lambda: not node.shell(f"find {DATA}/catalog/volumes -name '*.deleted'"))
     node.aenv("repo", "gc")
     assert json.loads(node.aenv("repo", "check", "--json").stdout)["records"] == 2
     node.stop()
@@ -203,23 +203,23 @@ def test_kills_a_power_cut_an_empty_disk_and_an_absent_bucket(new_node, s3):
     assert try_pause_stored(node, resumed)
     resumed = connect(resumed.sandbox_id)
     assert marked(node, resumed) == 3
-    doomed = Sandbox.create("child", timeout=3600, request_timeout=PATIENCE)
+    doomed = Sandbox.create("child", timeout=3600, request_timeout=TIMEOUT)
     assert marked(node, doomed) == 1
 
     # This one's memory is all its own, and only its disk is remote.
     disk = node.post(f"/sandboxes/{resumed.sandbox_id}/snapshots", 201, memory=False)["snapshotID"]
-    booted = Sandbox.create(disk, timeout=3600, request_timeout=PATIENCE)
+    booted = Sandbox.create(disk, timeout=3600, request_timeout=TIMEOUT)
     read_noise = "dd if=noise of=/dev/null bs=4k skip=2000 count=1 iflag=direct 2>&1 || :"
     assert "1+0 records in" in run(booted, read_noise)
 
     os.kill(s3.server, signal.SIGSTOP)
     node.shell(f"rm {DATA}/cache/*; echo 1 >/proc/sys/vm/drop_caches")
-    bystander = Sandbox.create(timeout=3600, request_timeout=PATIENCE)
+    bystander = Sandbox.create(timeout=3600, request_timeout=TIMEOUT)
     assert run(bystander, "echo unharmed") == "unharmed\n"
     assert "not stored" in error_of(
         node.api.post(f"/sandboxes/{bystander.sandbox_id}/pause?wait=stored"), 503
     )
-    reading = booted.commands.run(read_noise, background=True, timeout=PATIENCE)
+    reading = booted.commands.run(read_noise, background=True, timeout=TIMEOUT)
     # It stalls at a missing page, and may have touched one by itself already.
     with contextlib.suppress(SandboxNotRunningException, TimeoutException):
         doomed.commands.run("cat /proc/kcore >/dev/null; ls -R /usr /sys", user="root", background=True)

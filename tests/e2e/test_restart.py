@@ -2,7 +2,7 @@
 
 import pytest
 from e2b import Sandbox
-from e2e import PATIENCE, ask, fork
+from e2e import TIMEOUT, ask, fork
 
 
 @pytest.mark.profile("files")
@@ -22,7 +22,7 @@ def test_sandboxes_and_snapshots_survive_down_and_up_with_the_other_backing(node
     assert (node.key, node.get("/snapshots/base")) == (key, base)
     assert [listed["state"] for listed in node.get("/v2/sandboxes")] == ["paused", "paused"]
     for sandbox_id, token in tokens.items():
-        resumed = Sandbox.connect(sandbox_id, request_timeout=PATIENCE)
+        resumed = Sandbox.connect(sandbox_id, request_timeout=TIMEOUT)
         assert node.get(f"/sandboxes/{sandbox_id}")["envdAccessToken"] == token
         assert ask(node, resumed, "read") == state and resumed.files.exists("slots")
     assert ask(node, create("kept"), "read") == state

@@ -112,7 +112,7 @@ for path in sys.argv[1:]:
 
 @pytest.mark.parametrize("place", ["/dev/shm/account", "account"], ids=["memory", "disk"])
 @pytest.mark.parametrize("wait", ["synced", pytest.param("stored", marks=pytest.mark.full)])
-def test_a_changed_byte_is_mended_or_named_and_never_read(node, backing, create, place, wait):
+def test_a_changed_byte_is_repaired_or_named_and_never_read(node, backing, create, place, wait):
     sandbox = create()
     path = f"/sandboxes/{sandbox.sandbox_id}"
     run(sandbox, f"printf BALANCE=%d 1000 >{place}; sync")

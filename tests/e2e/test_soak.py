@@ -8,7 +8,7 @@ import time
 import httpx
 import pytest
 from e2b import Sandbox
-from e2e import DATA, PATIENCE, ask, error_of, eventually, run
+from e2e import DATA, TIMEOUT, ask, error_of, eventually, run
 from history import ROUND, History
 from leaks import assert_back_to, at_rest
 
@@ -67,7 +67,7 @@ def test_each_of_500_creates_at_once_succeeds_or_is_told_to_wait(node, create, t
     body = {"templateID": template("subject.py"), "timeout": 3600}
 
     async def burst(count):
-        options = {"headers": node.api.headers, "limits": httpx.Limits(), "timeout": 3 * PATIENCE}
+        options = {"headers": node.api.headers, "limits": httpx.Limits(), "timeout": 3 * TIMEOUT}
         async with httpx.AsyncClient(base_url=node.url, **options) as api:
             return await asyncio.gather(*[api.post("/v2/sandboxes", json=body) for _ in range(count)])
 

@@ -152,7 +152,7 @@ def test_a_volume_is_saved_however_its_sandbox_ends(node, create):
         run(writing("panicked"), "echo c >/proc/sysrq-trigger", user="root")
     wait_until_free(node, volume)
 
-    manifest = f"cksum {DATA}/volumes/*.json"
+    manifest = f"cksum {DATA}/catalog/volumes/*.record"
     before = node.shell(manifest)
     sandbox = writing("checkpointed")
     eventually(lambda: node.shell(manifest) != before)

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from e2e import AENV, PATIENCE, Node, eventually
+from e2e import AENV, TIMEOUT, Node, eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 TARGET = AENV.parents[1]
@@ -55,7 +55,7 @@ class Host:
 
     def power_off(self):
         self.run("systemctl poweroff", check=False)
-        self.machine.wait(PATIENCE)
+        self.machine.wait(TIMEOUT)
 
     def run(self, script, check=True):
         command = ["debug", "shell", "--", "sh", "-c", ENTER, "sh", "bash", "-ec", script]

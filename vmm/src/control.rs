@@ -25,8 +25,8 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
     let Some((request, mut descriptors)) = control.receive()? else { return Ok(()) };
     let Request::Prepare(prepare) = request else { return Err(Error::BadRequest("Prepare comes first")) };
     let notices = Notices::new()?;
-    let mut succession = Succession::new(prepare.door, prepare.shape.drives, &mut descriptors)?;
-    succession.keep(&prepare.keepsakes, &mut descriptors)?;
+    let mut succession = Succession::new(prepare.listener, prepare.shape.drives, &mut descriptors)?;
+    succession.keep(&prepare.stored_fds, &mut descriptors)?;
     let prepared = Capturer::new().and_then(|c| Ok((c, Vm::prepare(prepare, &mut descriptors, &notices)?)));
     let (mut capturer, (mut vm, userfaultfd)) = match prepared {
         Ok(prepared) => prepared,
@@ -45,7 +45,7 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
         capturer.wait_for_writer();
         let mut control = Control { socket: socket.as_fd(), incoming: Incoming::default() };
         outcome = (succession.greeting(vm.is_frozen()))
-            .and_then(|(greeting, keepsakes)| control.send(&greeting, keepsakes))
+            .and_then(|(greeting, stored_fds)| control.send(&greeting, stored_fds))
             .and_then(|()| control.run(&mut vm, &mut capturer, &notices, &mut succession));
     }
     vm.freeze();
@@ -138,12 +138,12 @@ fn answer(
     match request {
         Request::Prepare(_) => return Err(Error::BadRequest("the VMM is already prepared")),
         Request::Boot(boot) => {
-            succession.keep(&boot.backends.keepsakes, &mut fds)?;
+            succession.keep(&boot.backends.stored_fds, &mut fds)?;
             vm.boot(boot, &mut fds)?
         }
         Request::MapMemory { sources, mappings } => vm.map_memory(&fds.take_all(&sources)?, &mappings)?,
         Request::Restore { state, backends } => {
-            succession.keep(&backends.keepsakes, &mut fds)?;
+            succession.keep(&backends.stored_fds, &mut fds)?;
             vm.restore(&state, backends, &mut fds)?
         }
         Request::Capture(capture) => {

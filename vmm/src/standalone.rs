@@ -75,8 +75,8 @@ pub fn run(path: &Path) -> Result<(), Error> {
         userfaultfd_device: None,
         console_input: fds.add(relay_standard_input().context("connect the console")?),
         dials: fds.add(dials),
-        door: None,
-        keepsakes: Default::default(),
+        listener: None,
+        stored_fds: Default::default(),
     };
     let notices = Notices::new()?;
     let mut vm = std::mem::ManuallyDrop::new(Vm::prepare(prepare, &mut fds, &notices)?.0);

@@ -5,26 +5,26 @@
 
 use std::os::fd::OwnedFd;
 
-use aenv_vmm_protocol::{Descriptors, Fd, Keepsakes, REVISION, Reply, Standing};
+use aenv_vmm_protocol::{Descriptors, Fd, REVISION, Reply, Standing, StoredFds};
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::error::{Context, Error};
 
 pub struct Succession {
-    door: Option<OwnedFd>,
-    keepsakes: Vec<(String, OwnedFd)>,
+    listener: Option<OwnedFd>,
+    stored_fds: Vec<(String, OwnedFd)>,
     seals: Vec<u64>,
 }
 
 impl Succession {
-    pub fn new(door: Option<Fd>, drives: u8, fds: &mut Descriptors) -> Result<Self, Error> {
-        let door = door.map(|door| fds.take(door)).transpose()?;
-        Ok(Self { door, keepsakes: Vec::new(), seals: vec![0; drives.into()] })
+    pub fn new(listener: Option<Fd>, drives: u8, fds: &mut Descriptors) -> Result<Self, Error> {
+        let listener = listener.map(|listener| fds.take(listener)).transpose()?;
+        Ok(Self { listener, stored_fds: Vec::new(), seals: vec![0; drives.into()] })
     }
 
-    pub fn keep(&mut self, keepsakes: &Keepsakes, fds: &mut Descriptors) -> Result<(), Error> {
-        for (name, fd) in keepsakes {
-            self.keepsakes.push((name.clone(), fds.take(*fd)?));
+    pub fn keep(&mut self, stored_fds: &StoredFds, fds: &mut Descriptors) -> Result<(), Error> {
+        for (name, fd) in stored_fds {
+            self.stored_fds.push((name.clone(), fds.take(*fd)?));
         }
         Ok(())
     }
@@ -35,17 +35,18 @@ impl Succession {
 
     /// The next server's control socket, unless this VMM is not meant to have one.
     pub fn wait(&self) -> Result<Option<OwnedFd>, Error> {
-        let accept = |door| rustix::io::retry_on_intr(|| accept_with(door, SocketFlags::CLOEXEC));
-        self.door.as_ref().map(accept).transpose().context("wait for the next server")
+        let accept = |listener| rustix::io::retry_on_intr(|| accept_with(listener, SocketFlags::CLOEXEC));
+        self.listener.as_ref().map(accept).transpose().context("wait for the next server")
     }
 
     pub fn greeting(&self, is_frozen: bool) -> Result<(Reply, Descriptors), Error> {
-        let (mut keepsakes, mut fds) = (Keepsakes::new(), Descriptors::default());
-        for (name, fd) in &self.keepsakes {
-            keepsakes.insert(name.clone(), fds.add(fd.try_clone().context("hand a keepsake back")?));
+        let (mut stored_fds, mut fds) = (StoredFds::new(), Descriptors::default());
+        for (name, fd) in &self.stored_fds {
+            stored_fds
+                .insert(name.clone(), fds.add(fd.try_clone().context("hand a stored descriptor back")?));
         }
         Ok((
-            Reply::Adopted(Standing { is_frozen, seals: self.seals.clone(), keepsakes, revision: REVISION }),
+            Reply::Adopted(Standing { is_frozen, seals: self.seals.clone(), stored_fds, revision: REVISION }),
             fds,
         ))
     }

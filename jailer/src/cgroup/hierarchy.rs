@@ -56,7 +56,7 @@ impl Hierarchy {
 pub struct CgroupSupport {
     /// What the host has, and what it lacks.
     pub found: String,
-    /// How to mend what it lacks, if anything.
+    /// How to repair what it lacks, if anything.
     pub remedy: Option<&'static str>,
 }
 

@@ -20,7 +20,7 @@ pub async fn read_body(body: Body) -> ApiResult<Bytes> {
     read_within(body, BODY_TIMEOUT).await
 }
 
-pub(crate) async fn read_within(body: Body, patience: Duration) -> ApiResult<Bytes> {
+pub(crate) async fn read_within(body: Body, time_limit: Duration) -> ApiResult<Bytes> {
     let check = |bytes: u64| {
         let too_large = || {
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes"))
@@ -39,19 +39,19 @@ pub(crate) async fn read_within(body: Body, patience: Duration) -> ApiResult<Byt
         Ok(whole.into())
     };
     let late = |_| {
-        ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {patience:?}"))
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {time_limit:?}"))
     };
-    timeout(patience, read).await.map_err(late)?
+    timeout(time_limit, read).await.map_err(late)?
 }
 
-/// An upload, which may take any time but fails once its client keeps it waiting for `patience`.
+/// An upload, which may take any time but fails once its client keeps it waiting for `time_limit`.
 pub(crate) fn unstalled(
     body: Body,
-    patience: Duration,
+    time_limit: Duration,
 ) -> impl Stream<Item = io::Result<Bytes>> + Send + Unpin {
     let pieces = stream::try_unfold(body.into_data_stream(), move |mut pieces| async move {
-        let stalled = |_| io::Error::other(format!("nothing of the upload arrived for {patience:?}"));
-        let piece = timeout(patience, pieces.next()).await.map_err(stalled)?;
+        let stalled = |_| io::Error::other(format!("nothing of the upload arrived for {time_limit:?}"));
+        let piece = timeout(time_limit, pieces.next()).await.map_err(stalled)?;
         Ok(piece.transpose().map_err(io::Error::other)?.map(|piece| (piece, pieces)))
     });
     Box::pin(pieces.fuse())

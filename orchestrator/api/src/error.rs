@@ -1,6 +1,8 @@
 //! The one shape of every error that a client sees: `{"code": <status>, "message": ...}`.
 
 use aenv_build::ImageError;
+use aenv_catalog::Error as CatalogError;
+use aenv_cluster::Error as ClusterError;
 use aenv_cluster::wire::{HINT, Hint};
 use aenv_common::describe;
 use aenv_sandbox::Error;
@@ -53,15 +55,13 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> ApiError {
         let status = match error {
             _ if error.is_moved() => StatusCode::MISDIRECTED_REQUEST,
-            Error::NoSandbox { .. }
-            | Error::NoSnapshot(_)
-            | Error::NameLost { .. }
-            | Error::NoVolume(_)
-            | Error::VolumeLost(_) => StatusCode::NOT_FOUND,
-            Error::Invalid(_) | Error::Store(aenv_store::Error::Repository(aenv_repo::Error::BadName(_))) => {
-                StatusCode::BAD_REQUEST
-            }
-            Error::Paused(_) | Error::Conflict(_) | Error::Unfit { .. } => StatusCode::CONFLICT,
+            Error::Catalog(ref error) => status_of(error),
+            Error::NoSandbox { .. } | Error::Cluster(ClusterError::VolumeLost(_)) => StatusCode::NOT_FOUND,
+            Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::Paused(_)
+            | Error::Conflict(_)
+            | Error::Unfit { .. }
+            | Error::Cluster(ClusterError::Contended(_)) => StatusCode::CONFLICT,
             Error::Image(ImageError::Invalid(_)) => StatusCode::BAD_REQUEST,
             Error::Image(ImageError::NotFound(_)) => StatusCode::NOT_FOUND,
             Error::Image(ImageError::Denied(_)) => StatusCode::FORBIDDEN,
@@ -71,11 +71,27 @@ impl From<Error> for ApiError {
             | Error::DiskFull { .. }
             | Error::CutShort
             | Error::Unresponsive(_)
-            | Error::NotStored(_)
             | Error::Cluster(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         ApiError { hint: hint_of(&error).map(Box::new), ..ApiError::new(status, describe(&error)) }
+    }
+}
+
+fn status_of(error: &CatalogError) -> StatusCode {
+    use CatalogError as E;
+    match error {
+        E::NoSnapshot(_) | E::NameLost { .. } | E::NoVolume(_) => StatusCode::NOT_FOUND,
+        E::Invalid(_) | E::Store(aenv_store::Error::Repository(aenv_repo::Error::BadName(_))) => {
+            StatusCode::BAD_REQUEST
+        }
+        E::NameReserved(_)
+        | E::BaseTemplate
+        | E::VolumeExists(_)
+        | E::VolumeMounted { .. }
+        | E::VolumeBusy(_) => StatusCode::CONFLICT,
+        E::NotOwner(_) | E::NotStored(_) | E::Coordinator(_) => StatusCode::SERVICE_UNAVAILABLE,
+        E::File { .. } | E::Store(_) => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
 
@@ -93,6 +109,18 @@ pub(crate) fn hint_header(hint: Option<&Hint>) -> AppendHeaders<Option<(&'static
 
 impl From<aenv_cluster::Error> for ApiError {
     fn from(error: aenv_cluster::Error) -> ApiError {
+        Error::from(error).into()
+    }
+}
+
+impl From<CatalogError> for ApiError {
+    fn from(error: CatalogError) -> ApiError {
+        Error::from(error).into()
+    }
+}
+
+impl From<aenv_types::Invalid> for ApiError {
+    fn from(error: aenv_types::Invalid) -> ApiError {
         Error::from(error).into()
     }
 }

@@ -108,8 +108,11 @@ impl FromRequestParts<Arc<Context>> for Found {
             Ok(sandbox) => return Ok(Found(sandbox)),
             Err(error) => ApiError::from(error),
         };
-        let remains =
-            if error.status() == StatusCode::NOT_FOUND { context.node.remains_of(&id).await } else { None };
+        let remains = if error.status() == StatusCode::NOT_FOUND {
+            context.node.catalog().paused.recovery_snapshot(&id).await
+        } else {
+            None
+        };
         let Some(entry) = remains else { return Err(error) };
         let (message, since) = (&error.message, entry.record.created_at);
         let message = format!("{message}; its state as paused at {since} is kept as the snapshot {id}");

@@ -8,8 +8,10 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use aenv_catalog::RecordDir;
 use aenv_common::{lock, sha256, write_durably};
-use aenv_sandbox::{Error, RecordDir, Result, Secret, Time, now};
+use aenv_sandbox::{Error, Result};
+use aenv_types::{Secret, Time, now};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, HeaderName};
 use serde::{Deserialize, Serialize};
@@ -82,11 +84,11 @@ impl Keys {
     pub fn open(data_dir: &Path, configured: Option<&str>) -> Result<Keys> {
         let records = RecordDir::open(data_dir.join("api-keys"))?;
         // An unreadable record may be a revocation, so it stops the node.
-        let known = records.keys()?.iter().map(|id| records.load(id)).collect::<Result<Vec<Key>>>()?;
+        let known = records.keys()?.iter().map(|id| records.load(id)).collect::<Result<Vec<Key>, _>>()?;
         let path = data_dir.join("api-key");
         let text = match configured {
             Some(text) => text.to_owned(),
-            None => read_or_generate(&path).map_err(Error::file(&path))?,
+            None => read_or_generate(&path).map_err(aenv_catalog::Error::file(&path))?,
         };
         let source = if configured.is_some() { "AENV_API_KEY".into() } else { path.display().to_string() };
         let keys = Keys { records: Some(records), ..Keys::configured(&source, &text)? };
@@ -113,7 +115,7 @@ impl Keys {
     }
 
     fn save(&self, key: &Key) -> Result<()> {
-        self.records.as_ref().map_or(Ok(()), |records| records.save_durably(key.id(), key))
+        Ok(self.records.as_ref().map_or(Ok(()), |records| records.save_durably(key.id(), key))?)
     }
 
     /// Whether `offered` is revoked, if it is one of the node's keys at all.

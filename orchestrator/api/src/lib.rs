@@ -27,7 +27,8 @@ use std::sync::Arc;
 
 use aenv_build::Builder;
 use aenv_cluster::wire::{RELAY, Relay};
-use aenv_sandbox::{Node, Seconds, Secret};
+use aenv_sandbox::{Node, Seconds};
+use aenv_types::Secret;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
@@ -40,7 +41,7 @@ pub use budget::Budget;
 pub use error::{ApiError, ApiResult};
 pub use extract::{Query, authority, parse_json, parse_request};
 pub use keys::{Key, Keys};
-pub use listen::{Client, Front, GatewayDoor, bind, serve};
+pub use listen::{Client, Front, GatewayTls, bind, serve};
 pub use paging::Paging;
 #[cfg(feature = "fuzz")]
 pub use proxy::fuzz;
@@ -111,7 +112,7 @@ impl Api {
             upload_key: Secret::generate(),
             keys,
             config,
-            instance_id: aenv_sandbox::new_id(),
+            instance_id: aenv_types::new_id(),
             replays: Default::default(),
             scan_budget: Default::default(),
             cpu_meter: Default::default(),

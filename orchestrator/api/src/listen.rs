@@ -81,15 +81,15 @@ pub trait Front: Clone + Send + Sync + 'static {
 
 /// How gateways get into a node.
 #[derive(Clone)]
-pub struct GatewayDoor {
+pub struct GatewayTls {
     name: String,
     config: Arc<ServerConfig>,
 }
 
-impl GatewayDoor {
-    /// The door of the node with this tag.
-    pub fn new(secret: &ClusterSecret, node: Tag) -> GatewayDoor {
-        GatewayDoor { name: ClusterSecret::server_name(node), config: secret.server() }
+impl GatewayTls {
+    /// The gateway TLS of the node with this tag.
+    pub fn new(secret: &ClusterSecret, node: Tag) -> GatewayTls {
+        GatewayTls { name: ClusterSecret::server_name(node), config: secret.server() }
     }
 }
 
@@ -105,13 +105,18 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Serves `api` on `listener`, for ever.
-pub async fn serve(listener: TcpListener, api: impl Front, tls: Option<Tls>, door: Option<GatewayDoor>) {
+pub async fn serve(
+    listener: TcpListener,
+    api: impl Front,
+    tls: Option<Tls>,
+    gateway_tls: Option<GatewayTls>,
+) {
     // A connection to a guest takes two descriptors, and half of them must stay for the sandboxes.
     let affordable = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
     let connections = MAX_CONNECTIONS.min(affordable) as usize;
     let limits =
         Limits { connections, idle: IDLE_TIMEOUT, handshake: HANDSHAKE_TIMEOUT, leftover: LEFTOVER_TIMEOUT };
-    serve_within(limits, listener, api, tls, door).await
+    serve_within(limits, listener, api, tls, gateway_tls).await
 }
 
 async fn serve_within(
@@ -119,7 +124,7 @@ async fn serve_within(
     listener: TcpListener,
     api: impl Front,
     tls: Option<Tls>,
-    door: Option<GatewayDoor>,
+    gateway_tls: Option<GatewayTls>,
 ) {
     let places = Arc::new(Semaphore::new(limits.connections));
     loop {
@@ -136,7 +141,7 @@ async fn serve_within(
                     peer.ip(),
                     api.clone(),
                     tls.clone(),
-                    door.clone(),
+                    gateway_tls.clone(),
                 );
                 tokio::spawn(async move {
                     if let Err(error) = connection.await {
@@ -145,7 +150,7 @@ async fn serve_within(
                 });
             }
             Err(error) => {
-                // Usually a lack of descriptors, which only time mends.
+                // Usually a lack of descriptors, which only time repairs.
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -171,10 +176,10 @@ async fn connection(
     address: IpAddr,
     api: impl Front,
     tls: Option<Tls>,
-    door: Option<GatewayDoor>,
+    gateway_tls: Option<GatewayTls>,
 ) -> io::Result<()> {
     let mut first = [0];
-    if tls.is_some() || door.is_some() {
+    if tls.is_some() || gateway_tls.is_some() {
         timeout(limits.idle, stream.stream.peek(&mut first)).await??;
     }
     if first != [TLS_HANDSHAKE_RECORD] {
@@ -184,9 +189,10 @@ async fn connection(
     }
     let handshake = async {
         let start = LazyConfigAcceptor::new(Default::default(), stream).await?;
-        let door = door.filter(|door| start.client_hello().server_name() == Some(&door.name));
-        let is_gateway = door.is_some();
-        let config = door.map(|door| door.config).or(tls.map(|tls| tls.config()));
+        let gateway_tls =
+            gateway_tls.filter(|gateway_tls| start.client_hello().server_name() == Some(&gateway_tls.name));
+        let is_gateway = gateway_tls.is_some();
+        let config = gateway_tls.map(|gateway_tls| gateway_tls.config).or(tls.map(|tls| tls.config()));
         let config = config.ok_or_else(|| io::Error::other("it speaks TLS, and there is no certificate"))?;
         io::Result::Ok((start.into_stream(config).await?, is_gateway))
     };

@@ -1,7 +1,7 @@
 //! Pages of a list, in order of time and ID. A token names the last item seen, so items that come and go
 //! between two pages shift nothing.
 
-use aenv_sandbox::Time;
+use aenv_types::Time;
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde::{Deserialize, Serialize};

@@ -15,7 +15,7 @@ mod target;
 use aenv_cluster::wire::Relay;
 use aenv_common::describe;
 use aenv_guest_protocol::ENVD_PORT;
-use aenv_sandbox::{Link, LinkError};
+use aenv_sandbox::{GuestClient, GuestClientError};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -39,9 +39,9 @@ const DAEMON_PORT: u16 = ENVD_PORT as u16;
 /// Passes a request to its sandbox, or says why not.
 pub(crate) async fn forward(context: &Context, route: Route, request: Request, client: Client) -> Response {
     let (port, is_rpc) = (route.port, route.is_rpc());
-    let is_on_offer = request.extensions().get::<Relay>().is_some_and(|relay| relay.is_on_offer);
+    let is_released = request.extensions().get::<Relay>().is_some_and(|relay| relay.is_released);
     let sandbox = match &route.sandbox_id {
-        Some(id) if is_on_offer => context.node.find_sandbox(id).await.map_err(Refusal::from),
+        Some(id) if is_released => context.node.find_sandbox(id).await.map_err(Refusal::from),
         Some(id) => context.node.sandbox(id).map_err(Refusal::from),
         None => signature::find_signer(context, &route.uri, request.method().clone()).await,
     };
@@ -61,17 +61,17 @@ async fn pass(
     let record = sandbox.record();
     let (mut head, body) = request.into_parts();
     let may_wake = access::check(context, &record.ingress, &route, &mut head)?;
-    let link = sandbox.link(may_wake).await?;
+    let guest = sandbox.client(may_wake).await?;
 
     let downstream = head.extensions.remove::<OnUpgrade>();
     context.keys.withhold(&mut head.headers);
     headers::prepare_request(&mut head, &route, &record.ingress, client, downstream.is_some());
-    let mut response = match link.send(route.port, Request::from_parts(head, body)).await {
+    let mut response = match guest.send(route.port, Request::from_parts(head, body)).await {
         Ok(response) => response,
-        Err(error) => return Err(explain(error, link).await),
+        Err(error) => return Err(explain(error, guest).await),
     };
 
-    let is_upgrade = pass_upgrade(downstream, &mut response, link.clone())?;
+    let is_upgrade = pass_upgrade(downstream, &mut response, guest.clone())?;
     let (mut head, body) = response.into_parts();
     headers::prepare_response(&mut head, is_upgrade);
     if route.sandbox_id.is_none() {
@@ -84,23 +84,23 @@ async fn pass(
             .headers
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().starts_with(b"application/connect+"));
-    let body = if is_rpc_stream { frames::ending_cleanly(body, link) } else { holding(link, body) };
+    let body = if is_rpc_stream { frames::ending_cleanly(body, guest) } else { holding(guest, body) };
     Ok((head, body).into_response())
 }
 
 /// A body that keeps its sandbox from counting as idle.
-fn holding(link: Link, body: Incoming) -> Body {
+fn holding(guest: GuestClient, body: Incoming) -> Body {
     Body::new(body.map_frame(move |frame| {
-        let _in_use = &link;
+        let _in_use = &guest;
         frame
     }))
 }
 
-async fn explain(error: LinkError, link: Link) -> Refusal {
+async fn explain(error: GuestClientError, guest: GuestClient) -> Refusal {
     match error {
-        LinkError::PortClosed => Refusal::PortClosed,
-        LinkError::Unresponsive => Refusal::Broken(error.to_string()),
-        error => link.ending().await.map_or_else(|| Refusal::Broken(describe(&error)), Refusal::from),
+        GuestClientError::PortClosed => Refusal::PortClosed,
+        GuestClientError::Unresponsive => Refusal::Broken(error.to_string()),
+        error => guest.ending().await.map_or_else(|| Refusal::Broken(describe(&error)), Refusal::from),
     }
 }
 

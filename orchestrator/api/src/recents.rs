@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use aenv_cluster::wire::hash;
 use aenv_common::lock;
-use aenv_sandbox::Name;
+use aenv_types::Name;
 
 const REMEMBERED: usize = 256;
 

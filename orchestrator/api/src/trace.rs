@@ -24,7 +24,7 @@ pub async fn traced<F: Future<Output = Response>>(
     mut request: Request,
     handle: impl FnOnce(Request) -> F,
 ) -> Response {
-    let id = offered(&request).map_or_else(aenv_sandbox::new_id, str::to_owned);
+    let id = offered(&request).map_or_else(aenv_types::new_id, str::to_owned);
     // A gateway passes it on.
     request
         .headers_mut()
@@ -38,7 +38,7 @@ pub async fn traced<F: Future<Output = Response>>(
         .split('/')
         .skip_while(|part| *part != "sandboxes")
         .nth(1)
-        .filter(|id| id.len() == aenv_sandbox::ID_LEN);
+        .filter(|id| id.len() == aenv_types::ID_LEN);
     let sandbox = in_path.or_else(|| response.headers().get(SANDBOX_ID)?.to_str().ok());
     let (status, ms) = (response.status().as_u16(), began.elapsed().as_millis() as u64);
     if method == Method::GET && status < 500 {

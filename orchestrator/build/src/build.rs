@@ -8,8 +8,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use aenv_catalog::RecordDir;
 use aenv_common::{describe, lock};
-use aenv_sandbox::{Level, LogEntry, Name, RecordDir, Size, SizeRequest, Time, new_id, now};
+use aenv_sandbox::{Level, LogEntry};
+use aenv_types::{Name, Size, SizeRequest, Time, new_id, now};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
@@ -215,7 +217,7 @@ impl Build {
 
     /// Its status, why it failed, and a page of its log.
     pub async fn report(self: Arc<Self>, offset: usize) -> (Status, Option<Failure>, Vec<LogEntry>) {
-        aenv_sandbox::blocking(move || {
+        aenv_common::blocking(move || {
             let progress = lock(&self.progress);
             let page = progress.log.entries().iter().skip(offset).take(LOG_PAGE).cloned().collect();
             (progress.status, progress.failure.clone(), page)
@@ -225,7 +227,7 @@ impl Build {
 
     /// All of its log.
     pub async fn entries(self: Arc<Self>) -> Vec<LogEntry> {
-        aenv_sandbox::blocking(move || lock(&self.progress).log.entries().into_owned()).await
+        aenv_common::blocking(move || lock(&self.progress).log.entries().into_owned()).await
     }
 
     /// Its status, and when that last changed.

@@ -12,7 +12,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aenv_common::parse_versioned;
-use aenv_sandbox::{Level, LogEntry, Time, now};
+use aenv_sandbox::{Level, LogEntry};
+use aenv_types::{Time, now};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ mod model;
 
 use std::collections::BTreeMap;
 
-use aenv_sandbox::{Startup, check_variables};
+use aenv_types::{Startup, check_variables};
 
 pub(crate) use self::model::{Model, Recipe, Work};
 use crate::plan::Step;

@@ -7,10 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use aenv_common::blocking;
 use aenv_context::{Ignored, Pattern, append_link, has_wildcards, split_at_wildcard};
 use aenv_guest_protocol::build::XATTR_PREFIX;
 use aenv_image::{Archive, Hasher, MAX_LISTED_BYTES, Member, clean_path};
-use aenv_sandbox::{Workbench, blocking};
+use aenv_sandbox::BuildVm;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
 use http_body_util::StreamBody;
@@ -316,12 +317,12 @@ impl Selection {
     }
 
     /// Sends it to one of the daemon's routes.
-    pub async fn send(self, bench: &Workbench, target: &str) -> Result<()> {
+    pub async fn send(self, vm: &BuildVm, target: &str) -> Result<()> {
         let (near, far) = tokio::io::duplex(256 << 10);
         let writer = tokio_util::io::SyncIoBridge::new(near);
         let body = StreamBody::new(ReaderStream::with_capacity(far, 128 << 10).map_ok(Frame::data));
         let (answer, written) =
-            tokio::join!(bench.call("POST", target, body), blocking(move || self.write(writer)));
+            tokio::join!(vm.call("POST", target, body), blocking(move || self.write(writer)));
         match (answer, written) {
             // The daemon need not read an archive's last zeros, or any more of one that it refuses.
             (_, Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -416,7 +417,7 @@ mod tests {
 
     #[test]
     fn each_match_does_not_cost_the_whole_archive() {
-        aenv_test_cap::capped(512, || {
+        aenv_test_support::cap::capped(512, || {
             assert_eq!(
                 Selection::matching(&linked(120_000, 8), "dir/*", false).unwrap().all().len(),
                 120_000
@@ -426,7 +427,7 @@ mod tests {
 
     #[test]
     fn links_cannot_multiply_a_directory_without_end() {
-        aenv_test_cap::capped(768, || {
+        aenv_test_support::cap::capped(768, || {
             let error = Selection::matching(&linked(2000, 3000), "link*", false).err().unwrap();
             assert_eq!(error.to_string(), "the list of files to copy takes more than 512 MiB");
         });

@@ -291,7 +291,7 @@ impl Parser<'_> {
             (None, Action::Arg(arguments)) => {
                 for (name, value) in arguments {
                     let global = BTreeMap::from([(name, self.scope.expand(&value, budget)?)]);
-                    aenv_sandbox::check_variables(&global)?;
+                    aenv_types::check_variables(&global)?;
                     self.scope.globals.extend(global);
                 }
             }

@@ -3,8 +3,8 @@
 //! An image is for others, so it has the files and the template's settings and nothing else: no variable that a
 //! create gave, and none of the bytes that earlier layers, free blocks or the journal still hold.
 
+use aenv_catalog::Kind;
 use aenv_image::{Credentials, RunConfig};
-use aenv_sandbox::Kind;
 use aenv_store::Stack;
 
 use crate::images::{add_layer, readers};
@@ -19,8 +19,8 @@ impl Builder {
         account: Option<Credentials>,
     ) -> Result<String> {
         let (this, node) = (self.clone(), &self.0.node);
-        let entry = node.catalog().find(reference).await?;
-        let (env, setup) = (node.catalog().template_env(&entry.record), &entry.record.guest);
+        let entry = node.snapshots().find(reference).await?;
+        let (env, setup) = (node.snapshots().template_env(&entry.record), &entry.record.guest);
         let config = RunConfig {
             env: Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             user: setup.default_user.clone(),

@@ -10,10 +10,12 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_common::{describe, lock, sha256};
+use aenv_catalog::{Entry, Kind, RecordDir};
+use aenv_common::{blocking, describe, lock, sha256, to_the_end};
 use aenv_image::DiskSize;
-use aenv_sandbox::{Entry, Error as NodeError, Kind, RecordDir, SizeRequest, blocking, now, to_the_end};
+use aenv_sandbox::Error as NodeError;
 use aenv_store::Stack;
+use aenv_types::{SizeRequest, now};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout_at};
 
@@ -111,7 +113,7 @@ impl Builder {
     /// An image's files, for a drive of a warm start.
     pub async fn image_drive(&self, name: &str, disk_bytes: Option<u64>) -> Result<Stack> {
         let image = self.named_image(name, disk_bytes).await?;
-        let entry = self.0.node.catalog().resolve(&image.disk)?;
+        let entry = self.0.node.snapshots().resolve(&image.disk)?;
         Ok(self.0.node.disk_of(&entry).await?)
     }
 
@@ -153,7 +155,7 @@ impl Builder {
         let known = lock(&cache.index).touch(key)?;
         cache.used.notify_one();
         let Image { disk, is_verified, .. } = &*known.image;
-        self.0.node.catalog().get(disk)?;
+        self.0.node.snapshots().get(disk)?;
         if !is_verified.load(Ordering::Relaxed) {
             self.cached(disk).await?;
             is_verified.store(true, Ordering::Relaxed);
@@ -251,9 +253,9 @@ impl Builder {
 
     async fn evict_images(&self) -> Result<()> {
         let (node, index) = (&self.0.node, &self.0.image_cache.index);
-        lock(index).trim(self.0.config.images.max_bytes, |disk| node.catalog().layers_with_sizes(disk));
+        lock(index).trim(self.0.config.images.max_bytes, |disk| node.snapshots().layers_with_sizes(disk));
         let saved = self.save_images().await;
-        let mut entries = node.catalog().entries();
+        let mut entries = node.snapshots().entries();
         {
             let images = lock(index).pinned();
             let pinned = HashSet::<&str>::from_iter(images.iter().flat_map(|image| image.entries()));
@@ -263,7 +265,7 @@ impl Builder {
             let _turn = self.turn(id).await;
             let is_pinned = lock(index).pinned().iter().any(|image| image.entries().any(|own| own == id));
             let entry =
-                node.catalog().get(id).filter(|entry| entry.record.kind == Kind::Pulled && !is_pinned);
+                node.snapshots().get(id).filter(|entry| entry.record.kind == Kind::Pulled && !is_pinned);
             node.remove_entries(Vec::from_iter(entry)).await?;
         }
         saved

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
-use aenv_sandbox::{Time, now};
+use aenv_types::{Time, now};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 

@@ -6,10 +6,13 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use aenv_catalog::Kind;
+use aenv_common::to_the_end;
 use aenv_image::{Credentials, DiskSize, Hasher, Image, MAX_DISK_BYTES, RunConfig, UNSIZED_BYTES};
 use aenv_overlaybd::LayerWriter;
-use aenv_sandbox::{GuestSetup, Kind, Output, check_variables, to_the_end};
+use aenv_sandbox::Output;
 use aenv_store::{Remote, Stack, Store};
+use aenv_types::{GuestSetup, check_variables};
 
 use crate::{Builder, Error, Result, invalid};
 
@@ -220,7 +223,7 @@ impl Builder {
     /// Takes the layers that were pulled for an image by name out of the reach of its eviction.
     async fn keep_layers(&self, keys: &[String]) -> Result<()> {
         let is_evictable = |key: &&String| {
-            self.0.node.catalog().get(key).is_some_and(|entry| entry.record.kind == Kind::Pulled)
+            self.0.node.snapshots().get(key).is_some_and(|entry| entry.record.kind == Kind::Pulled)
         };
         for key in keys.iter().filter(is_evictable) {
             let _turn = self.turn(key).await;

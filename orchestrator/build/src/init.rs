@@ -1,7 +1,7 @@
 //! Which program is PID 1 in a template's sandboxes.
 
 use aenv_guest_protocol::boot::{InitProgram, SYSTEMD_PATHS};
-use aenv_sandbox::{GuestSetup, Startup};
+use aenv_types::{GuestSetup, Startup};
 
 use crate::{Result, invalid};
 

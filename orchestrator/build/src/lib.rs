@@ -35,10 +35,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_catalog::Kind;
 use aenv_common::{lock, processors};
 pub use aenv_image::{Credentials, Error as ImageError, Registries};
-use aenv_sandbox::{Kind, Node, Time};
+use aenv_sandbox::Node;
 use aenv_store::{Stack, Store};
+use aenv_types::Time;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use self::build::BuildDir;
@@ -68,6 +70,18 @@ pub struct Error(#[from] pub aenv_sandbox::Error);
 
 impl From<aenv_store::Error> for Error {
     fn from(error: aenv_store::Error) -> Error {
+        Error(error.into())
+    }
+}
+
+impl From<aenv_catalog::Error> for Error {
+    fn from(error: aenv_catalog::Error) -> Error {
+        Error(error.into())
+    }
+}
+
+impl From<aenv_types::Invalid> for Error {
+    fn from(error: aenv_types::Invalid) -> Error {
         Error(error.into())
     }
 }
@@ -178,7 +192,7 @@ impl Builder {
     /// Forgets every converted layer, named image and finished step. Layers that something else uses stay.
     pub async fn prune(&self) -> Result<()> {
         self.forget_images().await?;
-        let mut entries = self.0.node.catalog().entries();
+        let mut entries = self.0.node.snapshots().entries();
         entries.retain(|entry| entry.record.kind == Kind::Cached);
         Ok(self.0.node.remove_entries(entries).await?)
     }
@@ -198,8 +212,14 @@ impl Builder {
 
     /// What cannot be read is made again.
     async fn cached(&self, key: &str) -> Option<Stack> {
-        let entry =
-            self.0.node.catalog().find(key).await.ok().filter(|entry| entry.record.kind.is_cached_disk())?;
+        let entry = self
+            .0
+            .node
+            .snapshots()
+            .find(key)
+            .await
+            .ok()
+            .filter(|entry| entry.record.kind.is_cached_disk())?;
         self.0
             .node
             .disk_of(&entry)

@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
+use aenv_catalog::Kind;
 use aenv_common::{describe, lock};
-use aenv_sandbox::{Error, Kind, Level, Name};
+use aenv_sandbox::{Error, Level};
+use aenv_types::Name;
 
 use crate::build::{Build, Failure, NewBuild, Status};
 use crate::run::Run;
@@ -27,13 +29,7 @@ impl Builder {
     /// Takes note of a build, to which files can then be uploaded.
     pub fn register(&self, wanted: NewBuild) -> Result<Arc<Build>> {
         let name = Name::parse(&wanted.name)?;
-        if name.stem == "base" || self.0.node.catalog().get(&name.stem).is_some() {
-            return Err(Error::Conflict(format!(
-                "'{}' is taken by the node's own template or by an ID",
-                name.stem
-            ))
-            .into());
-        }
+        self.0.node.snapshots().check_name(&name)?;
         if wanted.disk_bytes.unwrap_or(0).max(wanted.min_free_bytes) > self.0.config.max_disk_bytes {
             return Err(invalid(format!(
                 "a disk has at most {} MiB on this node",
@@ -143,7 +139,7 @@ impl Builder {
         let (node, mut names) = (&self.0.node, build.names());
         node.wait_until_named(&names).await;
         let entry_of = |name: &Name| {
-            node.catalog().matching(name).into_iter().find(
+            node.snapshots().matching(name).into_iter().find(
                 |entry| matches!(&entry.record.kind, Kind::Template { build_id, .. } if *build_id == build.id),
             )
         };

@@ -1,7 +1,7 @@
 //! What a build is to do, whether E2B's steps or a Dockerfile said it.
 
 use aenv_image::{Credentials, Healthcheck};
-use aenv_sandbox::Startup;
+use aenv_types::Startup;
 
 use crate::dockerfile::Scope;
 use crate::mount::Mount;

@@ -12,9 +12,11 @@ mod state;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use aenv_catalog::Kind;
 use aenv_image::{DiskSize, RunConfig};
-use aenv_sandbox::{Egress, GuestSetup, Kind, Level, NewTemplate, Startup, Workbench};
+use aenv_sandbox::{BuildVm, Level, NewTemplate};
 use aenv_store::Stack;
+use aenv_types::{Egress, GuestSetup, Startup};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use tokio::sync::OwnedMutexGuard;
@@ -38,8 +40,8 @@ fn target(route: &str, query: &[(&str, &str)]) -> String {
     format!("{route}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish())
 }
 
-async fn call(bench: &Workbench, method: &str, target: &str) -> Result<Incoming> {
-    bench.call(method, target, Empty::new()).await.map_err(invalid)
+async fn call(vm: &BuildVm, method: &str, target: &str) -> Result<Incoming> {
+    vm.call(method, target, Empty::new()).await.map_err(invalid)
 }
 
 pub(crate) struct Run<'a> {
@@ -50,7 +52,7 @@ pub(crate) struct Run<'a> {
     stages: Vec<State>,
     state: State,
     /// Its disk is `state`'s.
-    bench: Option<Workbench>,
+    vm: Option<BuildVm>,
     /// By its key, the layers of each cache as this build last left it.
     caches: BTreeMap<String, String>,
     is_forced: bool,
@@ -69,24 +71,15 @@ struct Needed {
 /// A step that is not cached, and that no other build is running.
 struct Due {
     key: String,
-    bench: Workbench,
+    vm: BuildVm,
     _turn: OwnedMutexGuard<()>,
 }
 
 impl<'a> Run<'a> {
     pub async fn all(builder: &'a Builder, build: &'a Build, plan: &'a Plan) -> Result<(), Failure> {
         let (stages, state, caches, egress) = Default::default();
-        let mut run = Run {
-            builder,
-            build,
-            plan,
-            stages,
-            state,
-            bench: None,
-            caches,
-            is_forced: plan.is_forced,
-            egress,
-        };
+        let mut run =
+            Run { builder, build, plan, stages, state, vm: None, caches, is_forced: plan.is_forced, egress };
         let mut needed = run.needed_stages().await?;
         run.egress =
             Egress::strictest(needed.values().filter_map(|needed| Some(&needed.start.as_ref()?.egress)));
@@ -176,9 +169,9 @@ impl<'a> Run<'a> {
         match base {
             Base::Stage(place) => Ok(self.stages[*place].child()),
             Base::Template(name) => {
-                let entry = node.catalog().find(name).await?;
+                let entry = node.snapshots().find(name).await?;
                 let GuestSetup { default_user, default_workdir, init, .. } = entry.record.guest.clone();
-                let env = node.catalog().template_env(&entry.record);
+                let env = node.snapshots().template_env(&entry.record);
                 let mut setup = GuestSetup { env, default_user, default_workdir, init, ..Default::default() };
                 let (startup, config) = match entry.record.kind.clone() {
                     Kind::Template { startup, config, .. } => (startup, config.map(|config| *config)),
@@ -211,7 +204,7 @@ impl<'a> Run<'a> {
         };
         // The guest of the stage before serves this one too, if it goes on from there.
         if self.stages.last().is_none_or(|last| layer_ids(&last.disk) != layer_ids(&self.state.disk)) {
-            self.bench = None;
+            self.vm = None;
         }
         if self.plan.scope.is_some() {
             self.state.config.on_build.clear();
@@ -236,7 +229,7 @@ impl<'a> Run<'a> {
                 .builder
                 .make_once(&key, GuestSetup::default(), move |builder| builder.enlarged(disk, bytes))
                 .await?;
-            self.bench = None;
+            self.vm = None;
         }
         Ok(())
     }
@@ -246,31 +239,31 @@ impl<'a> Run<'a> {
         if wanted == 0 {
             return Ok(());
         }
-        let bench = self.take_bench().await?;
-        let metrics = Limited::new(call(&bench, "GET", "/metrics").await?, 1 << 16).collect().await;
+        let vm = self.take_bench().await?;
+        let metrics = Limited::new(call(&vm, "GET", "/metrics").await?, 1 << 16).collect().await;
         let metrics = metrics.ok().and_then(|json| serde_json::from_slice(&json.to_bytes()).ok());
         let metrics: serde_json::Value =
             metrics.ok_or_else(|| invalid("the guest does not say how full its disk is"))?;
         let [total, used] = ["disk_total", "disk_used"].map(|name| metrics[name].as_u64().unwrap_or(0));
-        self.bench = Some(bench);
+        self.vm = Some(vm);
         // The file system's own tables take some of what is added.
         let lacking = wanted.saturating_sub(total.saturating_sub(used));
         self.enlarge(size_of(&self.state.disk) + (lacking + lacking / 16).next_multiple_of(128 << 20)).await
     }
 
-    async fn take_bench(&mut self) -> Result<Workbench> {
+    async fn take_bench(&mut self) -> Result<BuildVm> {
         self.take_bench_with(Vec::new()).await
     }
 
     /// A guest is booted anew if it lacks a drive with one of these names.
-    async fn take_bench_with(&mut self, drives: Vec<(String, Stack)>) -> Result<Workbench> {
-        match self.bench.take().filter(|bench| drives.iter().all(|(name, _)| bench.path_of(name).is_ok())) {
-            Some(bench) => Ok(bench),
+    async fn take_bench_with(&mut self, drives: Vec<(String, Stack)>) -> Result<BuildVm> {
+        match self.vm.take().filter(|vm| drives.iter().all(|(name, _)| vm.path_of(name).is_ok())) {
+            Some(vm) => Ok(vm),
             None => Ok(self
                 .builder
                 .0
                 .node
-                .workbench(self.state.disk.clone(), drives, self.build.size, &self.egress)
+                .build_vm(self.state.disk.clone(), drives, self.build.size, &self.egress)
                 .await?),
         }
     }
@@ -282,7 +275,7 @@ impl<'a> Run<'a> {
             && let Some(disk) = self.builder.cached(key).await
         {
             self.build.log(Level::Info, "cached");
-            (self.state.disk, self.bench) = (disk, None);
+            (self.state.disk, self.vm) = (disk, None);
             return None;
         }
         Some(turn)
@@ -295,15 +288,15 @@ impl<'a> Run<'a> {
 
     async fn due_with(&mut self, key: String, drives: Vec<(String, Stack)>) -> Result<Option<Due>> {
         let Some(_turn) = self.turn_unless_cached(&key).await else { return Ok(None) };
-        Ok(Some(Due { key, bench: self.take_bench_with(drives).await?, _turn }))
+        Ok(Some(Due { key, vm: self.take_bench_with(drives).await?, _turn }))
     }
 
     /// What a step left running is ended, or the next would depend on whether this one was cached.
     async fn done(&mut self, mut due: Due) -> Result<()> {
-        drop(call(&due.bench, "POST", "/build/settle").await?);
-        self.state.disk = due.bench.disk().await?;
+        drop(call(&due.vm, "POST", "/build/settle").await?);
+        self.state.disk = due.vm.disk().await?;
         self.builder.0.node.cache_disk(due.key, self.state.disk.clone(), GuestSetup::default()).await?;
-        self.bench = Some(due.bench);
+        self.vm = Some(due.vm);
         Ok(())
     }
 
@@ -312,7 +305,7 @@ impl<'a> Run<'a> {
         let key = self.state.hasher().add(targets.join(" ")).hex();
         let Some(due) = self.due(key).await? else { return Ok(()) };
         for target in targets {
-            drop(call(&due.bench, "POST", target).await?);
+            drop(call(&due.vm, "POST", target).await?);
         }
         self.done(due).await
     }
@@ -350,10 +343,9 @@ impl<'a> Run<'a> {
     async fn finalize(mut self) -> Result<()> {
         self.ensure_free().await?;
         let config = Some(Box::new(self.state.final_config()));
-        let Run {
-            builder, build, plan, state: State { disk, mut setup, startup, .. }, bench, egress, ..
-        } = self;
-        drop(bench);
+        let Run { builder, build, plan, state: State { disk, mut setup, startup, .. }, vm, egress, .. } =
+            self;
+        drop(vm);
         build.log(Level::Info, "starting the template, and capturing it");
         let own = plan.startup.clone();
         let mut startup = if own == Startup::default() {

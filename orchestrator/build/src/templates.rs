@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use aenv_catalog::{Entry, Kind, SnapshotRecord};
 use aenv_common::lock;
 use aenv_image::Hasher;
-use aenv_sandbox::{Entry, Error, Kind, Name, Size, SnapshotRecord, Time, now};
+use aenv_types::{Name, Size, Time, now};
 
 use crate::{Builder, Result, Status, invalid};
 
@@ -136,11 +137,11 @@ impl Builder {
 
     /// The template with this name, even if all its builds have failed.
     pub async fn template(&self, reference: &str) -> Result<Template> {
-        let missing = || Error::NoSnapshot(reference.to_owned());
+        let missing = || aenv_catalog::Error::NoSnapshot(reference.to_owned());
         let stem = Name::parse(reference).map_err(|_| missing())?.stem;
         // In this order, a build that ends meanwhile is not missed.
         let unfinished = self.unfinished(|name| name == stem).into_values().flatten().collect();
-        let entries = self.0.node.catalog().find_matching(&Name::parse(&stem)?).await?;
+        let entries = self.0.node.snapshots().find_matching(&Name::parse(&stem)?).await?;
         Some(self.describe(stem, entries, unfinished))
             .filter(|template| !template.builds.is_empty())
             .ok_or(missing().into())
@@ -151,7 +152,7 @@ impl Builder {
         let mut unfinished = self.unfinished(|_| true);
         let mut entries: BTreeMap<_, Vec<_>> =
             unfinished.keys().map(|name| (name.clone(), Vec::new())).collect();
-        for entry in self.0.node.catalog().entries() {
+        for entry in self.0.node.snapshots().entries() {
             if let (Kind::Template { .. } | Kind::Base { .. }, Some(name)) =
                 (&entry.record.kind, &entry.record.name)
             {
@@ -174,7 +175,7 @@ impl Builder {
 
     /// Points tags at the build that `target` means. Gives that build's ID, and the tags.
     pub async fn tag(&self, target: &str, tags: &[String]) -> Result<(String, Vec<String>)> {
-        let entry = self.0.node.catalog().find(target).await?;
+        let entry = self.0.node.snapshots().find(target).await?;
         let (Kind::Template { build_id, .. }, Some(name)) = (&entry.record.kind, &entry.record.name) else {
             return Err(invalid(format!("{target:?} was not made by a build, so it takes no tags")));
         };
@@ -188,9 +189,10 @@ impl Builder {
     /// Removes tags. Their builds and snapshots stay, under their IDs.
     pub async fn untag(&self, template: &str, tags: &[String]) -> Result<()> {
         let name = Name::parse(&Name::parse(template)?.stem)?;
-        let (tags, mut entries) = (tags_of(&name, tags)?, self.0.node.catalog().find_matching(&name).await?);
+        let (tags, mut entries) =
+            (tags_of(&name, tags)?, self.0.node.snapshots().find_matching(&name).await?);
         if entries.is_empty() {
-            return Err(Error::NoSnapshot(template.to_owned()).into());
+            return Err(aenv_catalog::Error::NoSnapshot(template.to_owned()).into());
         }
         entries.retain(|entry| {
             entry.record.name.as_ref().is_some_and(|own| tags.iter().any(|tag| tag == own.tag()))

@@ -17,7 +17,7 @@ impl Threads {
     /// Waits for a thread. Work that has begun keeps it to its end, even if the caller leaves.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         let permit = self.0.clone().acquire_owned().await;
-        aenv_sandbox::blocking(move || {
+        aenv_common::blocking(move || {
             let _permit = permit;
             work()
         })

@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn a_decompression_bomb_is_refused_and_leaves_nothing() {
-        aenv_test_cap::capped(32, || {
+        aenv_test_support::cap::capped(32, || {
             // A zstd frame whose blocks each repeat a zero 128 Ki times: 128 GiB in all.
             let bomb = [&[0x28, 0xB5, 0x2F, 0xFD, 0, 7 << 3][..], &[2, 0, 0x10, 0].repeat(1 << 20)].concat();
             let directory = tempfile::tempdir().unwrap();

@@ -295,11 +295,11 @@ impl Etcd {
         Ok(number(&self.call("lease/grant", json!({ "TTL": lifetime.as_secs() })).await?["ID"]))
     }
 
-    /// Says whether the lease was still there. An endpoint that takes longer than `patience` is left.
-    pub(crate) async fn renew(&self, lease: i64, patience: Duration) -> Result<bool> {
+    /// Says whether the lease was still there. An endpoint that takes longer than `time_limit` is left.
+    pub(crate) async fn renew(&self, lease: i64, time_limit: Duration) -> Result<bool> {
         let turn = self.turn();
         let call = self.call("lease/keepalive", json!({ "ID": lease.to_string() }));
-        let answer = tokio::time::timeout(patience, call).await.map_err(|_| {
+        let answer = tokio::time::timeout(time_limit, call).await.map_err(|_| {
             self.0.turn.fetch_max(turn + 1, Ordering::Relaxed);
             Error::Etcd("no answer came in time".into())
         });

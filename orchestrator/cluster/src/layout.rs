@@ -67,7 +67,7 @@ impl fmt::Debug for Tag {
 
 /// Where a node is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Home {
+pub struct Registration {
     /// What operators call it. Its replacement may have the same.
     pub name: String,
     /// Where gateways reach it by TCP, and peers by UDP.
@@ -82,29 +82,29 @@ pub struct Home {
 /// What can be owned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// It has a title from when it is first stored until it ends.
+    /// It has an ownership record from when it is first stored until it ends.
     Sandbox,
-    /// It always has a title.
+    /// It always has an ownership record.
     Volume,
 }
 
 /// Who owns a sandbox or a volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Title {
+pub struct OwnershipRecord {
     /// The owner.
     pub node: Tag,
-    /// Grows with each offer and each new owner. The owner's manifests carry it.
+    /// Grows with each release and each new owner. The owner's manifests carry it.
     pub epoch: u64,
-    /// While it is on offer: the earliest epoch whose manifests hold its present state.
+    /// While it is released: the earliest epoch whose manifests hold its present state.
     pub since: Option<u64>,
     /// Present for a volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub volume: Option<Box<VolumeTitle>>,
+    pub volume: Option<Box<VolumeInfo>>,
 }
 
 /// What gateways know of a volume while its node is away.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct VolumeTitle {
+pub struct VolumeInfo {
     /// Its name.
     pub name: String,
     /// Whether any number of sandboxes may mount it.
@@ -122,13 +122,13 @@ pub struct VolumeTitle {
 pub enum Key {
     /// The tag is taken.
     Reserved(Tag),
-    /// A [`Home`]. It is written once etcd has all the node's titles, and stays.
-    Home(Tag),
+    /// A [`Registration`]. It is written once etcd has all the node's ownership records, and stays.
+    Registration(Tag),
     /// The same, under the node's lease.
     Member(Tag),
-    /// A [`Title`].
-    Title(Kind, String),
-    /// A copy of a title, where its owner follows it.
+    /// An [`OwnershipRecord`].
+    Owner(Kind, String),
+    /// A copy of an ownership record, where its owner follows it.
     Held(Tag, Kind, String),
     /// The ID of the volume with this name.
     VolumeName(String),
@@ -145,8 +145,8 @@ impl Key {
     pub const ROUTES: &str = "routes/";
     /// The folder of [`Key::Member`].
     pub const MEMBERS: &str = "routes/members/";
-    /// The folder of [`Key::Home`].
-    pub const HOMES: &str = "routes/homes/";
+    /// The folder of [`Key::Registration`].
+    pub const REGISTRATIONS: &str = "routes/homes/";
 
     /// The folder of a node's [`Key::Held`].
     pub fn held_by(node: Tag) -> String {
@@ -157,10 +157,10 @@ impl Key {
     pub fn parse(text: &str) -> Option<Key> {
         let kind = |name: &str| [Kind::Sandbox, Kind::Volume].into_iter().find(|kind| kind.folder() == name);
         Some(match text.split('/').collect::<Vec<_>>()[..] {
-            ["routes", "homes", tag] => Key::Home(tag.parse().ok()?),
+            ["routes", "homes", tag] => Key::Registration(tag.parse().ok()?),
             ["routes", "members", tag] => Key::Member(tag.parse().ok()?),
             ["routes", "api-keys", id] => Key::ApiKey(id.into()),
-            ["routes", folder, id] => Key::Title(kind(folder)?, id.into()),
+            ["routes", folder, id] => Key::Owner(kind(folder)?, id.into()),
             ["held", tag, folder, id] => Key::Held(tag.parse().ok()?, kind(folder)?, id.into()),
             _ => return None,
         })
@@ -181,9 +181,9 @@ impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Key::Reserved(tag) => write!(f, "tags/{tag}"),
-            Key::Home(tag) => write!(f, "{}{tag}", Key::HOMES),
+            Key::Registration(tag) => write!(f, "{}{tag}", Key::REGISTRATIONS),
             Key::Member(tag) => write!(f, "{}{tag}", Key::MEMBERS),
-            Key::Title(kind, id) => write!(f, "{}{}/{id}", Key::ROUTES, kind.folder()),
+            Key::Owner(kind, id) => write!(f, "{}{}/{id}", Key::ROUTES, kind.folder()),
             Key::Held(tag, kind, id) => write!(f, "{}{}/{id}", Key::held_by(*tag), kind.folder()),
             Key::VolumeName(name) => write!(f, "volume-names/{name}"),
             Key::ApiKey(id) => write!(f, "{}api-keys/{id}", Key::ROUTES),

@@ -27,8 +27,9 @@ pub struct Relay {
     pub is_admitted: bool,
     /// The domain under which clients reach sandboxes.
     pub domain: Option<String>,
-    /// Whether its sandbox is on offer, so that a node which lacks it should look for it.
-    pub is_on_offer: bool,
+    /// Whether its sandbox is released, so that a node which lacks it should look for it.
+    #[serde(rename = "is_on_offer")]
+    pub is_released: bool,
     /// How many children of a fork other nodes have room for.
     pub spill: usize,
 }

@@ -4,8 +4,8 @@
 use std::process::Command;
 use std::time::Duration;
 
-use aenv_cluster::{Change, Etcd, EtcdConfig, Home, Key, Member};
-use aenv_test_etcd::Server;
+use aenv_cluster::{Change, Etcd, EtcdConfig, Key, Member, Registration};
+use aenv_test_support::etcd::Server;
 
 fn config(server: &Server) -> EtcdConfig {
     // Nothing listens at the first.
@@ -78,9 +78,13 @@ async fn a_lease_and_a_watch_outlive_a_member_that_hangs() {
     });
     let endpoints = vec![format!("http://{address}"), server.url.clone()];
     let etcd = Etcd::new(EtcdConfig { endpoints, ..config(&server) }).unwrap();
-    let home = Home { name: "a".into(), address, is_peer: false, is_inherited: false };
-    let member =
-        Member { etcd: etcd.clone(), tag: "aaaa".parse().unwrap(), home, lease: Duration::from_secs(6) };
+    let registration = Registration { name: "a".into(), address, is_peer: false, is_inherited: false };
+    let member = Member {
+        etcd: etcd.clone(),
+        tag: "aaaa".parse().unwrap(),
+        registration,
+        lease: Duration::from_secs(6),
+    };
     let (lease, mut follower) = (member.enter().await.unwrap(), etcd.follow(Key::MEMBERS));
     assert!(matches!(follower.next().await, Change::All(pairs) if pairs.len() == 1));
     hang.send_replace(true);

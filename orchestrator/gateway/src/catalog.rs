@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use aenv_api::{ApiError, ApiResult};
 use aenv_cluster::Tag;
-use aenv_sandbox::{ID_LEN, Name};
+use aenv_types::{ID_LEN, Name};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
@@ -27,23 +27,27 @@ impl Cluster {
 
     /// Has a snapshot stored that `node` is about to need. False if that could not be done.
     pub(crate) async fn share(&self, reference: &str, node: &Remote) -> bool {
-        let Some(home) = self.home_of(reference).filter(|home| home.tag != node.tag) else { return true };
-        let stored = home.send(&Call::get(format!("/snapshots/{}?wait=stored", segment(reference)))).await;
+        let Some(registration) = self.home_of(reference).filter(|registration| registration.tag != node.tag)
+        else {
+            return true;
+        };
+        let stored =
+            registration.send(&Call::get(format!("/snapshots/{}?wait=stored", segment(reference)))).await;
         stored.map_or(true, |answer| !answer.status().is_server_error())
     }
 
     pub(crate) async fn to_keeper(&self, reference: &str, call: &Call) -> ApiResult<Answer> {
-        let keeper = self.home_of(reference).map_or_else(|| self.steward_of(&stem(reference)), Ok)?;
+        let keeper = self.home_of(reference).map_or_else(|| self.primary_of(&stem(reference)), Ok)?;
         Ok(keeper.send(call).await?)
     }
 
     /// A name's node changes when nodes come and go, and a build stays where it began.
     pub(crate) async fn to_builder(&self, name: &str, call: &Call) -> ApiResult<Answer> {
-        let steward = self.steward_of(&stem(name))?;
-        self.share(call.text(&["fromTemplate"]), &steward).await;
-        let first = steward.send(call).await?;
+        let primary = self.primary_of(&stem(name))?;
+        self.share(call.text(&["fromTemplate"]), &primary).await;
+        let first = primary.send(call).await?;
         if first.status() == StatusCode::NOT_FOUND {
-            for node in self.directory.nodes_up().iter().filter(|node| node.tag != steward.tag) {
+            for node in self.directory.nodes_up().iter().filter(|node| node.tag != primary.tag) {
                 match node.send(call).await {
                     Ok(answer) if answer.status() != StatusCode::NOT_FOUND => return Ok(answer),
                     _ => {}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_api::{ApiError, ApiResult, affinity, named_image};
 use aenv_cluster::Kind;
 use aenv_cluster::wire::{Hint, hash};
-use aenv_sandbox::MAX_MOUNTS;
+use aenv_types::MAX_MOUNTS;
 use serde_json::Value;
 
 use crate::Cluster;
@@ -33,15 +33,15 @@ impl Cluster {
             return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} volumes")));
         }
         let mut volumes: Vec<_> = mounts.iter().filter_map(|name| self.directory.volume(name)).collect();
-        let home = self.home_of(source);
+        let registration = self.home_of(source);
         // Every gateway favours the same node for an image that none has yet, so that a burst pulls it once.
         let is_cached = |node: &Arc<Remote>| node.report().cached.contains(&affinity(source));
         let is_new_image = image.is_some() && !self.directory.nodes_up().iter().any(is_cached);
-        let favourite = is_new_image.then(|| self.steward_of(source).ok()).flatten();
+        let favourite = is_new_image.then(|| self.primary_of(source).ok()).flatten();
         let key = call.headers.get("idempotency-key").filter(|key| !key.is_empty());
         let mut need = Need {
             source: Some(affinity(source)),
-            home: favourite.as_ref().or(home.as_ref()).map(|node| node.tag),
+            registration: favourite.as_ref().or(registration.as_ref()).map(|node| node.tag),
             key: key.map(|key| hash(&String::from_utf8_lossy(key.as_bytes()))),
             tries_long_shots: true,
             ..Need::default()
@@ -53,7 +53,10 @@ impl Cluster {
             let mut node = first.take().map_or_else(|| self.place(&mut need), Ok)?;
             if !is_cached(&node) && !self.share(source, &node).await {
                 // It cannot be stored now, so only its own node can run it.
-                node = home.clone().filter(|home| !need.tried.contains(&home.tag)).ok_or_else(full)?;
+                node = registration
+                    .clone()
+                    .filter(|registration| !need.tried.contains(&registration.tag))
+                    .ok_or_else(full)?;
             }
             let hint = match self.bring(&mut volumes, &node).await {
                 Ok(()) => match node.send(call).await {

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use aenv_api::{ApiResult, Keys};
-use aenv_cluster::{Change, ClusterSecret, Etcd, Follower, Key, Kind, Pair, Tag, Title, VolumeTitle};
+use aenv_cluster::{
+    Change, ClusterSecret, Etcd, Follower, Key, Kind, OwnershipRecord, Pair, Tag, VolumeInfo,
+};
 use aenv_common::lock;
 use futures_util::future::join_all;
 use tokio::sync::watch;
@@ -20,18 +22,18 @@ const REMEMBERED_ENDS: usize = 10_000;
 pub struct Owner {
     pub node: Tag,
     /// Whether another node could take over.
-    pub is_on_offer: bool,
+    pub is_released: bool,
 }
 
 #[derive(Clone)]
 pub struct Volume {
     pub id: String,
     pub node: Tag,
-    pub about: VolumeTitle,
+    pub about: VolumeInfo,
 }
 
 #[derive(Default)]
-struct Titles {
+struct Owners {
     sandboxes: HashMap<Box<str>, Owner>,
     /// Oldest first.
     ended: VecDeque<Box<str>>,
@@ -46,31 +48,31 @@ pub struct Directory {
     keys: Keys,
     /// None is ever removed: an etcd that has lost its data must not cut running sandboxes off.
     nodes: Mutex<Arc<BTreeMap<Tag, Arc<Remote>>>>,
-    titles: Mutex<Titles>,
+    owners: Mutex<Owners>,
     news: watch::Sender<()>,
 }
 
 impl Owner {
-    fn of(title: &Title) -> Owner {
-        Owner { node: title.node, is_on_offer: title.since.is_some() }
+    fn of(ownership: &OwnershipRecord) -> Owner {
+        Owner { node: ownership.node, is_released: ownership.since.is_some() }
     }
 
     fn home_of(id: &str) -> Option<Owner> {
-        Some(Owner { node: Tag::ending(id)?, is_on_offer: false })
+        Some(Owner { node: Tag::ending(id)?, is_released: false })
     }
 }
 
 impl Volume {
-    fn of(id: String, title: Title) -> Option<Arc<Volume>> {
-        Some(Arc::new(Volume { id, node: title.node, about: *title.volume? }))
+    fn of(id: String, ownership: OwnershipRecord) -> Option<Arc<Volume>> {
+        Some(Arc::new(Volume { id, node: ownership.node, about: *ownership.volume? }))
     }
 }
 
-impl Titles {
-    fn put(&mut self, kind: Kind, id: String, title: Title) {
+impl Owners {
+    fn put(&mut self, kind: Kind, id: String, ownership: OwnershipRecord) {
         if kind == Kind::Sandbox {
-            self.sandboxes.insert(id.into(), Owner::of(&title));
-        } else if let Some(volume) = Volume::of(id, title) {
+            self.sandboxes.insert(id.into(), Owner::of(&ownership));
+        } else if let Some(volume) = Volume::of(id, ownership) {
             self.volumes
                 .extend([volume.id.clone(), volume.about.name.clone()].map(|key| (key, volume.clone())));
         }
@@ -94,8 +96,8 @@ impl Directory {
     /// Waits until etcd has been read, and each member has been asked how it is.
     pub async fn open(etcd: Etcd, secret: ClusterSecret, keys: Keys) -> Arc<Directory> {
         let mut follower = etcd.follow(Key::ROUTES);
-        let (nodes, titles, news) = Default::default();
-        let directory = Arc::new(Directory { etcd, secret, keys, nodes, titles, news });
+        let (nodes, owners, news) = Default::default();
+        let directory = Arc::new(Directory { etcd, secret, keys, nodes, owners, news });
         directory.apply(follower.next().await);
         tokio::spawn(keep_up(Arc::downgrade(&directory), follower));
         join_all(directory.nodes_up().iter().map(|node| node.poll())).await;
@@ -104,33 +106,33 @@ impl Directory {
 
     fn apply(&self, change: Change) {
         match change {
-            Change::Put(pair) => self.put(&mut lock(&self.titles), &pair),
+            Change::Put(pair) => self.put(&mut lock(&self.owners), &pair),
             Change::Delete(key) => match Key::parse(&key) {
                 Some(Key::Member(tag)) => self.note_lease(tag, false),
-                Some(Key::Title(kind, id)) => lock(&self.titles).delete(kind, &id),
+                Some(Key::Owner(kind, id)) => lock(&self.owners).delete(kind, &id),
                 _ => {}
             },
             Change::All(pairs) => {
-                let mut fresh = Titles::default();
+                let mut fresh = Owners::default();
                 pairs.iter().for_each(|pair| self.put(&mut fresh, pair));
                 let members = pairs.iter().filter(|pair| pair.key.starts_with(Key::MEMBERS));
                 let members: Vec<_> = members.filter_map(|pair| Tag::ending(&pair.key)).collect();
                 self.nodes().keys().for_each(|tag| self.note_lease(*tag, members.contains(tag)));
-                *lock(&self.titles) = fresh;
+                *lock(&self.owners) = fresh;
             }
         }
         self.news.send_replace(());
     }
 
-    fn put(&self, titles: &mut Titles, pair: &Pair) {
+    fn put(&self, owners: &mut Owners, pair: &Pair) {
         let mut put = || {
             match Key::parse(&pair.key) {
-                Some(Key::Home(tag)) => self.note_home(tag, pair.parse()?),
+                Some(Key::Registration(tag)) => self.note_registration(tag, pair.parse()?),
                 Some(Key::Member(tag)) => {
-                    self.note_home(tag, pair.parse()?);
+                    self.note_registration(tag, pair.parse()?);
                     self.note_lease(tag, true);
                 }
-                Some(Key::Title(kind, id)) => titles.put(kind, id, pair.parse()?),
+                Some(Key::Owner(kind, id)) => owners.put(kind, id, pair.parse()?),
                 Some(Key::ApiKey(_)) => self.keys.learn(pair.parse()?),
                 _ => {}
             }
@@ -139,12 +141,12 @@ impl Directory {
         put().unwrap_or_else(|error| tracing::error!("{error}"));
     }
 
-    fn note_home(&self, tag: Tag, home: aenv_cluster::Home) {
+    fn note_registration(&self, tag: Tag, registration: aenv_cluster::Registration) {
         let mut nodes = lock(&self.nodes);
         if let Some(known) = nodes.get(&tag) {
-            return known.move_to(home);
+            return known.move_to(registration);
         }
-        let remote = Arc::new(Remote::new(tag, home, &self.secret));
+        let remote = Arc::new(Remote::new(tag, registration, &self.secret));
         tokio::spawn(Remote::keep_polling(Arc::downgrade(&remote)));
         Arc::make_mut(&mut nodes).insert(tag, remote);
     }
@@ -176,27 +178,27 @@ impl Directory {
 
     /// As far as the gateway has heard.
     pub fn owner(&self, id: &str) -> Option<Owner> {
-        let titles = lock(&self.titles);
-        let last = || Some(Owner { node: *titles.last_owners.get(id)?, is_on_offer: false });
-        titles.sandboxes.get(id).copied().or_else(last).or_else(|| Owner::home_of(id))
+        let owners = lock(&self.owners);
+        let last = || Some(Owner { node: *owners.last_owners.get(id)?, is_released: false });
+        owners.sandboxes.get(id).copied().or_else(last).or_else(|| Owner::home_of(id))
     }
 
     /// As etcd has it now.
     pub async fn ask_owner(&self, id: &str) -> ApiResult<Option<Owner>> {
-        match self.etcd.get([Key::Title(Kind::Sandbox, id.into())]).await? {
-            [Some(title)] => Ok(Some(Owner::of(&title.parse()?))),
+        match self.etcd.get([Key::Owner(Kind::Sandbox, id.into())]).await? {
+            [Some(ownership)] => Ok(Some(Owner::of(&ownership.parse()?))),
             [None] => Ok(Owner::home_of(id)),
         }
     }
 
     /// The volume with this ID or name, as far as the gateway has heard.
     pub fn volume(&self, reference: &str) -> Option<Arc<Volume>> {
-        lock(&self.titles).volumes.get(reference.trim()).cloned()
+        lock(&self.owners).volumes.get(reference.trim()).cloned()
     }
 
     pub fn volumes(&self) -> Vec<Arc<Volume>> {
-        let titles = lock(&self.titles);
-        titles
+        let owners = lock(&self.owners);
+        owners
             .volumes
             .iter()
             .filter(|(key, volume)| **key == volume.id)
@@ -207,12 +209,15 @@ impl Directory {
     /// As etcd has it now.
     pub async fn ask_volume(&self, reference: &str) -> ApiResult<Option<Arc<Volume>>> {
         let id = self.etcd.volume_id(reference.trim()).await?;
-        let [title] = self.etcd.get([Key::Title(Kind::Volume, id.clone())]).await?;
-        Ok(title.map(|title| title.parse()).transpose()?.and_then(|title| Volume::of(id, title)))
+        let [ownership] = self.etcd.get([Key::Owner(Kind::Volume, id.clone())]).await?;
+        Ok(ownership
+            .map(|ownership| ownership.parse())
+            .transpose()?
+            .and_then(|ownership| Volume::of(id, ownership)))
     }
 
     /// Waits for news that makes `look` find something.
-    pub async fn wait_for<T>(&self, patience: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
+    pub async fn wait_for<T>(&self, time_limit: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
         let mut news = self.news.subscribe();
         let wait = async {
             loop {
@@ -222,7 +227,7 @@ impl Directory {
                 let _ = news.changed().await;
             }
         };
-        tokio::time::timeout(patience, wait).await.ok()
+        tokio::time::timeout(time_limit, wait).await.ok()
     }
 }
 

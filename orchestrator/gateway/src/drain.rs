@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_api::{ApiError, ApiResult};
 use aenv_cluster::Kind;
-use aenv_sandbox::to_the_end;
+use aenv_common::to_the_end;
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};

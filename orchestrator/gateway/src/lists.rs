@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aenv_api::{ApiResult, Paging};
-use aenv_sandbox::Time;
+use aenv_types::Time;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;

@@ -55,7 +55,7 @@ pub struct Need {
     /// The affinity of what it starts from.
     pub source: Option<u64>,
     /// A node that is known to have that.
-    pub home: Option<Tag>,
+    pub registration: Option<Tag>,
     /// Requests with the same one try nodes in the same order, on every gateway.
     pub key: Option<u64>,
     /// Whether it stays paused, and so needs no room.
@@ -123,8 +123,8 @@ impl Placer {
         let dice = mix(self.seed ^ turn);
         let score = |at: usize| {
             let (tag, report) = &nodes[at];
-            let is_cached =
-                need.home == Some(*tag) || need.source.is_some_and(|source| report.cached.contains(&source));
+            let is_cached = need.registration == Some(*tag)
+                || need.source.is_some_and(|source| report.cached.contains(&source));
             match (need.key, self.policy) {
                 (Some(key), _) => lot(key, *tag),
                 (_, Policy::Balanced) => {
@@ -170,7 +170,7 @@ impl Cluster {
     }
 
     /// The node that all gateways choose for `subject`, whatever its load. A draining one is the last resort.
-    pub(crate) fn steward_of(&self, subject: &str) -> ApiResult<Arc<Remote>> {
+    pub(crate) fn primary_of(&self, subject: &str) -> ApiResult<Arc<Remote>> {
         let (nodes, key) = (self.directory.nodes_up(), hash(subject));
         let rank = |node: &Arc<Remote>| {
             let answers = node.presence.borrow().answers;
@@ -181,7 +181,7 @@ impl Cluster {
     }
 
     pub(crate) fn any_node(&self) -> ApiResult<Arc<Remote>> {
-        self.steward_of("")
+        self.primary_of("")
     }
 }
 

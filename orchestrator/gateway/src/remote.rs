@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aenv_api::{ApiError, ApiResult};
 use aenv_cluster::wire::{RELAY, Status, connector};
-use aenv_cluster::{ClusterSecret, Home, Tag};
+use aenv_cluster::{ClusterSecret, Registration, Tag};
 use aenv_common::{describe, lock};
 use axum::http::{Method, Request, StatusCode};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
@@ -51,7 +51,7 @@ pub struct Report {
 
 pub struct Remote {
     pub tag: Tag,
-    home: Mutex<Home>,
+    registration: Mutex<Registration>,
     pub presence: watch::Sender<Presence>,
     report: Mutex<Arc<Report>>,
     client: Client<HttpsConnector<HttpConnector>, Reader>,
@@ -77,7 +77,7 @@ impl Report {
 }
 
 impl Remote {
-    pub fn new(tag: Tag, home: Home, secret: &ClusterSecret) -> Remote {
+    pub fn new(tag: Tag, registration: Registration, secret: &ClusterSecret) -> Remote {
         let https = HttpsConnectorBuilder::new().with_tls_config(secret.client()).https_only();
         let https = match ClusterSecret::server_name(tag).try_into() {
             Ok(name) => https.with_server_name_resolver(FixedServerNameResolver::new(name)),
@@ -88,7 +88,7 @@ impl Remote {
             client.pool_timer(TokioTimer::new()).build(https.enable_http1().wrap_connector(connector()));
         Remote {
             tag,
-            home: Mutex::new(home),
+            registration: Mutex::new(registration),
             presence: Default::default(),
             report: Default::default(),
             client,
@@ -96,11 +96,11 @@ impl Remote {
     }
 
     pub fn name(&self) -> String {
-        lock(&self.home).name.clone()
+        lock(&self.registration).name.clone()
     }
 
-    pub fn move_to(&self, home: Home) {
-        *lock(&self.home) = home;
+    pub fn move_to(&self, registration: Registration) {
+        *lock(&self.registration) = registration;
     }
 
     pub fn is_up(&self) -> bool {
@@ -140,7 +140,7 @@ impl Remote {
     async fn exchange(&self, call: &Call) -> Result<Answer, Silence> {
         let body =
             call.body.rewind().ok_or_else(|| self.silence(call, true, "the body cannot be sent twice"))?;
-        let uri = format!("https://{}{}", lock(&self.home).address, call.target);
+        let uri = format!("https://{}{}", lock(&self.registration).address, call.target);
         let relay = serde_json::to_vec(&call.relay).unwrap_or_default();
         let request = Request::builder().method(&call.method).uri(uri).header(RELAY, relay).body(body);
         let mut request = request

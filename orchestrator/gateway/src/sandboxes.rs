@@ -35,7 +35,7 @@ pub fn unsettled(id: &str) -> ApiError {
 impl Cluster {
     /// The owner, or else the node that is to take over, or to say why it cannot.
     pub(crate) fn node_for(&self, id: &str, owner: Option<Owner>) -> ApiResult<Arc<Remote>> {
-        owner.and_then(|owner| self.directory.node_if_up(owner.node)).map_or_else(|| self.steward_of(id), Ok)
+        owner.and_then(|owner| self.directory.node_if_up(owner.node)).map_or_else(|| self.primary_of(id), Ok)
     }
 
     pub(crate) async fn to_owner(&self, id: &str, call: &Call) -> ApiResult<(Arc<Remote>, Answer)> {

@@ -16,7 +16,7 @@ use crate::call::{Answer, Call};
 use crate::sandboxes::MOST_HOPS;
 
 /// How long a request waits to hear where its sandbox has gone.
-const NEWS_PATIENCE: Duration = Duration::from_secs(5);
+const NEWS_TIMEOUT: Duration = Duration::from_secs(5);
 /// What strangers may have the gateway ask of nodes, with signed URLs that name no sandbox.
 pub type SearchBudget = aenv_api::Budget<2000>;
 
@@ -41,15 +41,15 @@ impl Cluster {
         for _ in 0..MOST_HOPS {
             let owner = self.directory.owner(id).filter(|owner| self.directory.node(owner.node).is_some());
             let Some(known) = owner else { return Err(Refusal::Gone(None)) };
-            if !known.is_on_offer && self.directory.node_if_up(known.node).is_none() {
+            if !known.is_released && self.directory.node_if_up(known.node).is_none() {
                 return Err(Refusal::Gone(Some(Cause::Lost)));
             }
-            call.relay.is_on_offer = known.is_on_offer;
+            call.relay.is_released = known.is_released;
             let node = self.node_for(id, owner).map_err(|error| Refusal::Broken(error.message))?;
             let answer = node.send(call).await.map_err(|silence| Refusal::Broken(silence.error.message))?;
             let has_moved = || (self.directory.owner(id) != owner).then_some(());
             if answer.hint != Some(Hint::Moved)
-                || self.directory.wait_for(NEWS_PATIENCE, has_moved).await.is_none()
+                || self.directory.wait_for(NEWS_TIMEOUT, has_moved).await.is_none()
             {
                 return Ok(answer);
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_api::{ApiError, ApiResult, content_refusal, volume_token, wrong_volume_token};
 use aenv_cluster::wire::Hint;
 use aenv_common::sha256;
-use aenv_sandbox::Time;
+use aenv_types::Time;
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -21,14 +21,14 @@ use crate::placement::Need;
 use crate::sandboxes::{MOST_HOPS, unsettled};
 
 /// How long a volume that another gateway has just made may take to be heard of.
-const NEWS_PATIENCE: Duration = Duration::from_secs(1);
+const NEWS_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Cluster {
     async fn to_volume(&self, reference: &str, call: &Call) -> ApiResult<Answer> {
         let mut volume = self.directory.volume(reference);
         for _ in 0..MOST_HOPS {
             let owner = volume.as_ref().and_then(|volume| self.directory.node_if_up(volume.node));
-            let answer = owner.map_or_else(|| self.steward_of(reference), Ok)?.send(call).await?;
+            let answer = owner.map_or_else(|| self.primary_of(reference), Ok)?.send(call).await?;
             if answer.hint != Some(Hint::Moved) {
                 return Ok(answer);
             }
@@ -79,7 +79,7 @@ impl Cluster {
         self.add_readers(&mut shown).await.map(|()| Json(shown).into_response())
     }
 
-    /// A volume whose node is away is shown from its title: looking at it must not take it from its writer.
+    /// A volume whose node is away is shown from its ownership record: looking at it must not take it from its writer.
     pub(crate) async fn list_volumes(&self, call: &Call) -> ApiResult<Response> {
         let (mut items, _) = self.merged(call, VOLUMES).await?;
         let listed: HashSet<_> =
@@ -102,7 +102,7 @@ impl Cluster {
 
     pub(crate) async fn volume_content(&self, reference: &str, mut call: Call) -> Response {
         let serve = async {
-            let volume = self.directory.wait_for(NEWS_PATIENCE, || self.directory.volume(reference)).await;
+            let volume = self.directory.wait_for(NEWS_TIMEOUT, || self.directory.volume(reference)).await;
             let offered = volume_token(&call.headers).zip(volume.as_ref());
             call.relay.is_admitted |=
                 offered.is_some_and(|(token, volume)| sha256(token) == volume.about.token_digest);

@@ -1,6 +1,6 @@
 //! Taking over the VMMs that an earlier server left running.
 //!
-//! What a machine may use is decided by its books, which its VMM cannot reach. The VMM only says which
+//! What a machine may use is decided by its journal, which its VMM cannot reach. The VMM only says which
 //! of the outcomes that they allow came about, and by lying harms none but its own guest.
 //!
 //! All that can fail comes first, and touches no VMM. A guest is ended only for a fault of its own: for any
@@ -10,47 +10,47 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use aenv_jailer::Launcher;
+use aenv_jailer::Jailer;
 use aenv_overlaybd::{LayerIndex, MAX_ENTRIES, PAGE};
 use aenv_store::{LayerNote, Stack, Store};
 use aenv_vmm_protocol::{Descriptors, Shape, Standing};
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
-use crate::berth::{Berths, Found, Log};
-use crate::books::{Books, DiskEntry, Entry};
 use crate::error::Context;
-use crate::lineage::{Addition, Lineage};
+use crate::journal::{DiskEntry, Entry, Journal};
+use crate::layer_stack::{Addition, LayerStack};
 use crate::machine::{Disk, OpenUpper};
-use crate::mender::Mender;
-use crate::vmm::{Channels, Vmm, keepsake};
+use crate::repairer::Repairer;
+use crate::vmm::{Channels, Vmm, stored_fd};
+use crate::vmm_files::{Found, Log, VmmDir};
 use crate::{Error, Machine, blocking};
 
 /// A machine that has outlived its server.
 pub struct Survivor<T> {
-    /// What [`Machine::entrust`] was last given.
+    /// What [`Machine::make_adoptable`] was last given.
     pub owner: T,
-    /// The machine, which stays entrusted.
+    /// The machine, which stays adoptable.
     pub machine: Machine,
     /// Whether its guest stands still, until [`Machine::resume`].
     pub is_frozen: bool,
-    /// [`crate::Attachments::keepsake`], as its VMM gave it back.
-    pub keepsake: Option<OwnedFd>,
+    /// [`crate::Attachments::stored_fd`], as its VMM gave it back.
+    pub stored_fd: Option<OwnedFd>,
 }
 
-/// A living VMM, and its books if it has any.
+/// A living VMM, and its journal if it has any.
 pub(crate) type Candidate = (Found, Option<Entry>);
 
-/// The VMMs of `berths`. Nothing is done to any of them.
-pub(crate) fn search(berths: &Berths) -> Result<Vec<Candidate>, Error> {
+/// The VMMs of `vmm_dir`. Nothing is done to any of them.
+pub(crate) fn search(vmm_dir: &VmmDir) -> Result<Vec<Candidate>, Error> {
     let read = |found: Found| match Entry::last(&found.log) {
         Ok(entry) => Ok((found, entry)),
-        Err(version) => Err(Error::NewerBooks { path: berths.books(found.pid), version }),
+        Err(version) => Err(Error::NewerJournal { path: vmm_dir.journal(found.pid), version }),
     };
-    berths.search().context("look for the VMMs of an earlier server")?.into_iter().map(read).collect()
+    vmm_dir.search().context("look for the VMMs of an earlier server")?.into_iter().map(read).collect()
 }
 
-/// Stands in for the shape of a VMM without books, which is only greeted so that its writer has ended.
+/// Stands in for the shape of a VMM without journal, which is only greeted so that its writer has ended.
 const NO_SHAPE: Shape = Shape { vcpus: 1, memory_bytes: 0, drives: 0 };
 
 /// A machine without its VMM.
@@ -59,11 +59,11 @@ struct Rebuilt {
     entry: Entry,
     log: Log,
     mapped: Stack,
-    booked: Stack,
-    memory: Lineage,
+    journaled: Stack,
+    memory: LayerStack,
     disks: Vec<Disk>,
     modules: Stack,
-    keepsake: Option<OwnedFd>,
+    stored_fd: Option<OwnedFd>,
 }
 
 /// Whether another attempt would come to the same.
@@ -76,11 +76,11 @@ fn is_the_guests_fault(error: &Error) -> bool {
     }
 }
 
-/// Takes over each VMM that has books, and ends the others.
+/// Takes over each VMM that has journal, and ends the others.
 pub(crate) async fn adopt_all<T: DeserializeOwned>(
     found: Vec<Candidate>,
-    launcher: &Launcher,
-    berths: &Arc<Berths>,
+    jailer: &Jailer,
+    vmm_dir: &Arc<VmmDir>,
     store: &Store,
 ) -> Result<Vec<Survivor<T>>, Error> {
     let mut greetings = JoinSet::new();
@@ -96,8 +96,8 @@ pub(crate) async fn adopt_all<T: DeserializeOwned>(
         let examine = async {
             let (channels, standing, descriptors) = greeted?;
             let Some(entry) = entry else { return Ok((channels, None)) };
-            let owner: T = serde_json::from_str(entry.owner.get()).context("read its books")?;
-            let (store, log) = (store.clone(), Log::open(berths.books(pid)).context("open its books")?);
+            let owner: T = serde_json::from_str(entry.owner.get()).context("read its journal")?;
+            let (store, log) = (store.clone(), Log::open(vmm_dir.journal(pid)).context("open its journal")?);
             let rebuilt = blocking(move || rebuild(standing, descriptors, entry, log, &store)).await?;
             Ok((channels, Some((owner, rebuilt))))
         };
@@ -110,14 +110,14 @@ pub(crate) async fn adopt_all<T: DeserializeOwned>(
     }
     let mut survivors = Vec::new();
     for (pid, pidfd, outcome) in examined {
-        let (child, berth) = (launcher.adopt(pid, pidfd), berths.take(pid));
+        let (child, vmm_files) = (jailer.adopt(pid, pidfd), vmm_dir.take(pid));
         match outcome {
             Ok((channels, Some((owner, rebuilt)))) => {
-                let vmm = Vmm::adopt(child, berth, channels, rebuilt.entry.shape);
+                let vmm = Vmm::adopt(child, vmm_files, channels, rebuilt.entry.shape);
                 survivors.push(rebuilt.join(vmm, owner, store));
             }
             Ok((channels, None)) => {
-                let vmm = Vmm::adopt(child, berth, channels, NO_SHAPE);
+                let vmm = Vmm::adopt(child, vmm_files, channels, NO_SHAPE);
                 vmm.process.kill();
                 vmm.process.gone().await;
             }
@@ -129,18 +129,18 @@ pub(crate) async fn adopt_all<T: DeserializeOwned>(
 
 impl Rebuilt {
     fn join<T>(self, mut vmm: Vmm, owner: T, store: &Store) -> Survivor<T> {
-        let Self { standing, entry, log, mapped, booked, memory, disks, modules, keepsake } = self;
+        let Self { standing, entry, log, mapped, journaled, memory, disks, modules, stored_fd } = self;
         let lowers: Stack = disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect();
         vmm.process.hold(store.reclaim_devices(&[mapped, lowers.clone(), modules.clone()].concat()));
         (vmm.ram_address, vmm.revision) = (entry.ram_address, standing.revision);
-        vmm.mender = Some(Mender::new(store.clone()));
-        let books = Some(Books::share(log, entry, booked, lowers));
+        vmm.repairer = Some(Repairer::new(store.clone()));
+        let journal = Some(Journal::share(log, entry, journaled, lowers));
         // Whether the last memory layer reached the store is not known, so the next one covers it.
         let (unsettled, previous_kept, working_set) = (None, false, Arc::default());
         let (store, modules) = (store.clone(), modules.into_iter().next());
         let machine =
-            Machine { vmm, store, memory, unsettled, previous_kept, disks, modules, working_set, books };
-        Survivor { owner, machine, is_frozen: standing.is_frozen, keepsake }
+            Machine { vmm, store, memory, unsettled, previous_kept, disks, modules, working_set, journal };
+        Survivor { owner, machine, is_frozen: standing.is_frozen, stored_fd }
     }
 }
 
@@ -156,11 +156,11 @@ fn rebuild(
     log: Log,
     store: &Store,
 ) -> Result<Rebuilt, Error> {
-    let mut kept = |name| descriptors.take::<File>(*standing.keepsakes.get(name)?).ok();
-    let (mapped, booked) = (reclaim(store, &entry.mapped)?, reclaim(store, &entry.memory)?);
-    let mut memory = Lineage::new(booked.clone(), entry.shape.memory_bytes);
+    let mut kept = |name| descriptors.take::<File>(*standing.stored_fds.get(name)?).ok();
+    let (mapped, journaled) = (reclaim(store, &entry.mapped)?, reclaim(store, &entry.memory)?);
+    let mut memory = LayerStack::new(journaled.clone(), entry.shape.memory_bytes);
     if entry.inherits {
-        let file = kept(keepsake::EARLY_LAYER).ok_or(Error::Misbehaved("it lost a layer of its memory"))?;
+        let file = kept(stored_fd::EARLY_LAYER).ok_or(Error::Misbehaved("it lost a layer of its memory"))?;
         // The guest may have read zeros if the writer died before the end.
         LayerIndex::read_up_to(&file, entry.shape.memory_bytes / PAGE + MAX_ENTRIES)
             .map_err(|_| Error::Misbehaved("it was forked from a capture that never ended"))?;
@@ -168,14 +168,14 @@ fn rebuild(
         memory.add(Addition::loose(file));
     }
     if standing.seals.len() != entry.disks.len() {
-        return Err(Error::Misbehaved("it has another number of drives than its books"));
+        return Err(Error::Misbehaved("it has another number of drives than its journal"));
     }
     let disks =
         entry.disks.iter().zip(&standing.seals).map(|(entry, seals)| rebuild_disk(store, entry, *seals));
     let disks = disks.collect::<Result<Vec<_>, _>>()?;
-    let (modules, keepsake) =
-        (reclaim(store, entry.modules.as_slice())?, kept(keepsake::OWNERS).map(Into::into));
-    Ok(Rebuilt { standing, entry, log, mapped, booked, memory, disks, modules, keepsake })
+    let (modules, stored_fd) =
+        (reclaim(store, entry.modules.as_slice())?, kept(stored_fd::OWNERS).map(Into::into));
+    Ok(Rebuilt { standing, entry, log, mapped, journaled, memory, disks, modules, stored_fd })
 }
 
 fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Error> {
@@ -185,14 +185,14 @@ fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Er
     };
     let stack = reclaim(store, &entry.lowers)?;
     let size = stack.last().map_or(0, |top| top.virtual_size());
-    let mut lowers = Lineage::new(stack, size);
+    let mut lowers = LayerStack::new(stack, size);
     let upper = match entry.next {
         _ if seals == entry.seals => entry.upper,
         Some(next) if seals == entry.seals + 1 => {
             lowers.add_sealed(store.reclaim_sealed(entry.upper)?);
             next
         }
-        _ => return Err(Error::Misbehaved("it has sealed other layers than its books allow")),
+        _ => return Err(Error::Misbehaved("it has sealed other layers than its journal allow")),
     };
     if lowers.sealed().last().is_some_and(|top| top.virtual_size() != size) {
         return Err(Error::Misbehaved("it wrote a layer of the wrong size"));

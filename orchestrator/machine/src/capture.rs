@@ -1,6 +1,6 @@
-//! The server's half of a capture: it provides the files, and keeps the books of what came of them.
+//! The server's half of a capture: it provides the files, and keeps the journal of what came of them.
 //!
-//! Whatever fails, the guest runs on, and every change is either in a layer on the books or still
+//! Whatever fails, the guest runs on, and every change is either in a layer on the journal or still
 //! counted as changed by the VMM.
 
 use std::time::Duration;
@@ -12,7 +12,7 @@ use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Reque
 use crate::error::Context;
 use crate::exit::printable;
 use crate::fork_point::{LayerFile, MemoryCopy};
-use crate::lineage::{self, Addition};
+use crate::layer_stack::{self, Addition};
 use crate::machine::{Disk, OpenUpper, Unsettled, open_lower};
 use crate::{Error, ForkPoint, Machine, blocking};
 
@@ -51,7 +51,7 @@ impl Machine {
             async { self.freeze(None, Descriptors::default(), after).await.and(self.disk_stacks().await) }
                 .await;
         let disks = self.resume_if_failed(after, outcome).await?;
-        let _ = self.keep_books(&[], false);
+        let _ = self.write_journal(&[], false);
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
         Ok(Snapshot::of_disks(vcpus, memory_bytes, disks))
     }
@@ -62,7 +62,8 @@ impl Machine {
         let mut stacks = Vec::new();
         for Disk { mut lowers, upper, .. } in std::mem::take(&mut self.disks) {
             let size = lowers.virtual_size();
-            lowers.add_sealed(blocking(move || lineage::seal(upper.layer, size)).await.unwrap_or_default());
+            lowers
+                .add_sealed(blocking(move || layer_stack::seal(upper.layer, size)).await.unwrap_or_default());
             stacks.push(lowers.stack(&self.store).await?);
         }
         Ok(stacks)
@@ -98,8 +99,8 @@ impl Machine {
         let disks = self.disk_stacks().await?;
         self.memory.take_compaction(&self.store).await?;
         let parents = self.memory.stack(&self.store).await?;
-        // If this fails, the books from before the capture still hold.
-        let _ = self.keep_books(&[], true);
+        // If this fails, the journal from before the capture still hold.
+        let _ = self.write_journal(&[], true);
         let known = Snapshot {
             vcpus,
             memory_bytes,
@@ -135,7 +136,7 @@ impl Machine {
             stacks.push(disk.lowers.stack(&self.store).await?);
             disk.lowers.compact_in_background(&self.store, Duration::ZERO);
         }
-        aenv_failpoint::reach("capture.sealed");
+        aenv_common::failpoint::reach("capture.sealed");
         Ok(stacks)
     }
 
@@ -157,7 +158,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Makes the request, and books the disk layers that it sealed, even if it then failed.
+    /// Makes the request, and journal the disk layers that it sealed, even if it then failed.
     async fn freeze(
         &mut self,
         memory: Option<MemoryTarget>,
@@ -176,8 +177,8 @@ impl Machine {
             })
             .await?;
         }
-        self.keep_books(&next, memory.is_some())?;
-        aenv_failpoint::reach("capture.booked");
+        self.write_journal(&next, memory.is_some())?;
+        aenv_common::failpoint::reach("capture.journaled");
         // From here the VMM has heard of the previous layer; until this one is known to be whole, it is lost.
         self.previous_kept &= memory.is_none();
         let request =
@@ -185,7 +186,7 @@ impl Machine {
         let (Reply::Captured(captured), _) = self.vmm.call(&request, descriptors).await? else {
             return Err(self.vmm.misbehaved("it gave the wrong answer"));
         };
-        aenv_failpoint::reach("capture.frozen");
+        aenv_common::failpoint::reach("capture.frozen");
         for ((disk, next), is_sealed) in self.disks.iter_mut().zip(next).zip(captured.sealed) {
             if !is_sealed {
                 disk.chain.iter().for_each(|chain| chain.withdraw(next.layer.id()));
@@ -194,7 +195,7 @@ impl Machine {
             let OpenUpper { layer, reader } = std::mem::replace(&mut disk.upper, next);
             disk.seals += 1;
             let size = disk.lowers.virtual_size();
-            match blocking(move || lineage::seal(layer, size)).await {
+            match blocking(move || layer_stack::seal(layer, size)).await {
                 Ok(layers) => disk.lowers.add_sealed(layers),
                 Err(error) => {
                     tracing::warn!("a disk's layer will be copied, since it cannot be sealed: {error}");

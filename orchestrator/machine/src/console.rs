@@ -110,6 +110,6 @@ mod tests {
 
     #[test]
     fn of_a_flood_as_large_as_all_memory_the_end_is_kept() {
-        aenv_test_cap::capped(16, flood);
+        aenv_test_support::cap::capped(16, flood);
     }
 }

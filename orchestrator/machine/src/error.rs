@@ -29,8 +29,8 @@ pub enum Error {
     Exited(Exit),
     #[error("the snapshot holds disks alone, and no memory to restore")]
     NoMemory,
-    #[error("{}: a newer release started this guest, and wrote its books in version {version}", path.display())]
-    NewerBooks { path: PathBuf, version: u32 },
+    #[error("{}: a newer release started this guest, and wrote its journal in version {version}", path.display())]
+    NewerJournal { path: PathBuf, version: u32 },
     #[error("cannot take over the guest of VMM {pid} now, so all guests are left running: {cause}")]
     NotAdopted { pid: u32, cause: Box<Error> },
     /// Shared by all who waited for the same copy.

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::error::Context;
-use crate::lineage::{self, Addition};
+use crate::layer_stack::{self, Addition};
 use crate::process::Allowance;
 use crate::reactor::{self, Watched};
 use crate::vmm::Vmm;
@@ -54,12 +54,12 @@ impl ForkPoint {
 /// The file that a VMM copies memory into.
 pub(crate) struct LayerFile {
     pub kind: LayerKind,
-    home: Home,
+    backing: Backing,
     /// Present if children can map it early.
     reader: Option<File>,
 }
 
-enum Home {
+enum Backing {
     Store(PendingLayer),
     Memory(File),
 }
@@ -74,22 +74,22 @@ impl LayerFile {
             rustix::fs::fstatfs(&writer).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
         let kind = if is_in_memory { LayerKind::InMemory } else { LayerKind::OnDisk };
         if !is_early {
-            return Ok((Self { kind, home: Home::Store(pending), reader: None }, writer));
+            return Ok((Self { kind, backing: Backing::Store(pending), reader: None }, writer));
         }
         if is_in_memory && has_small_pages(&writer).context(ACTION)? {
             let reader = Some(pending.open_reader()?);
-            return Ok((Self { kind: LayerKind::Early, home: Home::Store(pending), reader }, writer));
+            return Ok((Self { kind: LayerKind::Early, backing: Backing::Store(pending), reader }, writer));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let memfd = File::from(rustix::fs::memfd_create("aenv-layer", flags).context(ACTION)?);
         if !has_small_pages(&memfd).context(ACTION)? {
-            return Ok((Self { kind, home: Home::Store(pending), reader: None }, writer));
+            return Ok((Self { kind, backing: Backing::Store(pending), reader: None }, writer));
         }
         let path = format!("/proc/self/fd/{}", memfd.as_raw_fd());
         let reader = File::open(&path).context(ACTION)?;
         // A descriptor that cannot read cannot be mapped, so the VMM has no way to write past the seal.
         let writer = File::options().write(true).open(&path).context(ACTION)?;
-        Ok((Self { kind: LayerKind::Early, home: Home::Memory(memfd), reader: Some(reader) }, writer))
+        Ok((Self { kind: LayerKind::Early, backing: Backing::Memory(memfd), reader: Some(reader) }, writer))
     }
 }
 
@@ -102,11 +102,11 @@ fn has_small_pages(file: &File) -> std::io::Result<bool> {
     file.set_len(0).map(|()| block_bytes == PAGE)
 }
 
-impl Home {
+impl Backing {
     /// Makes sure that the VMM can change the layer no more. Blocks.
     fn seal(self, virtual_size: u64) -> Result<Addition, Error> {
         match self {
-            Self::Store(pending) => lineage::seal(pending, virtual_size).map(Addition::sealed),
+            Self::Store(pending) => layer_stack::seal(pending, virtual_size).map(Addition::sealed),
             Self::Memory(memfd) => {
                 // `WRITE` would be refused while a running child holds one of the pages.
                 let seals = SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW;
@@ -148,7 +148,7 @@ impl MemoryCopy {
         channel: OwnedFd,
         index: Option<EarlyIndex>,
     ) -> Result<Self, Error> {
-        let (process, patience, size) = (vmm.process.clone(), vmm.patience(), vmm.shape.memory_bytes);
+        let (process, time_limit, size) = (vmm.process.clone(), vmm.time_limit(), vmm.shape.memory_bytes);
         let channel = Arc::new(reactor::watch(channel).context("follow a memory copy")?);
         let early = file.reader.zip(index.filter(|index| is_mappable(index, size)));
         let early = early.map(|(file, index)| {
@@ -162,11 +162,11 @@ impl MemoryCopy {
             let outcome = async {
                 let ended =
                     channel.async_io(Interest::READABLE, |channel| side_channel::copy_outcome(channel));
-                let ended = timeout(patience, ended)
+                let ended = timeout(time_limit, ended)
                     .await
                     .inspect_err(|_| process.end("its copy of memory never ended"));
                 ended.context("copy memory")?.flatten().context("write the memory layer")?;
-                blocking(move || file.home.seal(size)).await
+                blocking(move || file.backing.seal(size)).await
             };
             let outcome = outcome.await.map_err(Arc::new);
             drop(process);

@@ -10,22 +10,22 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_common::lock;
-use aenv_jailer::Launcher;
+use aenv_jailer::Jailer;
 use aenv_store::{Layer, MemoryMap, Snapshot, Stack, Store, UpperChain, WorkingSet};
 use aenv_vmm_protocol::{Backends, Boot, Cpu, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
 use crate::adoption::Candidate;
-use crate::berth::Berths;
 use crate::error::Context;
 use crate::fork_point::{EarlyLayer, MemoryCopy};
-use crate::lineage::Lineage;
+use crate::layer_stack::LayerStack;
 use crate::machine::{Disk, Unsettled, open_lower};
-use crate::mender::Mender;
 use crate::pool::Pool;
+use crate::repairer::Repairer;
 use crate::userfaultfd::Userfaultfd;
-use crate::vmm::{Vmm, keepsake};
+use crate::vmm::{Vmm, stored_fd};
+use crate::vmm_files::VmmDir;
 use crate::{Error, ForkPoint, Machine, Survivor, adoption, blocking, working_set};
 
 /// A guest that starts on a deep stack has it compacted only after this long: many end sooner, uncaptured.
@@ -71,8 +71,8 @@ pub struct Attachments {
     pub tap: Option<OwnedFd>,
     /// Bounds on its I/O.
     pub limits: IoLimits,
-    /// A descriptor for the VMM to hold for the next server; see [`Survivor::keepsake`].
-    pub keepsake: Option<OwnedFd>,
+    /// A descriptor for the VMM to hold for the next server; see [`Survivor::stored_fd`].
+    pub stored_fd: Option<OwnedFd>,
     /// By their positions, the disks whose flushes are durable, and where their uppers are kept.
     pub chains: BTreeMap<usize, UpperChain>,
 }
@@ -102,35 +102,35 @@ impl Host {
 
     /// A host whose machines can outlive this process, by files in `dir`. Call [`Self::adopt`] next.
     pub fn lasting(config: HostConfig, dir: &Path) -> Result<Self, Error> {
-        let berths = Berths::open(dir).map_err(|source| Error::Open {
+        let vmm_dir = VmmDir::open(dir).map_err(|source| Error::Open {
             what: "the directory",
             path: dir.into(),
             source,
         })?;
-        Self::open(config, Some(berths))
+        Self::open(config, Some(vmm_dir))
     }
 
-    fn open(config: HostConfig, berths: Option<Arc<Berths>>) -> Result<Self, Error> {
-        let found = berths.as_deref().map(adoption::search).transpose()?.unwrap_or_default();
+    fn open(config: HostConfig, vmm_dir: Option<Arc<VmmDir>>) -> Result<Self, Error> {
+        let found = vmm_dir.as_deref().map(adoption::search).transpose()?.unwrap_or_default();
         let pids: Vec<_> = found.iter().map(|(vmm, _)| vmm.pid).collect();
-        let launcher = match &config.jail {
-            Some(node) => Launcher::jailed(&config.vmm_binary, node, &pids)?,
-            None => Launcher::unconfined(&config.vmm_binary)?,
+        let jailer = match &config.jail {
+            Some(node) => Jailer::jailed(&config.vmm_binary, node, &pids)?,
+            None => Jailer::unconfined(&config.vmm_binary)?,
         };
         Ok(Self {
             store: config.store,
-            pool: Pool::new(Arc::new(launcher), berths),
+            pool: Pool::new(Arc::new(jailer), vmm_dir),
             found: Arc::new(found.into()),
         })
     }
 
-    /// Takes over the machines that an earlier process [entrusted](Machine::entrust), and ends its other
+    /// Takes over the machines that an earlier process [adoptable](Machine::make_adoptable), and ends its other
     /// VMMs. The store must not have been swept yet. Dropping this kills them all. After an error they all run
     /// on, for the next process: this one must exit without a sweep.
     pub async fn adopt<T: DeserializeOwned>(&self) -> Result<Vec<Survivor<T>>, Error> {
-        let Some(berths) = &self.pool.berths else { return Ok(Vec::new()) };
+        let Some(vmm_dir) = &self.pool.vmm_dir else { return Ok(Vec::new()) };
         let found = std::mem::take(&mut *lock(&self.found));
-        adoption::adopt_all(found, &self.pool.launcher, berths, &self.store).await
+        adoption::adopt_all(found, &self.pool.jailer, vmm_dir, &self.store).await
     }
 
     /// Keeps `count` VMMs of `shape` ready from now on, and returns once they are.
@@ -192,7 +192,7 @@ impl Host {
             self.open_backends(known.disks.clone(), known.modules.clone(), attachments).await?;
         if let Some((_, layer, _)) = early.as_ref().filter(|_| vmm.log.is_some()) {
             let file = layer.file.try_clone().context("share a memory layer")?;
-            backends.keepsakes.insert(keepsake::EARLY_LAYER.into(), descriptors.add(file));
+            backends.stored_fds.insert(stored_fd::EARLY_LAYER.into(), descriptors.add(file));
         }
         let restore = Request::Restore { state: known.machine_state.to_vec(), backends };
         let mut unsettled = None;
@@ -238,14 +238,14 @@ impl Host {
             let (modules, checksums) =
                 modules.map(|layer| open_lower(&layer, &mut descriptors)).transpose()?.unzip();
             let tap = attachments.tap.map(|tap| descriptors.add(tap));
-            let keepsakes = attachments.keepsake.map(|fd| (keepsake::OWNERS.into(), descriptors.add(fd)));
+            let stored_fds = attachments.stored_fd.map(|fd| (stored_fd::OWNERS.into(), descriptors.add(fd)));
             let backends = Backends {
                 drives,
                 modules,
                 modules_checksums: checksums.flatten(),
                 tap,
                 limits: attachments.limits,
-                keepsakes: keepsakes.into_iter().collect(),
+                stored_fds: stored_fds.into_iter().collect(),
             };
             Ok((disks, backends, descriptors))
         };
@@ -259,8 +259,8 @@ impl Host {
         unsettled: Option<Unsettled>,
         mut disks: Vec<Disk>,
     ) -> Machine {
-        (vmm.userfaultfd, vmm.mender) = (None, Some(Mender::new(self.store.clone())));
-        let mut memory = Lineage::new(memory, vmm.shape.memory_bytes);
+        (vmm.userfaultfd, vmm.repairer) = (None, Some(Repairer::new(self.store.clone())));
+        let mut memory = LayerStack::new(memory, vmm.shape.memory_bytes);
         memory.compact_in_background(&self.store, SHORT_LIFE);
         disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store, SHORT_LIFE));
         Machine {
@@ -272,7 +272,7 @@ impl Host {
             disks,
             modules: None,
             working_set: Arc::default(),
-            books: None,
+            journal: None,
         }
     }
 }

@@ -6,8 +6,6 @@
 //! without a deadline.
 
 mod adoption;
-mod berth;
-mod books;
 mod capture;
 mod console;
 mod dialer;
@@ -15,19 +13,20 @@ mod error;
 mod exit;
 mod fork_point;
 mod host;
-mod lineage;
+mod journal;
+mod layer_stack;
 mod machine;
-mod mender;
 mod pool;
 mod process;
 mod reactor;
+mod repairer;
 mod userfaultfd;
 mod vmm;
+mod vmm_files;
 mod working_set;
 
 pub use adoption::Survivor;
 pub use aenv_vmm_protocol::{Baseline, Cpu, GUEST_MAC, IoLimits, MAX_DRIVES, MAX_VCPUS, Shape};
-pub use berth::has_guests;
 pub use capture::AfterCapture;
 pub use console::Console;
 pub use dialer::Dialer;
@@ -36,6 +35,7 @@ pub use exit::{Cause, Exit};
 pub use fork_point::ForkPoint;
 pub use host::{Attachments, BootSpec, Host, HostConfig};
 pub use machine::Machine;
+pub use vmm_files::has_guests;
 
 /// Runs work that touches the disk off the async threads.
 async fn blocking<T: Send + 'static>(

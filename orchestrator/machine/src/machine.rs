@@ -6,9 +6,9 @@ use std::sync::Arc;
 use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WorkingSet};
 use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
 
-use crate::books::SharedBooks;
 use crate::fork_point::MemoryCopy;
-use crate::lineage::Lineage;
+use crate::journal::SharedJournal;
+use crate::layer_stack::LayerStack;
 use crate::vmm::Vmm;
 use crate::{Console, Dialer, Error, Exit, blocking};
 
@@ -19,7 +19,7 @@ use crate::{Console, Dialer, Error, Exit, blocking};
 pub struct Machine {
     pub(crate) vmm: Vmm,
     pub(crate) store: Store,
-    pub(crate) memory: Lineage,
+    pub(crate) memory: LayerStack,
     /// The layer that comes next on `memory`, if it may still be being written.
     pub(crate) unsettled: Option<Unsettled>,
     /// Whether the last memory layer that the VMM wrote is in `memory`, or on its way there.
@@ -28,8 +28,8 @@ pub struct Machine {
     pub(crate) modules: Option<Layer>,
     /// What its captures inherit.
     pub(crate) working_set: Arc<WorkingSet>,
-    /// Present once it has been entrusted to the next server.
-    pub(crate) books: Option<SharedBooks>,
+    /// Present once it has been adoptable to the next server.
+    pub(crate) journal: Option<SharedJournal>,
 }
 
 pub(crate) enum Unsettled {
@@ -40,7 +40,7 @@ pub(crate) enum Unsettled {
 }
 
 pub(crate) struct Disk {
-    pub lowers: Lineage,
+    pub lowers: LayerStack,
     pub upper: OpenUpper,
     /// How many uppers the VMM has sealed.
     pub seals: u64,
@@ -90,7 +90,7 @@ impl Disk {
             stack.iter().map(|layer| open_lower(layer, descriptors)).collect::<Result<_, _>>()?;
         let (open, upper) = OpenUpper::create(store, chain.as_ref(), descriptors)?;
         let (size, is_durable) = (stack.last().map_or(0, |top| top.virtual_size()), chain.is_some());
-        let disk = Self { lowers: Lineage::new(stack, size), upper: open, seals: 0, chain };
+        let disk = Self { lowers: LayerStack::new(stack, size), upper: open, seals: 0, chain };
         Ok((disk, Drive { lowers, checksums, upper, is_durable }))
     }
 }
@@ -107,7 +107,7 @@ impl Machine {
     }
 
     /// Puts another stack of the same size in the place of a disk that the guest has let go of. Call it before
-    /// [`Self::entrust`].
+    /// [`Self::make_adoptable`].
     pub async fn replace_disk(
         &mut self,
         drive: usize,

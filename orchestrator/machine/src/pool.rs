@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use aenv_common::lock;
-use aenv_jailer::Launcher;
+use aenv_jailer::Jailer;
 use aenv_vmm_protocol::Shape;
 use tokio::sync::watch;
 
 use crate::Error;
-use crate::berth::Berths;
 use crate::vmm::Vmm;
+use crate::vmm_files::VmmDir;
 
 /// Refilling waits this long after a start, so as not to slow the guests that have just started.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -23,9 +23,9 @@ struct Shelf {
 }
 
 pub struct Pool {
-    pub launcher: Arc<Launcher>,
+    pub jailer: Arc<Jailer>,
     /// Present if VMMs are to outlive the server.
-    pub berths: Option<Arc<Berths>>,
+    pub vmm_dir: Option<Arc<VmmDir>>,
     shelves: Mutex<HashMap<Shape, Shelf>>,
     demand: watch::Sender<()>,
     /// One refill at a time, so that none overshoots.
@@ -34,9 +34,9 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(launcher: Arc<Launcher>, berths: Option<Arc<Berths>>) -> Arc<Self> {
+    pub fn new(jailer: Arc<Jailer>, vmm_dir: Option<Arc<VmmDir>>) -> Arc<Self> {
         let (shelves, demand, refilling) = Default::default();
-        Arc::new(Self { launcher, berths, shelves, demand, refilling, refiller: std::sync::Once::new() })
+        Arc::new(Self { jailer, vmm_dir, shelves, demand, refilling, refiller: std::sync::Once::new() })
     }
 
     pub fn count(&self) -> usize {
@@ -52,7 +52,7 @@ impl Pool {
         });
         match warm {
             Some(vmm) => Ok(vmm),
-            None => Vmm::prepare(self.launcher.clone(), self.berths.clone(), shape).await,
+            None => Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), shape).await,
         }
     }
 
@@ -84,7 +84,7 @@ impl Pool {
         let lacking =
             lock(&self.shelves).iter().find(|(_, shelf)| shelf.ready.len() < shelf.wanted).map(|(s, _)| *s);
         let Some(shape) = lacking else { return Ok(false) };
-        let vmm = Vmm::prepare(self.launcher.clone(), self.berths.clone(), shape).await?;
+        let vmm = Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), shape).await?;
         if let Some(shelf) =
             lock(&self.shelves).get_mut(&shape).filter(|shelf| shelf.ready.len() < shelf.wanted)
         {

@@ -7,28 +7,28 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_jailer::{Launcher, Limits};
+use aenv_jailer::{Jailer, Limits};
 use aenv_store::LayerId;
 use aenv_vmm_protocol::{
-    Cpu, Descriptors, Incoming, Keepsakes, Outgoing, PageRun, Prepare, REVISION, Reply, Request, Shape,
-    Standing, StopReason, side_channel,
+    Cpu, Descriptors, Incoming, Outgoing, PageRun, Prepare, REVISION, Reply, Request, Shape, Standing,
+    StopReason, StoredFds, side_channel,
 };
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::berth::{Berth, Berths, Log};
 use crate::error::Context;
 use crate::exit::printable;
-use crate::mender::Mender;
 use crate::process::Process;
 use crate::reactor::{Watched, watch};
+use crate::repairer::Repairer;
 use crate::userfaultfd::Userfaultfd;
+use crate::vmm_files::{Log, VmmDir, VmmFiles};
 use crate::{Console, Dialer, Error, Exit, blocking};
 
 /// The names of what a VMM holds for the next server.
-pub mod keepsake {
+pub mod stored_fd {
     /// The server's ends of the side channels.
     pub const ENDS: [&str; 3] = ["dials", "console input", "console output"];
     pub const EARLY_LAYER: &str = "early layer";
@@ -50,12 +50,12 @@ pub struct Vmm {
     pub cpu: Cpu,
     /// Absent where the host has none, and once the guest has started.
     pub userfaultfd: Option<Userfaultfd>,
-    /// Where its books go, if it can outlive the server and has none yet.
+    /// Where its journal go, if it can outlive the server and has none yet.
     pub log: Option<Log>,
     /// That of the protocol which it speaks.
     pub revision: u32,
     /// Present once it has a guest.
-    pub mender: Option<Mender>,
+    pub repairer: Option<Repairer>,
     socket: Watched,
     incoming: Incoming,
     /// Requests that have been sent and not yet answered.
@@ -102,7 +102,7 @@ impl Channels {
     ) -> Result<(Self, Standing, Descriptors), Error> {
         let (socket, mut incoming) = (watch(socket).context(ACTION)?, Incoming::default());
         let greeting = socket.async_io(Interest::READABLE, |socket| incoming.receive(socket));
-        let (standing, mut descriptors) = match timeout(patience(shape), greeting).await {
+        let (standing, mut descriptors) = match timeout(time_limit(shape), greeting).await {
             Ok(Ok((Reply::Adopted(standing), descriptors))) => (standing, descriptors),
             Ok(Err(error))
                 if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) =>
@@ -119,29 +119,29 @@ impl Channels {
             Err(_) => return Err(Error::Misbehaved("it gave no greeting")),
         };
         let mut end = |name| {
-            let end = standing.keepsakes.get(name).and_then(|fd| descriptors.take::<OwnedFd>(*fd).ok());
+            let end = standing.stored_fds.get(name).and_then(|fd| descriptors.take::<OwnedFd>(*fd).ok());
             let end = end.filter(|end| rustix::io::ioctl_fionbio(end, true).is_ok());
             end.ok_or(Error::Misbehaved("it lost a channel"))
         };
-        let [dials, input, output] = keepsake::ENDS.map(&mut end);
+        let [dials, input, output] = stored_fd::ENDS.map(&mut end);
         Ok((Self::new(pidfd, socket, [dials?, input?, output?])?, standing, descriptors))
     }
 }
 
 /// How long an honest VMM may take over anything: time to copy all its memory on a very slow host.
-fn patience(shape: Shape) -> Duration {
+fn time_limit(shape: Shape) -> Duration {
     Duration::from_secs(120 + shape.memory_bytes / (8 << 20))
 }
 
 impl Vmm {
     /// Spawns a VMM and has it make all that does not depend on its guest.
     pub async fn prepare(
-        launcher: Arc<Launcher>,
-        berths: Option<Arc<Berths>>,
+        jailer: Arc<Jailer>,
+        vmm_dir: Option<Arc<VmmDir>>,
         shape: Shape,
     ) -> Result<Self, Error> {
         shape.validate()?;
-        let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&launcher, berths, shape)).await?;
+        let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&jailer, vmm_dir, shape)).await?;
         match vmm.call(&request, descriptors).await? {
             (Reply::Prepared { ram_address, userfaultfd, cpu }, mut descriptors) => {
                 let fd: Option<OwnedFd> = userfaultfd.and_then(|fd| descriptors.take(fd).ok());
@@ -154,8 +154,8 @@ impl Vmm {
     }
 
     fn spawn(
-        launcher: &Launcher,
-        berths: Option<Arc<Berths>>,
+        jailer: &Jailer,
+        vmm_dir: Option<Arc<VmmDir>>,
         shape: Shape,
     ) -> Result<(Self, Request, Descriptors), Error> {
         let device = |path: &str| File::options().read(true).write(true).open(path);
@@ -168,23 +168,23 @@ impl Vmm {
         let pipe = || pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).context(ACTION);
         let ((output, far_output), (far_input, input)) = (pipe()?, pipe()?);
         let limits = Limits::for_guest(shape.vcpus, shape.memory_bytes);
-        let child = launcher.spawn([far_socket.as_fd(), far_output.as_fd(), far_output.as_fd()], &limits)?;
+        let child = jailer.spawn([far_socket.as_fd(), far_output.as_fd(), far_output.as_fd()], &limits)?;
 
         let (dials, far_dials) = side_channel::pair().context(ACTION)?;
         let mut descriptors = Descriptors::default();
-        let berth =
-            berths.map(|berths| berths.make(child.pid())).transpose().context("make a VMM's files")?;
-        let (ends, mut keepsakes) = ([dials, input, output], Keepsakes::new());
-        for (name, end) in keepsake::ENDS.iter().zip(&ends).filter(|_| berth.is_some()) {
-            keepsakes.insert(name.to_string(), descriptors.add(end.try_clone().context(ACTION)?));
+        let vmm_files =
+            vmm_dir.map(|vmm_dir| vmm_dir.make(child.pid())).transpose().context("make a VMM's files")?;
+        let (ends, mut stored_fds) = ([dials, input, output], StoredFds::new());
+        for (name, end) in stored_fd::ENDS.iter().zip(&ends).filter(|_| vmm_files.is_some()) {
+            stored_fds.insert(name.to_string(), descriptors.add(end.try_clone().context(ACTION)?));
         }
         socket.set_nonblocking(true).context(ACTION)?;
         let channels = Channels::new(child.as_fd(), watch(socket).context(ACTION)?, ends)?;
         let mut vmm = Self::new(shape, child, limits, channels);
-        let door = berth.map(|(berth, log, door)| {
-            vmm.process.hold(berth);
+        let listener = vmm_files.map(|(vmm_files, log, listener)| {
+            vmm.process.hold(vmm_files);
             vmm.log = Some(log);
-            descriptors.add(door)
+            descriptors.add(listener)
         });
         let request = Request::Prepare(Prepare {
             shape,
@@ -192,19 +192,19 @@ impl Vmm {
             userfaultfd_device: device("/dev/userfaultfd").ok().map(|device| descriptors.add(device)),
             console_input: descriptors.add(far_input),
             dials: descriptors.add(far_dials),
-            door,
-            keepsakes,
+            listener,
+            stored_fds,
         });
         Ok((vmm, request, descriptors))
     }
 
     /// Takes over a VMM that an earlier server started. From here on, dropping it kills it.
-    pub fn adopt(child: aenv_jailer::Process, berth: Berth, channels: Channels, shape: Shape) -> Self {
+    pub fn adopt(child: aenv_jailer::Process, vmm_files: VmmFiles, channels: Channels, shape: Shape) -> Self {
         // It may have been allowed more, for layers that its children still map.
         let limits = Limits::for_guest(shape.vcpus, shape.memory_bytes);
         let limits = Limits { memory_bytes: child.memory_limit().unwrap_or(limits.memory_bytes), ..limits };
         let vmm = Self::new(shape, child, limits, channels);
-        vmm.process.hold(berth);
+        vmm.process.hold(vmm_files);
         vmm
     }
 
@@ -217,7 +217,7 @@ impl Vmm {
             console,
             dialer,
             revision: REVISION,
-            mender: None,
+            repairer: None,
             ram_address: 0,
             cpu: Cpu::default(),
             userfaultfd: None,
@@ -231,8 +231,8 @@ impl Vmm {
         }
     }
 
-    pub fn patience(&self) -> Duration {
-        patience(self.shape)
+    pub fn time_limit(&self) -> Duration {
+        time_limit(self.shape)
     }
 
     /// Ends a VMM that has broken the protocol.
@@ -247,7 +247,7 @@ impl Vmm {
         let mut outgoing = Outgoing::new(request, descriptors).context("encode a request")?;
         self.unanswered += 1;
         let sending = self.socket.async_io(Interest::WRITABLE, |socket| outgoing.send(socket));
-        match timeout(self.patience(), sending).await {
+        match timeout(self.time_limit(), sending).await {
             Ok(Ok(())) => Ok(()),
             // It has gone, and `answer` will say why.
             Ok(Err(error)) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
@@ -263,7 +263,7 @@ impl Vmm {
 
     /// The answer to the oldest request that has none yet.
     pub async fn answer(&mut self) -> Result<(Reply, Descriptors), Error> {
-        let deadline = Instant::now() + self.patience();
+        let deadline = Instant::now() + self.time_limit();
         loop {
             match timeout_at(deadline, self.hear()).await {
                 Ok(Heard::Answer(Reply::Failed(why), _)) => return Err(Error::Refused(printable(&why))),
@@ -290,7 +290,7 @@ impl Vmm {
         descriptors: Descriptors,
     ) -> Result<(Reply, Descriptors), Error> {
         if self.unanswered > 0 && !self.is_silent {
-            // Nobody knows what came of that request, so the machine's books cannot be trusted.
+            // Nobody knows what came of that request, so the machine's journal cannot be trusted.
             return Err(self.misbehaved("an earlier request to it was abandoned"));
         }
         self.send(request, descriptors).await?;
@@ -316,7 +316,7 @@ impl Vmm {
                 return Heard::Notice;
             }
             Ok((Reply::Damaged(id), _)) => {
-                self.mender.iter().for_each(|mender| mender.mend(LayerId::from_bytes(id)));
+                self.repairer.iter().for_each(|repairer| repairer.repair(LayerId::from_bytes(id)));
                 return Heard::Notice;
             }
             Ok((Reply::Stopped(reason), _)) => self.stopped = Some(reason),
@@ -346,7 +346,7 @@ impl Vmm {
     pub async fn exited(&mut self) -> Exit {
         while !matches!(self.hear().await, Heard::End) {}
         // It may still be waiting for a writer, whose copy children need.
-        if timeout(self.patience(), self.process.gone()).await.is_err() {
+        if timeout(self.time_limit(), self.process.gone()).await.is_err() {
             self.process.end("it lingered after its guest had stopped");
         }
         let remains = self.process.gone().await;

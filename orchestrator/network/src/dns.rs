@@ -19,8 +19,8 @@ use tokio::time::{sleep, timeout};
 use crate::Policy;
 use crate::policy::Name;
 
-const SERVER_PATIENCE: Duration = Duration::from_secs(3);
-const IDLE_PATIENCE: Duration = Duration::from_secs(10);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_QUERY_BYTES: usize = 1232;
 const MAX_DATAGRAM_BYTES: usize = 8192;
 /// Each takes a socket of the node's.
@@ -63,7 +63,7 @@ impl Resolver {
         };
         let mut outcome = Err(io::ErrorKind::NotFound.into());
         for server in servers {
-            outcome = timeout(SERVER_PATIENCE, ask_one(server, query, transport))
+            outcome = timeout(SERVER_TIMEOUT, ask_one(server, query, transport))
                 .await
                 .unwrap_or_else(|late| Err(late.into()));
             if outcome.is_ok() {
@@ -182,10 +182,10 @@ pub async fn serve_tcp(
     policy: watch::Receiver<Policy>,
 ) -> io::Result<()> {
     loop {
-        let query = timeout(IDLE_PATIENCE, read_message(&mut guest, MAX_QUERY_BYTES)).await??;
+        let query = timeout(IDLE_TIMEOUT, read_message(&mut guest, MAX_QUERY_BYTES)).await??;
         let answer =
             resolver.answer(&query, Transport::Tcp, &policy).await.ok_or(io::ErrorKind::InvalidData)?;
-        timeout(IDLE_PATIENCE, write_message(&mut guest, &answer)).await??;
+        timeout(IDLE_TIMEOUT, write_message(&mut guest, &answer)).await??;
         sleep(QUERY_REST).await;
     }
 }

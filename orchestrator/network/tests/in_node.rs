@@ -6,14 +6,14 @@ mod rig;
 use std::net::UdpSocket;
 
 use aenv_network::Policy;
-use rig::{Guest, NODE, OTHER, PATIENCE, PRIVATE, PUBLIC, Rig, eventually, policy, refused, request};
+use rig::{Guest, NODE, OTHER, PRIVATE, PUBLIC, Rig, TIMEOUT, eventually, policy, refused, request};
 use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
 
 const ALL: &str = "0.0.0.0/0";
 
 fn resolves(guest: &Guest, name: &str) -> bool {
     let socket = guest.space.run(|| UdpSocket::bind("0.0.0.0:0").unwrap());
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut query = Packet::new_query(7);
     query.questions.push(Question::new(Name::new_unchecked(name), TYPE::A.into(), CLASS::IN.into(), false));
     socket.send_to(&query.build_bytes_vec().unwrap(), "169.254.0.22:53").unwrap();
@@ -112,7 +112,7 @@ fn forged_sources_and_ipv6_go_nowhere() {
     let rig = Rig::new(&[], &[]);
     let (guest, neighbour) = (rig.guest(&Policy::default()), rig.guest(&Policy::default()));
     let server = rig.world.run(|| UdpSocket::bind("[::]:9").unwrap());
-    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    server.set_read_timeout(Some(TIMEOUT)).unwrap();
     rig.world.sh("ip address add 2001:db8:1::2/64 dev in nodad");
     rig.node
         .sh("ip address add 2001:db8:1::1/64 dev out nodad; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding");

@@ -23,9 +23,9 @@ const READING_LIFETIME: Duration = Duration::from_millis(50);
 const MOST_STALLED: f32 = 20.0;
 
 #[derive(Default)]
-struct Ledger {
-    seated: usize,
-    /// The seats that still hold a promise.
+struct Counters {
+    admitted: usize,
+    /// The permits that still hold a promise.
     unsettled: u64,
     reading: Option<(Instant, HostMemory)>,
     is_closed: bool,
@@ -33,7 +33,7 @@ struct Ledger {
     is_cordoned: bool,
 }
 
-impl Ledger {
+impl Counters {
     fn memory(&mut self) -> HostMemory {
         self.reading.take_if(|(taken, _)| taken.elapsed() > READING_LIFETIME);
         self.reading.get_or_insert_with(|| (Instant::now(), HostMemory::read())).1
@@ -41,7 +41,7 @@ impl Ledger {
 }
 
 pub(crate) struct Admission {
-    ledger: Arc<Mutex<Ledger>>,
+    counters: Arc<Mutex<Counters>>,
     max_running: Option<usize>,
     reserve_bytes: Option<u64>,
     pub disk: Arc<DiskReserve>,
@@ -49,32 +49,32 @@ pub(crate) struct Admission {
 
 /// A running sandbox's place on the node. A rewind's two guests share one.
 #[derive(Clone)]
-pub(crate) struct Seat(Arc<Place>);
+pub(crate) struct Permit(Arc<Place>);
 
 struct Place {
-    ledger: Arc<Mutex<Ledger>>,
+    counters: Arc<Mutex<Counters>>,
     is_settled: std::sync::Once,
 }
 
 impl Admission {
     pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>, disk: Arc<DiskReserve>) -> Admission {
-        Admission { ledger: Arc::default(), max_running, reserve_bytes, disk }
+        Admission { counters: Arc::default(), max_running, reserve_bytes, disk }
     }
 
-    pub fn take_seat(&self) -> Result<Seat> {
-        let mut ledger = lock(&self.ledger);
-        let memory = ledger.memory();
-        self.check(&ledger, memory)?;
-        Ok(self.seat(&mut ledger))
+    pub fn acquire(&self) -> Result<Permit> {
+        let mut counters = lock(&self.counters);
+        let memory = counters.memory();
+        self.check(&counters, memory)?;
+        Ok(self.permit(&mut counters))
     }
 
     /// How many more guests would be admitted now.
     pub fn room(&self) -> u64 {
-        let mut ledger = lock(&self.ledger);
-        let memory = ledger.memory();
-        self.check(&ledger, memory).map_or(0, |()| {
-            let seats = self.max_running.map_or(u64::MAX, |max| (max - ledger.seated) as u64);
-            seats.min((memory.available_bytes - self.reserve(memory)) / PROMISED_BYTES - ledger.unsettled)
+        let mut counters = lock(&self.counters);
+        let memory = counters.memory();
+        self.check(&counters, memory).map_or(0, |()| {
+            let permits = self.max_running.map_or(u64::MAX, |max| (max - counters.admitted) as u64);
+            permits.min((memory.available_bytes - self.reserve(memory)) / PROMISED_BYTES - counters.unsettled)
         })
     }
 
@@ -82,23 +82,23 @@ impl Admission {
         self.reserve_bytes.unwrap_or(memory.total_bytes / 10)
     }
 
-    /// A seat for the guest without which the node cannot start.
-    pub fn insist(&self) -> Seat {
-        self.seat(&mut lock(&self.ledger))
+    /// A permit for the guest without which the node cannot start.
+    pub fn force_acquire(&self) -> Permit {
+        self.permit(&mut lock(&self.counters))
     }
 
-    fn seat(&self, ledger: &mut Ledger) -> Seat {
-        ledger.seated += 1;
-        ledger.unsettled += 1;
-        Seat(Arc::new(Place { ledger: self.ledger.clone(), is_settled: std::sync::Once::new() }))
+    fn permit(&self, counters: &mut Counters) -> Permit {
+        counters.admitted += 1;
+        counters.unsettled += 1;
+        Permit(Arc::new(Place { counters: self.counters.clone(), is_settled: std::sync::Once::new() }))
     }
 
-    fn check(&self, ledger: &Ledger, memory: HostMemory) -> Result<()> {
-        let needed = self.reserve(memory) + (ledger.unsettled + 1) * PROMISED_BYTES;
-        if ledger.is_closed || ledger.is_cordoned {
+    fn check(&self, counters: &Counters, memory: HostMemory) -> Result<()> {
+        let needed = self.reserve(memory) + (counters.unsettled + 1) * PROMISED_BYTES;
+        if counters.is_closed || counters.is_cordoned {
             Err(Error::Draining)
-        } else if self.max_running.is_some_and(|max| ledger.seated >= max) {
-            Err(Error::Full(format!("{} are running", ledger.seated)))
+        } else if self.max_running.is_some_and(|max| counters.admitted >= max) {
+            Err(Error::Full(format!("{} are running", counters.admitted)))
         } else if memory.available_bytes < needed {
             let (available, needed) = (memory.available_bytes >> 20, needed >> 20);
             Err(Error::Full(format!("{available} MiB of memory are available, and another needs {needed}")))
@@ -111,25 +111,25 @@ impl Admission {
     }
 
     /// Guests that run or are starting.
-    pub fn seated(&self) -> usize {
-        lock(&self.ledger).seated
+    pub fn admitted(&self) -> usize {
+        lock(&self.counters).admitted
     }
 
     pub fn cordon(&self, is_cordoned: bool) {
-        lock(&self.ledger).is_cordoned = is_cordoned;
+        lock(&self.counters).is_cordoned = is_cordoned;
     }
 
     pub fn is_cordoned(&self) -> bool {
-        lock(&self.ledger).is_cordoned
+        lock(&self.counters).is_cordoned
     }
 
     /// Admits nobody from now on.
     pub fn close(&self) {
-        lock(&self.ledger).is_closed = true;
+        lock(&self.counters).is_closed = true;
     }
 }
 
-impl Seat {
+impl Permit {
     /// Says that the guest is ready, so that what was set aside for it is soon given up.
     pub fn settle_soon(&self) {
         let place = Arc::downgrade(&self.0);
@@ -144,14 +144,14 @@ impl Seat {
 
 impl Place {
     fn settle(&self) {
-        self.is_settled.call_once(|| lock(&self.ledger).unsettled -= 1);
+        self.is_settled.call_once(|| lock(&self.counters).unsettled -= 1);
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
         self.settle();
-        lock(&self.ledger).seated -= 1;
+        lock(&self.counters).admitted -= 1;
     }
 }
 
@@ -168,20 +168,20 @@ mod tests {
 
     fn admits(admission: &Admission, available_bytes: u64, stalled_percent: f32) -> bool {
         let memory = HostMemory { total_bytes: 10 * GIB, available_bytes, stalled_percent };
-        admission.check(&lock(&admission.ledger), memory).is_ok()
+        admission.check(&lock(&admission.counters), memory).is_ok()
     }
 
     #[tokio::test]
     async fn a_burst_stops_at_the_reserve_before_any_of_it_has_touched_memory() {
-        let (admission, mut seats) = (admission(None), Vec::new());
+        let (admission, mut permits) = (admission(None), Vec::new());
         while admits(&admission, 2 * GIB, 0.0) {
-            seats.push(admission.insist());
+            permits.push(admission.force_acquire());
         }
-        assert_eq!(seats.len() as u64, GIB / PROMISED_BYTES);
-        seats[0].0.settle();
+        assert_eq!(permits.len() as u64, GIB / PROMISED_BYTES);
+        permits[0].0.settle();
         assert!(admits(&admission, 2 * GIB, 0.0) && !admits(&admission, 2 * GIB - 1, 0.0));
-        seats.clear();
-        assert_eq!((admission.seated(), admits(&admission, GIB + PROMISED_BYTES, 0.0)), (0, true));
+        permits.clear();
+        assert_eq!((admission.admitted(), admits(&admission, GIB + PROMISED_BYTES, 0.0)), (0, true));
     }
 
     #[tokio::test]

@@ -7,9 +7,9 @@ use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use serde_json::{Value, json};
 
+use crate::guest_client::GuestClient;
 use crate::http::BoxError;
-use crate::link::Link;
-use crate::record::GuestSetup;
+use aenv_types::GuestSetup;
 
 const FRAME_HEADER_BYTES: usize = 5;
 const MAX_FRAME_BYTES: usize = 4 << 20;
@@ -21,7 +21,7 @@ pub type Output<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// Waits, without limit, for a command to succeed. If this is dropped, the command runs on.
 pub(crate) async fn run(
-    link: &Link,
+    client: &GuestClient,
     argv: &[String],
     setup: &GuestSetup,
     output: Output<'_>,
@@ -36,7 +36,7 @@ pub(crate) async fn run(
         .header(CONTENT_TYPE, "application/connect+json")
         .header(AUTHORIZATION, format!("Basic {user}"))
         .body(Full::from([&[0][..], &(start.len() as u32).to_be_bytes(), start.as_bytes()].concat()))?;
-    follow(link.send(aenv_guest_protocol::ENVD_PORT as u16, request).await?.into_body(), output).await
+    follow(client.send(aenv_guest_protocol::ENVD_PORT as u16, request).await?.into_body(), output).await
 }
 
 /// Reads a command's events, up to its end.

@@ -6,9 +6,9 @@ use aenv_common::{random_bytes, since_1970};
 use aenv_guest_protocol::{CONTROL_PORT, Init, MAX_LINE_BYTES, Reply, Request};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use crate::drive::Drive;
 use crate::machine::Dialer;
 use crate::record::Record;
+use aenv_types::Drive;
 
 /// The most characters of a guest's complaint that are passed on.
 const MAX_MESSAGE_CHARS: usize = 1000;

@@ -83,7 +83,7 @@ impl DiskReserve {
             }
             Draw(reserve)
         };
-        Some(crate::blocking(free).await)
+        Some(aenv_common::blocking(free).await)
     }
 
     fn refill(&self) {
@@ -101,7 +101,7 @@ async fn keep_filled(reserve: Weak<DiskReserve>) -> Option<()> {
         tokio::time::sleep(REFILL_INTERVAL).await;
         let reserve = reserve.upgrade()?;
         if reserve.held() < reserve.bytes / 2 {
-            crate::blocking(move || reserve.refill()).await;
+            aenv_common::blocking(move || reserve.refill()).await;
         }
     }
 }

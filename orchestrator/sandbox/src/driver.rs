@@ -4,101 +4,49 @@
 //! end whether or not its caller still waits. Every operation works on a copy of the record, which is
 //! published only when the last thing that can fail has succeeded.
 
-mod actions;
+mod captures;
 mod moving;
 mod starting;
+mod updates;
 mod volumes;
 
 use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_cluster::wire::HandOver;
+use aenv_catalog::{Attachment, Catalog};
+use aenv_cluster::Ownership;
 use aenv_common::describe;
-use aenv_store::Snapshot;
-use tokio::sync::{mpsc, oneshot};
+use aenv_store::{Scope, Snapshot};
+use aenv_types::{Time, now};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::admission::Seat;
-use crate::catalog::Entry;
+use crate::admission::Permit;
 use crate::disk_reserve::Draw;
-use crate::egress::Egress;
 use crate::error::{Error, Result};
-use crate::hooks::ExtensionParams;
+use crate::guest_client::Ending;
 use crate::idle;
-use crate::journal::Level;
-use crate::launcher::Instance;
-use crate::lifecycle::{Action, Cause, Event, Kept, Refusal, State};
-use crate::name::Name;
-use crate::node::Services;
-use crate::record::{Record, Time, now};
-use crate::sandbox::{Access, Connect, Outcome, Rewind, Sandbox, Shared, Status};
-use crate::timings::Timings;
-use crate::volume::Hold;
+use crate::launcher::{Instance, Launcher};
+use crate::lifecycle::{Action, Cause, Event, Refusal, State, Step};
+use crate::operation::{Command, Connect, Operation, Outcome};
+use crate::record::{Ids, Record};
+use crate::registry::Registry;
+use crate::sandbox::{Access, Sandbox, Shared, Status};
+use crate::sandbox_log::Level;
+use crate::timings::{Latencies, Timings};
 
-/// An [`Event`] with what it takes to carry it out.
-pub(crate) enum Operation {
-    Plain(Event),
-    Pause {
-        kept: Kept,
-        require_healthy: bool,
-    },
-    Connect(Connect),
-    /// Capture for a fork.
-    Capture {
-        children: usize,
-    },
-    Snapshot {
-        name: Option<Name>,
-        kept: Kept,
-    },
-    Rewind {
-        entry: Arc<Entry>,
-        how: Rewind,
-    },
-    SetEgress(Egress),
-    PatchParams(ExtensionParams),
-    ReadConsole,
-    /// Put what the guest has written to its volumes into them.
-    SaveVolumes,
-    /// Keep a copy of the volume with this ID, which has become another node's.
-    LoseVolume(String),
-    /// Become another node's.
-    HandOver(HandOver),
-    /// Compare a paused sandbox with its title.
-    CheckTitle,
-    /// Have these ancestors, if the first is among those that it has.
-    Reparent(Vec<String>),
-}
-
-impl Operation {
-    fn event(&self) -> Event {
-        match self {
-            Operation::Plain(event) => event.clone(),
-            Operation::Pause { kept, .. } => Event::Pause(*kept),
-            Operation::Connect(connect) => Event::Connect { ttl: connect.ttl, reboot: connect.reboot },
-            Operation::Capture { .. } => Event::Capture(Kept::Everything),
-            Operation::Snapshot { kept, .. } => Event::Capture(*kept),
-            Operation::Rewind { how, .. } => Event::Rewind { ttl: how.ttl },
-            Operation::SetEgress(_)
-            | Operation::PatchParams(_)
-            | Operation::ReadConsole
-            | Operation::SaveVolumes
-            | Operation::LoseVolume(_)
-            | Operation::HandOver(_)
-            | Operation::Reparent(_)
-            | Operation::CheckTitle => Event::Amend,
-        }
-    }
-}
-
-pub(crate) struct Command {
-    pub operation: Operation,
-    pub timings: Timings,
-    pub reply: oneshot::Sender<Result<Outcome>>,
+/// Starts drivers, and holds what they work with.
+pub(crate) struct Drivers {
+    pub launcher: Arc<Launcher>,
+    pub catalog: Arc<Catalog>,
+    pub ownership: Option<Ownership>,
+    pub ids: Ids,
+    pub registry: Registry,
+    pub latencies: Latencies,
 }
 
 struct Driver {
-    services: Arc<Services>,
+    node: Arc<Drivers>,
     shared: Arc<Shared>,
     record: Arc<Record>,
     /// Present exactly while the sandbox runs.
@@ -108,63 +56,77 @@ struct Driver {
     /// Present while a sandbox runs that is paused when idle.
     idle_watch: Option<idle::Watch>,
     /// The volumes that it has mounted, running or paused.
-    holds: Vec<Hold>,
-    checkpoint_at: Instant,
-    /// The seat for its next start, while a move is being undone.
-    kept_seat: Option<Seat>,
+    attachments: Vec<Attachment>,
+    save_volumes_at: Instant,
+    /// The permit for its next start, while a move is being undone.
+    reserved_permit: Option<Permit>,
     /// The callers whose operations gave way to a kill. They hear that the sandbox is gone once it is.
     cut_short: Vec<oneshot::Sender<Result<Outcome>>>,
 }
 
-/// Makes a sandbox known to the node, and gives it its task. Without an instance it is paused.
-pub(crate) fn spawn(
-    services: &Arc<Services>,
-    record: Record,
-    instance: Option<Instance>,
-    holds: Vec<Hold>,
-) -> Result<Sandbox> {
-    let record = Arc::new(record);
-    let (sandbox, mailbox) =
-        Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
-    services.registry.add(&sandbox)?;
-    services.catalog.set_hidden(&record.id, true);
-    let is_adopted = instance.as_ref().is_some_and(|instance| instance.is_adopted);
-    let driver = Driver {
-        services: services.clone(),
-        shared: sandbox.shared.clone(),
-        record,
-        instance,
-        saved: None,
-        idle_watch: None,
-        holds,
-        // The server before may have died between a capture and its commit.
-        checkpoint_at: Instant::now()
-            + if is_adopted { Duration::ZERO } else { volumes::CHECKPOINT_INTERVAL },
-        kept_seat: None,
-        cut_short: Vec::new(),
-    };
-    if is_adopted {
-        driver.log(Level::Info, "adopted by a new server");
-    } else if driver.instance.is_some() {
-        let record = &driver.record;
-        driver.log(
-            Level::Info,
-            &match &record.lineage.forked_from {
-                Some(parent) => format!("forked from {parent}"),
-                None => format!(
-                    "created from {} ({})",
-                    record.alias.as_ref().unwrap_or(&record.template_id),
-                    record.size
-                ),
-            },
-        );
+impl Drivers {
+    pub fn new(
+        launcher: Arc<Launcher>,
+        catalog: Arc<Catalog>,
+        ownership: Option<Ownership>,
+        ids: Ids,
+    ) -> Arc<Drivers> {
+        let (registry, latencies) = Default::default();
+        Arc::new(Drivers { launcher, catalog, ownership, ids, registry, latencies })
     }
-    tokio::spawn(driver.run(mailbox));
-    Ok(sandbox)
+
+    pub fn spawn_paused(self: &Arc<Self>, record: Record, attachments: Vec<Attachment>) -> Result<Sandbox> {
+        self.spawn(record, None, attachments, None)
+    }
+
+    /// Makes a sandbox known to the node, and gives it its task. That begins with the event `first`, if there is one.
+    pub fn spawn(
+        self: &Arc<Self>,
+        record: Record,
+        instance: Option<Instance>,
+        attachments: Vec<Attachment>,
+        first: Option<Event>,
+    ) -> Result<Sandbox> {
+        let record = Arc::new(record);
+        let (sandbox, mailbox) =
+            Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
+        self.registry.add(&sandbox)?;
+        self.catalog.paused.hide_recovery(&record.id);
+        let driver = Driver {
+            node: self.clone(),
+            shared: sandbox.shared.clone(),
+            record,
+            instance,
+            saved: None,
+            idle_watch: None,
+            attachments,
+            save_volumes_at: Instant::now() + volumes::SAVE_INTERVAL,
+            reserved_permit: None,
+            cut_short: Vec::new(),
+        };
+        if driver.instance.is_some() && first.is_none() {
+            let Record { lineage, alias, template_id, size, .. } = &*driver.record;
+            let created = || format!("created from {} ({size})", alias.as_ref().unwrap_or(template_id));
+            let origin =
+                lineage.forked_from.as_ref().map_or_else(created, |parent| format!("forked from {parent}"));
+            driver.log(Level::Info, &origin);
+        }
+        tokio::spawn(driver.run(first, mailbox));
+        Ok(sandbox)
+    }
+}
+
+/// Waits for something that is safe to drop, unless a kill arrives first.
+async fn unless_killed<T>(shared: &Shared, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut kill_pending = shared.kill_pending.subscribe();
+    tokio::select! {
+        result = work => result,
+        _ = kill_pending.wait_for(|is_pending| *is_pending) => Err(Error::CutShort),
+    }
 }
 
 fn access(instance: Option<&Instance>) -> Access {
-    instance.map_or(Access::Closed, |instance| Access::Open(instance.link.clone()))
+    instance.map_or(Access::Closed, |instance| Access::Open(instance.client.clone()))
 }
 
 async fn sleep_until(alarm: Option<Time>) {
@@ -189,18 +151,31 @@ async fn exit_of(instance: Option<&mut Instance>) -> String {
     }
 }
 
+async fn loss_of_volume(losses: &mut watch::Receiver<()>, attachments: &[Attachment]) {
+    while !attachments.iter().any(Attachment::is_lost) {
+        if attachments.is_empty() || losses.changed().await.is_err() {
+            pending::<()>().await;
+        }
+    }
+}
+
 impl Driver {
-    async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<Command>) {
+    async fn run(mut self, first: Option<Event>, mut mailbox: mpsc::UnboundedReceiver<Command>) {
+        if let Some(event) = first {
+            self.react(event).await;
+        }
+        let mut losses = self.node.catalog.volumes.losses();
         while self.record.lifecycle.state != State::Gone {
             let idle_due = self.idle_watch().map(|(watch, _)| watch.due);
-            let checkpoint_due = self.checkpoint_due();
+            let volumes_due = self.is_writing_volumes().then_some(self.save_volumes_at);
             tokio::select! {
                 biased;
                 why = exit_of(self.instance.as_mut()) => self.react(Event::Crash(why)).await,
+                () = loss_of_volume(&mut losses, &self.attachments) => self.react(Event::VolumeLost).await,
                 () = sleep_until(self.record.lifecycle.alarm()) => self.react(Event::Alarm).await,
                 Some(command) = mailbox.recv() => self.serve(command).await,
                 () = reach(idle_due) => self.pause_if_idle().await,
-                () = reach(checkpoint_due) => self.checkpoint().await,
+                () = reach(volumes_due) => self.react(Event::SaveVolumes { flush: false }).await,
             }
         }
     }
@@ -217,7 +192,7 @@ impl Driver {
         let traffic = self.shared.traffic.clone();
         if self.idle_watch().is_some_and(|(watch, timeout)| watch.conclude(&traffic, timeout)) {
             // A failure is logged, and the next stretch of idleness tries again.
-            let _ = self.perform(Operation::Plain(Event::Idle), Timings::start()).await;
+            let _ = self.step(Event::Idle).await;
         } else {
             self.publish(self.record.clone());
         }
@@ -225,30 +200,34 @@ impl Driver {
 
     /// Handles what no client asked for.
     async fn react(&mut self, event: Event) {
-        if let Err(error) = self.perform(Operation::Plain(event), Timings::start()).await {
+        let is_alarm = matches!(event, Event::Alarm);
+        if let Err(error) = self.step(event).await {
             self.leave_if_moved(&error).await;
-            Arc::make_mut(&mut self.record).lifecycle.snooze(now());
+            if is_alarm {
+                Arc::make_mut(&mut self.record).lifecycle.snooze(now());
+            }
         }
     }
 
+    async fn step(&mut self, event: Event) -> Result<Outcome> {
+        self.perform(Operation::Plain(event), Timings::start()).await
+    }
+
     async fn serve(&mut self, Command { operation, timings, reply }: Command) {
-        let needs_guest = matches!(operation, Operation::PatchParams(_))
-            || matches!(operation.event(), Event::Pause(Kept::Disks) | Event::Capture(Kept::Disks));
         let result = async {
-            // The client takes a sandbox that was paused while idle for a running one.
-            if needs_guest && self.record.lifecycle.idle_deadline.is_some() {
-                self.perform(Operation::Plain(Event::Wake), Timings::start()).await?;
+            if self.record.lifecycle.must_wake_for(&operation.event()) {
+                self.step(Event::Wake).await?;
             }
-            match &operation {
-                Operation::HandOver(to) => self.hand_over(to).await,
-                _ => self.perform(operation, timings).await,
+            match operation {
+                Operation::Transfer(to) => self.hand_over(to).await,
+                operation => self.perform(operation, timings).await,
             }
         };
         let result = result.await;
         if let Err(error) = &result {
             self.leave_if_moved(error).await;
         }
-        if !*self.shared.doomed.borrow() {
+        if !*self.shared.kill_pending.borrow() {
             self.cut_short.drain(..).for_each(|reply| drop(reply.send(Err(Error::CutShort))));
         } else if matches!(result, Err(Error::CutShort)) {
             return self.cut_short.push(reply);
@@ -256,7 +235,7 @@ impl Driver {
         // Nobody would ever learn the ID of a nameless snapshot whose caller has left.
         if let Err(Ok(Outcome { entry: Some(entry), .. })) = reply.send(result)
             && entry.record.name.is_none()
-            && let Err(error) = self.services.catalog.remove(entry).await
+            && let Err(error) = self.node.catalog.snapshots.remove([entry]).await
         {
             self.log(Level::Warn, &format!("an abandoned snapshot stays: {}", describe(&error)));
         }
@@ -267,6 +246,7 @@ impl Driver {
         let step = self.record.lifecycle.plan(operation.event(), now()).map_err(|refusal| match refusal {
             Refusal::Gone => self.shared.not_found(),
             Refusal::Paused => Error::Paused(self.record.id.clone()),
+            Refusal::Running => Error::Conflict(format!("sandbox {} is running", self.record.id)),
             Refusal::DisksNotSynced => Error::Conflict(
                 "the sandbox was paused with its memory, so its disk may lack recent writes: resume it first"
                     .into(),
@@ -277,12 +257,18 @@ impl Driver {
         let draw = self.draw_on_reserve(&step.action).await;
         let acted = self.act(&step, operation, &mut outcome).await;
         if draw.is_some() {
-            self.set_free_bytes(self.services.launcher.admission.disk.floor()).await;
+            self.set_free_bytes(self.node.launcher.admission.disk.floor()).await;
         }
         if let Err(error) = acted {
             self.publish(self.record.clone());
-            if !matches!(error, Error::Invalid(_) | Error::Conflict(_) | Error::Paused(_) | Error::CutShort)
-                && !error.is_moved()
+            if !matches!(
+                error,
+                Error::Invalid(_)
+                    | Error::Conflict(_)
+                    | Error::Paused(_)
+                    | Error::CutShort
+                    | Error::Catalog(aenv_catalog::Error::NameReserved(_))
+            ) && !error.is_moved()
             {
                 self.log(Level::Warn, &format!("could not {}: {}", step.action, describe(&error)));
             }
@@ -295,20 +281,84 @@ impl Driver {
             // A fork is timed to the start of its children.
             _ => outcome.entry.as_ref().map(|_| "snapshot"),
         };
-        name.inspect(|name| self.services.latencies.observe(name, &outcome.timings));
+        name.inspect(|name| self.node.latencies.observe(name, &outcome.timings));
         let was_paused = matches!(outcome.record.lifecycle.state, State::Paused { .. });
         Ok(Outcome { record: self.record.clone(), resumed: was_paused && self.instance.is_some(), ..outcome })
+    }
+
+    async fn act(&mut self, step: &Step, operation: Operation, outcome: &mut Outcome) -> Result<()> {
+        let timings = &mut outcome.timings;
+        match (&step.action, operation) {
+            (Action::Destroy(cause), _) => self.destroy(step, cause.clone()).await,
+            (&Action::Suspend(scope), operation) => {
+                let require_healthy = matches!(operation, Operation::Pause { require_healthy: true, .. });
+                self.suspend(step, scope, require_healthy, timings).await
+            }
+            (&Action::Resume { reboot }, operation) => {
+                let connect =
+                    if let Operation::Connect(connect) = operation { connect } else { Connect::default() };
+                self.resume(step, Connect { reboot, ..connect }, timings).await
+            }
+            (Action::ReadConsole, _) => {
+                self.read_console();
+                Ok(())
+            }
+            (&Action::SaveVolumes { flush }, _) => self.save_volumes(flush).await,
+            (&Action::Adopt { thaw }, _) => self.adopt(thaw).await,
+            (Action::DetachVolumes, _) => self.detach_lost_volumes().await,
+            (Action::VerifyOwner, _) => Ok(self.ownership()?.verify_sandbox(&self.record.id).await?),
+            (_, Operation::Transfer(to)) => self.transfer(&to).await,
+            (_, Operation::Rewind { entry, how }) => self.rewind(step, &entry, how, timings).await,
+            (_, Operation::Fork { children }) => {
+                self.fork_point(children, timings).await.map(|source| outcome.source = Some(source))
+            }
+            (_, Operation::Snapshot { name, .. }) => {
+                self.snapshot(step, name, timings).await.map(|entry| outcome.entry = Some(entry))
+            }
+            (_, Operation::SetEgress(egress)) => self.set_egress(egress).await,
+            (_, Operation::PatchParams(patch)) => self.patch_params(patch).await,
+            (_, Operation::Reparent(removed)) => self.reparent(&removed).await,
+            (_, Operation::Connect(connect)) => self.connect_to_running(step, connect).await,
+            (_, Operation::Plain(_) | Operation::Pause { .. }) => self.update_lifecycle(step).await,
+        }
+    }
+
+    async fn destroy(&mut self, step: &Step, cause: Cause) -> Result<()> {
+        let left = async {
+            if self.instance.is_some() {
+                return self.leave_volumes(&cause).await;
+            }
+            let _acquired = if cause == Cause::Moved { None } else { self.acquire().await? };
+            self.forget_saved().await
+        };
+        if let Err(error) = left.await {
+            self.shared.kill_pending.send_replace(false);
+            return Err(error);
+        }
+        let (id, is_lost) = (&self.record.id, matches!(cause, Cause::Crashed(_)));
+        if let Err(error) = self.node.catalog.paused.end_recovery(id, is_lost).await {
+            tracing::warn!(sandbox = id, "the next start offers its last paused state: {}", describe(&error));
+        }
+        self.read_console();
+        self.log(if is_lost { Level::Error } else { Level::Info }, &cause.to_string());
+        self.shared.cause.get_or_init(|| cause.clone());
+        self.node.registry.retire(id, &self.shared, cause.clone());
+        self.node.ownership.iter().for_each(|ownership| ownership.reconcile_soon(id));
+        let next = Record { lifecycle: step.finish(now()), ..self.draft() };
+        self.attachments.clear();
+        self.switch(next, None, Ending::Gone(cause)).await;
+        Ok(())
     }
 
     /// On a full disk, makes room for an action that ends the guest, and lets the guest finish its writes.
     async fn draw_on_reserve(&mut self, action: &Action) -> Option<Draw> {
         let needed = match action {
-            Action::Suspend(Kept::Everything) => self.record.size.memory_bytes(),
-            Action::Suspend(Kept::Disks) => 0,
+            Action::Suspend(Scope::Full) => self.record.size.memory_bytes(),
+            Action::Suspend(Scope::DiskOnly) => 0,
             Action::Destroy(_) if self.is_writing_volumes() => 0,
             _ => return None,
         };
-        let reserve = self.services.launcher.admission.disk.clone();
+        let reserve = self.node.launcher.admission.disk.clone();
         let draw = reserve.draw(needed).await?;
         self.set_free_bytes(reserve.floor() / 2).await;
         Some(draw)
@@ -318,6 +368,31 @@ impl Driver {
         if let Some(instance) = &mut self.instance {
             // Only a VMM that has ended fails, and the driver sees that next.
             let _ = instance.machine.set_free_bytes(bytes).await;
+        }
+    }
+
+    fn draft(&self) -> Record {
+        (*self.record).clone()
+    }
+
+    fn running(&mut self) -> Result<&mut Instance> {
+        self.instance.as_mut().ok_or_else(|| Error::Paused(self.record.id.clone()))
+    }
+
+    fn read_console(&self) {
+        if let Some(instance) = &self.instance {
+            self.shared.log.add_console(&instance.machine.console_tail());
+        }
+    }
+
+    /// Publishes `next`, and only then stops the old guest: whoever sees a stream break finds the new state.
+    async fn switch(&mut self, next: Record, instance: Option<Instance>, ending: Ending) {
+        self.read_console();
+        self.idle_watch = None;
+        let old = std::mem::replace(&mut self.instance, instance);
+        self.publish(next);
+        if let Some(old) = old {
+            old.stop(ending).await;
         }
     }
 
@@ -334,7 +409,7 @@ impl Driver {
     }
 
     fn log(&self, level: Level, message: &str) {
-        self.shared.journal.add(level, message);
+        self.shared.log.add(level, message);
         // The text may come from the guest, so it is escaped.
         let (sandbox, message) = (&self.record.id, message.escape_debug());
         if level >= Level::Warn {
@@ -349,7 +424,7 @@ impl Drop for Driver {
     /// A driver that panicked has taken its machine with it, so nobody may go on waiting for it.
     fn drop(&mut self) {
         let cause = self.shared.cause.get_or_init(|| Cause::Crashed("the server failed".into()));
-        self.services.registry.bury(&self.record.id, &self.shared, cause.clone());
+        self.node.registry.retire(&self.record.id, &self.shared, cause.clone());
         self.shared.status.send_modify(|status| {
             Arc::make_mut(&mut status.record).lifecycle.state = State::Gone;
             status.access = Access::Closed;

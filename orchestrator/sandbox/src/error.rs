@@ -9,8 +9,8 @@ use crate::machine;
 /// The result of an operation on a node or a sandbox.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why an operation failed. Clients see the messages, and match on "was not found", "does not exist"
-/// and "maximum number of concurrent".
+/// Why an operation failed. Clients see the messages, and match on "was not found" and
+/// "maximum number of concurrent".
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// No such sandbox is alive.
@@ -21,22 +21,6 @@ pub enum Error {
         /// How it ended, while the node remembers.
         cause: Option<Cause>,
     },
-    /// No snapshot or template goes by this reference.
-    #[error("template or snapshot '{0}' does not exist")]
-    NoSnapshot(String),
-    /// The entry that had this name last is gone, and a name never goes back to an older one.
-    #[error(
-        "template or snapshot '{name}' does not exist: the last to have that name was deleted, or lost with its host; an older one has the ID {older}"
-    )]
-    NameLost {
-        /// The name.
-        name: String,
-        /// The newest entry that is left of those that once had it.
-        older: String,
-    },
-    /// No volume has this name or ID.
-    #[error("volume '{0}' does not exist")]
-    NoVolume(String),
     /// The operation needs a running sandbox.
     #[error("sandbox {0} is paused")]
     Paused(String),
@@ -46,9 +30,6 @@ pub enum Error {
     /// The request does not fit the present state.
     #[error("{0}")]
     Conflict(String),
-    /// A capture is whole on this node, and has not reached the repository.
-    #[error("it was saved, but is not stored: {0}")]
-    NotStored(String),
     /// The node has no room.
     #[error("the node has reached its maximum number of concurrent sandboxes: {0}")]
     Full(String),
@@ -77,15 +58,12 @@ pub enum Error {
         /// What this host lacks.
         why: String,
     },
-    /// Another node of the cluster owns the volume.
-    #[error("volume '{0}' is on another node")]
-    VolumeElsewhere(String),
-    /// The volume's node is gone.
-    #[error("volume '{0}' is lost: its node is gone, and had not stored it")]
-    VolumeLost(String),
-    /// The cluster could not be consulted.
+    /// The catalog failed, or lacks what was asked for.
     #[error(transparent)]
-    Cluster(#[from] aenv_cluster::Error),
+    Catalog(#[from] aenv_catalog::Error),
+    /// The cluster could not be consulted, or another node has the volume.
+    #[error(transparent)]
+    Cluster(aenv_cluster::Error),
     /// The guest daemon stayed silent.
     #[error("the guest did not answer within {0} s")]
     Unresponsive(u64),
@@ -100,7 +78,7 @@ pub enum Error {
         /// What went wrong.
         reason: String,
     },
-    /// A record or an input file cannot be read or written.
+    /// An input file or the disk's reserve cannot be read or written.
     #[error("{}: {source}", path.display())]
     File {
         /// The file.
@@ -122,16 +100,33 @@ pub enum Error {
     Store(#[from] aenv_store::Error),
 }
 
-impl From<aenv_repo::Error> for Error {
-    fn from(error: aenv_repo::Error) -> Error {
-        Error::Store(error.into())
+impl From<aenv_types::Invalid> for Error {
+    fn from(aenv_types::Invalid(problem): aenv_types::Invalid) -> Error {
+        Error::Invalid(problem)
+    }
+}
+
+impl From<aenv_cluster::Error> for Error {
+    fn from(error: aenv_cluster::Error) -> Error {
+        use aenv_cluster::Error as Cluster;
+        match error {
+            Cluster::NoSandbox(id) => Error::NoSandbox { id, cause: None },
+            Cluster::SandboxElsewhere(id) => Error::gone(&id, Cause::Moved),
+            Cluster::SandboxLost(id) => Error::gone(&id, Cause::Lost),
+            Cluster::Catalog(error) => Error::Catalog(error),
+            other => Error::Cluster(other),
+        }
     }
 }
 
 impl Error {
     /// Whether it says that another node of the cluster owns the sandbox or the volume.
     pub fn is_moved(&self) -> bool {
-        matches!(self, Error::NoSandbox { cause: Some(Cause::Moved), .. } | Error::VolumeElsewhere(_))
+        matches!(
+            self,
+            Error::NoSandbox { cause: Some(Cause::Moved), .. }
+                | Error::Cluster(aenv_cluster::Error::VolumeElsewhere(_))
+        )
     }
 
     pub(crate) fn gone(id: &str, cause: Cause) -> Error {
@@ -139,7 +134,7 @@ impl Error {
     }
 
     /// Names the file of an I/O error.
-    pub fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {
+    pub(crate) fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {
         move |source| Error::File { path: path.into(), source }
     }
 }

@@ -19,8 +19,8 @@ pub struct Error;
 pub enum Fault {
     Start,
     Capture,
-    /// The books cannot be written.
-    Books,
+    /// The journal cannot be written.
+    Journal,
     /// Daemons refuse every request.
     Refusal,
     /// Daemons never answer.
@@ -76,7 +76,7 @@ pub struct Survivor<T> {
     pub owner: T,
     pub machine: Machine,
     pub is_frozen: bool,
-    pub keepsake: Option<std::os::fd::OwnedFd>,
+    pub stored_fd: Option<std::os::fd::OwnedFd>,
 }
 
 #[derive(Clone)]
@@ -106,7 +106,7 @@ impl Host {
             let guest = lock(&machine.guest);
             let (owner, is_frozen) = (serde_json::from_value(guest.owner.clone()).unwrap(), guest.is_frozen);
             drop(guest);
-            Survivor { owner, machine, is_frozen, keepsake: None }
+            Survivor { owner, machine, is_frozen, stored_fd: None }
         };
         Ok(std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect())
     }
@@ -144,8 +144,8 @@ impl Machine {
         Ok(Snapshot { machine_state: [guest.value].into(), ..self.snapshot.clone() })
     }
 
-    pub fn entrust(&mut self, owner: &impl serde::Serialize) -> Result<(), Error> {
-        if lock(&self.host.0).fault == Some(Fault::Books) {
+    pub fn make_adoptable(&mut self, owner: &impl serde::Serialize) -> Result<(), Error> {
+        if lock(&self.host.0).fault == Some(Fault::Journal) {
             return Err(Error);
         }
         lock(&self.guest).owner = serde_json::to_value(owner).unwrap();

@@ -16,12 +16,9 @@ use tokio::net::TcpStream;
 use crate::error::{Error, Result};
 use crate::http::{self, BoxError};
 use crate::record::Record;
-use crate::secret::new_id;
+use aenv_types::{ExtensionParams, new_id};
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A JSON object that only the extension interprets.
-pub type ExtensionParams = serde_json::Map<String, Value>;
 
 /// Where the extension is.
 #[derive(Clone, Debug)]
@@ -128,7 +125,8 @@ impl Hooks {
     pub(crate) async fn patch(&self, sandbox_id: &str, patch: ExtensionParams) -> Result<ExtensionParams> {
         let answer = self.ask("patch-params", &json!({ "sandboxId": sandbox_id, "patch": patch })).await?;
         let params = answer.custom_extension_params.unwrap_or_default();
-        crate::limits::check_params(&params).map(|()| params)
+        aenv_types::check_params(&params)?;
+        Ok(params)
     }
 }
 

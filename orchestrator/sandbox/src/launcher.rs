@@ -12,56 +12,67 @@ use std::time::Duration;
 use aenv_common::processors;
 use aenv_guest_protocol::{Request, boot};
 use aenv_machine::{Cpu, IoLimits};
-use aenv_network::{Network, Uplink};
-use aenv_store::{Layer, Snapshot};
+use aenv_network::{Network, Policy, Uplink};
+use aenv_store::{Layer, Scope, Snapshot};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
-use crate::admission::{Admission, Seat};
+use crate::admission::{Admission, Permit};
+use crate::config::Config;
 use crate::control;
 use crate::disk_reserve::DiskReserve;
-use crate::egress::Egress;
 use crate::error::{Error, Result};
+use crate::guest_client::{Ending, GuestClient};
 use crate::hooks::{Announced, Hooks};
-use crate::lifecycle::Kept;
-use crate::link::{Ending, Link};
 use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machine, Survivor};
-use crate::node::Config;
-use crate::record::{GuestSetup, Record};
+use crate::record::Record;
+use crate::starting_volumes::StartingVolumes;
 use crate::timings::Timings;
-use crate::volume::Attachment;
 use crate::warm_sizes::WarmSizes;
+use aenv_types::{Egress, GuestSetup, Size};
 
 /// A cold boot may take this many times as long as an answer.
-const BOOT_PATIENCE: u32 = 4;
+const BOOT_TIMEOUT_FACTOR: u32 = 4;
 /// How long a failed exchange waits to hear that the guest has died, which explains it better.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
+
+/// The policy to enforce, or what is wrong with it.
+pub(crate) fn policy(egress: &Egress) -> Result<Policy> {
+    let dns_servers = egress.dns_servers.as_deref().unwrap_or_default();
+    Policy::new(egress.allow_internet != Some(false), &egress.allow_out, &egress.deny_out, dns_servers)
+        .map_err(|error| Error::Invalid(error.to_string()))
+}
+
+/// Refuses a host on which the guest could not go on.
+pub(crate) fn check_host(guest: &GuestSetup, host: &Cpu) -> Result<()> {
+    let unfit = |needs: &Cpu| Some(Error::Unfit { why: needs.obstacle_on(host)?, needs: needs.clone() });
+    guest.cpu.as_ref().and_then(unfit).map_or(Ok(()), Err)
+}
 
 /// What a guest starts from.
 #[derive(Clone)]
 pub(crate) enum Source {
-    Disks(Snapshot),
+    Boot(Snapshot),
     /// A capture, which may not have finished copying its memory.
-    Memory(ForkPoint),
+    Restore(ForkPoint),
 }
 
 impl Source {
     /// All of it, once its memory has been copied.
     pub async fn snapshot(&self) -> Result<Snapshot> {
         match self {
-            Source::Disks(snapshot) => Ok(snapshot.clone()),
-            Source::Memory(point) => Ok(point.snapshot().await?),
+            Source::Boot(snapshot) => Ok(snapshot.clone()),
+            Source::Restore(point) => Ok(point.snapshot().await?),
         }
     }
 }
 
 impl From<Snapshot> for Source {
     fn from(snapshot: Snapshot) -> Source {
-        if snapshot.machine_state.is_empty() {
-            Source::Disks(snapshot)
-        } else {
-            Source::Memory(snapshot.into())
+        match snapshot.scope() {
+            Scope::DiskOnly => Source::Boot(snapshot),
+            Scope::Full => Source::Restore(snapshot.into()),
         }
     }
 }
@@ -69,7 +80,7 @@ impl From<Snapshot> for Source {
 /// What a guest is started as.
 #[derive(Clone, Copy)]
 enum Role<'a> {
-    Sandbox(&'a Record, &'a Attachment),
+    Sandbox(&'a Record, &'a StartingVolumes),
     /// No client sees it.
     Internal(&'a boot::Mode, &'a Egress),
 }
@@ -83,26 +94,26 @@ pub(crate) struct Launcher {
     initramfs: Option<PathBuf>,
     /// Those of `kernel`. It is the layer that `base` has, so that it is stored once.
     pub modules: OnceLock<Layer>,
-    pub hooks: Option<Hooks>,
+    hooks: Option<Hooks>,
+    /// The largest size that a client may choose.
+    pub max_size: Size,
     network: Option<Arc<Network>>,
     io_limits: IoLimits,
-    patience: Duration,
+    time_limit: Duration,
     pub admission: Admission,
     pub warm_sizes: WarmSizes,
     /// Queues a burst, so that each start has the processor time to meet its timeout.
-    turns: Semaphore,
+    starts: Semaphore,
 }
 
 /// A guest that has taken on its identity.
 pub(crate) struct Instance {
     pub machine: Machine,
-    pub link: Link,
-    pub seat: Seat,
+    pub client: GuestClient,
+    pub permit: Permit,
     pub uplink: Option<Uplink>,
     /// How many guests a rewind has replaced since the sandbox was last paused.
     pub run: u64,
-    /// Whether an earlier server started it.
-    pub is_adopted: bool,
     ending: watch::Sender<Option<Ending>>,
     announced: Option<Announced>,
 }
@@ -110,7 +121,7 @@ pub(crate) struct Instance {
 /// What the next server finds of a running sandbox. Fields are never removed or renamed, and a new one
 /// has a default.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Legacy<R> {
+pub(crate) struct AdoptionRecord<R> {
     pub record: R,
     pub run: u64,
     /// Its uplink's.
@@ -131,12 +142,13 @@ impl Launcher {
             initramfs: config.initramfs.clone(),
             modules: OnceLock::new(),
             hooks: config.hooks.clone(),
+            max_size: config.max_size,
             network: config.network.clone(),
             io_limits: IoLimits { free_bytes: Some(disk.floor()), ..config.io_limits },
-            patience: config.guest_timeout,
+            time_limit: config.guest_timeout,
             admission: Admission::new(config.max_running, config.memory_reserve, disk),
             warm_sizes,
-            turns: Semaphore::new((4 * cores).max(16)),
+            starts: Semaphore::new((4 * cores).max(16)),
         }
     }
 
@@ -145,13 +157,19 @@ impl Launcher {
         if boots {
             (guest.cpu, guest.daemon_version) = (Some(self.boot_cpu.clone()), aenv_guest_protocol::VERSION);
         }
-        guest.check_host(&self.host_cpu)
+        check_host(guest, &self.host_cpu)
+    }
+
+    pub fn hooks(&self) -> Result<&Hooks> {
+        let missing =
+            || Error::Invalid("customExtensionParams need an extension, and this node has none".into());
+        self.hooks.as_ref().ok_or_else(missing)
     }
 
     /// Refuses every start from now on.
     pub fn drain(&self) {
         self.admission.close();
-        self.turns.close();
+        self.starts.close();
     }
 
     /// Restores or boots a guest, and waits until it is ready to serve as `sandbox`.
@@ -159,11 +177,11 @@ impl Launcher {
         &self,
         source: Source,
         sandbox: &Record,
-        volumes: &Attachment,
-        seat: Seat,
+        volumes: &StartingVolumes,
+        permit: Permit,
         timings: &mut Timings,
     ) -> Result<Instance> {
-        self.launch(source, Role::Sandbox(sandbox, volumes), seat, timings).await
+        self.launch(source, Role::Sandbox(sandbox, volumes), permit, timings).await
     }
 
     /// Boots a guest that is no sandbox.
@@ -172,9 +190,9 @@ impl Launcher {
         disks: Snapshot,
         mode: boot::Mode,
         egress: &Egress,
-        seat: Seat,
+        permit: Permit,
     ) -> Result<Instance> {
-        self.launch(Source::Disks(disks), Role::Internal(&mode, egress), seat, &mut Timings::start()).await
+        self.launch(Source::Boot(disks), Role::Internal(&mode, egress), permit, &mut Timings::start()).await
     }
 
     /// Restores a guest that is no sandbox.
@@ -182,32 +200,32 @@ impl Launcher {
         &self,
         snapshot: Snapshot,
         egress: &Egress,
-        seat: Seat,
+        permit: Permit,
     ) -> Result<Instance> {
         let role = Role::Internal(&boot::Mode::Sandbox, egress);
-        self.launch(snapshot.into(), role, seat, &mut Timings::start()).await
+        self.launch(snapshot.into(), role, permit, &mut Timings::start()).await
     }
 
     async fn launch(
         &self,
         source: Source,
         role: Role<'_>,
-        seat: Seat,
+        permit: Permit,
         timings: &mut Timings,
     ) -> Result<Instance> {
-        let none = Attachment::default();
+        let none = StartingVolumes::default();
         let (sandbox, volumes, mode, egress) = match role {
             Role::Sandbox(record, volumes) => {
                 (Some(record), volumes, record.guest.boot_mode(), &record.egress)
             }
             Role::Internal(mode, egress) => (None, &none, mode.clone(), egress),
         };
-        let _turn = self.turns.acquire().await.map_err(|_| Error::Draining)?;
+        let _start = self.starts.acquire().await.map_err(|_| Error::Draining)?;
         timings.lap("queue");
-        let boots = matches!(source, Source::Disks(_));
+        let boots = matches!(source, Source::Boot(_));
         let (mut uplink, mut tap) = (None, None);
         if let Some(network) = &self.network {
-            (uplink, tap) = Some(network.connect(&egress.policy()?).await?).unzip();
+            (uplink, tap) = Some(network.connect(&policy(egress)?).await?).unzip();
             timings.lap("network");
         }
         let mut announced = None;
@@ -215,21 +233,21 @@ impl Launcher {
             announced = Some(hooks.start(sandbox, uplink.as_ref(), boots).await?);
             timings.lap("hook");
         }
-        let keepsake = uplink.as_ref().map(Uplink::namespace).transpose()?;
+        let stored_fd = uplink.as_ref().map(Uplink::namespace).transpose()?;
         let attachments =
-            Attachments { tap, limits: self.io_limits, keepsake, chains: volumes.chains_at_start() };
+            Attachments { tap, limits: self.io_limits, stored_fd, chains: volumes.chains_at_start() };
         let machine = match &source {
-            Source::Disks(snapshot) => {
+            Source::Boot(snapshot) => {
                 let extra = announced.as_ref().map_or("", |hook| &hook.extra_boot_args);
                 self.boot(snapshot, format!("{} {extra}", mode.kernel_argument()), attachments).await?
             }
-            Source::Memory(point) => self.host.fork(point, attachments).await?,
+            Source::Restore(point) => self.host.fork(point, attachments).await?,
         };
         timings.lap(if boots { "boot" } else { "restore" });
 
-        aenv_failpoint::reach("start.running");
+        aenv_common::failpoint::reach("start.running");
 
-        let mut instance = self.instance(machine, seat, uplink, announced);
+        let mut instance = self.instance(machine, permit, uplink, announced);
         let ready = async {
             instance.replace_disks(volumes).await?;
             instance.ask(&control::init(sandbox)).await
@@ -239,7 +257,7 @@ impl Launcher {
             return Err(error);
         }
         timings.lap("ready");
-        instance.seat.settle_soon();
+        instance.permit.settle_soon();
         if let Some(sandbox) = sandbox {
             self.warm_sizes.used(sandbox.size);
         }
@@ -249,27 +267,27 @@ impl Launcher {
     fn instance(
         &self,
         machine: Machine,
-        seat: Seat,
+        permit: Permit,
         uplink: Option<Uplink>,
         announced: Option<Announced>,
     ) -> Instance {
         let (ending, ended) = watch::channel(None);
-        let link = Link {
+        let client = GuestClient {
             dialer: machine.dialer(),
             pid: machine.pid(),
             ending: ended,
-            patience: self.patience,
+            time_limit: self.time_limit,
             _visit: None,
         };
-        Instance { machine, link, seat, uplink, run: 0, is_adopted: false, ending, announced }
+        Instance { machine, client, permit, uplink, run: 0, ending, announced }
     }
 
     /// Takes over a guest that an earlier server started, and says whether that worked for its network.
-    pub fn adopt(&self, survivor: Survivor<Legacy<Record>>) -> (Record, Instance, Result<()>) {
-        let Legacy { record, run, address, instance_id } = survivor.owner;
-        let uplink = address.map(|address| match (&self.network, survivor.keepsake) {
+    pub fn adopt(&self, survivor: Survivor<AdoptionRecord<Record>>) -> (Record, Instance, Result<()>) {
+        let AdoptionRecord { record, run, address, instance_id } = survivor.owner;
+        let uplink = address.map(|address| match (&self.network, survivor.stored_fd) {
             (Some(network), Some(namespace)) => {
-                Ok(network.adopt(namespace, address, &record.egress.policy()?)?)
+                Ok(network.adopt(namespace, address, &policy(&record.egress)?)?)
             }
             (None, _) => Err(Error::Invalid("the node has no network any more".into())),
             (_, None) => Err(Error::Guest("its VMM has lost its network".into())),
@@ -280,9 +298,9 @@ impl Launcher {
         };
         let announced =
             self.hooks.as_ref().zip(instance_id).map(|(hooks, id)| hooks.announced(&record.id, id));
-        let instance = self.instance(survivor.machine, self.admission.insist(), uplink, announced);
-        instance.seat.settle_soon();
-        (record, Instance { run, is_adopted: true, ..instance }, network)
+        let instance = self.instance(survivor.machine, self.admission.force_acquire(), uplink, announced);
+        instance.permit.settle_soon();
+        (record, Instance { run, ..instance }, network)
     }
 
     async fn boot(
@@ -303,12 +321,12 @@ impl Launcher {
             modules: self.modules.get().cloned(),
         };
         let mut machine = self.host.boot(spec, attachments).await?;
-        let patience = self.patience * BOOT_PATIENCE;
-        match timeout(patience, machine.wait_for_guest()).await {
+        let time_limit = self.time_limit * BOOT_TIMEOUT_FACTOR;
+        match timeout(time_limit, machine.wait_for_guest()).await {
             Ok(booted) => Ok(booted.map(|()| machine)?),
             Err(_) => Err(Error::Guest(format!(
                 "it did not boot within {} s; its console ends:\n{}",
-                patience.as_secs(),
+                time_limit.as_secs(),
                 machine.console_tail()
             ))),
         }
@@ -317,14 +335,14 @@ impl Launcher {
 
 impl Instance {
     /// Has the guest outlive this server as `record`.
-    pub fn entrust(&mut self, record: &Record) -> Result<()> {
+    pub fn make_adoptable(&mut self, record: &Record) -> Result<()> {
         let address = self.uplink.as_ref().map(Uplink::address);
         let instance_id = self.announced.as_ref().map(|announced| announced.instance_id.clone());
-        Ok(self.machine.entrust(&Legacy { record, run: self.run, address, instance_id })?)
+        Ok(self.machine.make_adoptable(&AdoptionRecord { record, run: self.run, address, instance_id })?)
     }
 
     /// Gives a restored guest the volumes that have changed since it was captured. It forgets what it knew of them.
-    async fn replace_disks(&mut self, volumes: &Attachment) -> Result<()> {
+    async fn replace_disks(&mut self, volumes: &StartingVolumes) -> Result<()> {
         let positions = Vec::from_iter(volumes.replacements().map(|(disk, ..)| disk - 1));
         if !positions.is_empty() {
             self.ask(&Request::ReleaseDrives { positions }).await?;
@@ -337,13 +355,13 @@ impl Instance {
 
     /// Has the guest daemon carry out a request. Safe to drop.
     pub async fn ask(&mut self, request: &Request) -> Result<()> {
-        let patience = self.link.patience;
+        let time_limit = self.client.time_limit;
         let error = tokio::select! {
             exit = self.machine.exited() => return Err(Error::Guest(exit.to_string())),
-            answer = timeout(patience, control::ask(&self.link.dialer, request)) => match answer {
+            answer = timeout(time_limit, control::ask(&self.client.dialer, request)) => match answer {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err(error)) => error,
-                Err(_) => return Err(Error::Unresponsive(patience.as_secs())),
+                Err(_) => return Err(Error::Unresponsive(time_limit.as_secs())),
             },
         };
         let exit = timeout(EXIT_GRACE, self.machine.exited()).await;
@@ -351,10 +369,10 @@ impl Instance {
     }
 
     /// Captures the guest. If only its disks are kept, it should have been asked to sync first.
-    pub async fn capture(&mut self, kept: Kept, after: AfterCapture) -> Result<Snapshot> {
-        Ok(match kept {
-            Kept::Everything => self.machine.capture(after).await?,
-            Kept::Disks => self.machine.capture_disks(after).await?,
+    pub async fn capture(&mut self, scope: Scope, after: AfterCapture) -> Result<Snapshot> {
+        Ok(match scope {
+            Scope::Full => self.machine.capture(after).await?,
+            Scope::DiskOnly => self.machine.capture_disks(after).await?,
         })
     }
 

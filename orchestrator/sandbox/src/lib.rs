@@ -1,8 +1,8 @@
-//! The lifecycle of a node's sandboxes, and the snapshots that they start from.
+//! The lifecycle of a node's sandboxes.
 //!
-//! A [`Node`] creates sandboxes and finds them. One task owns each sandbox: it takes operations from
-//! the [`Sandbox`] handles one at a time, asks the pure [`Lifecycle`] what each one means, and carries
-//! that out. Three rules hold throughout:
+//! A [`Node`] creates sandboxes and finds them. One task, its *driver*, owns each sandbox: it takes operations from
+//! the [`Sandbox`] handles one at a time, asks the pure [`Lifecycle`] what each one means, and carries that out.
+//! What is stored is the catalog's, and who owns it is the cluster's. Three rules hold throughout:
 //!
 //! - A failed operation leaves the sandbox as it was.
 //! - Any future of this crate may be dropped. An operation on a sandbox then still runs to its end,
@@ -10,49 +10,35 @@
 //! - Whatever a guest sends is bounded in size and time.
 
 mod admission;
-mod adoption;
-mod archive;
-mod catalog;
-mod cluster;
+mod build_vm;
 mod command;
+mod config;
 mod control;
 mod disk_reserve;
-mod drive;
 mod driver;
-mod egress;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod guest_client;
+mod helper_vm;
 mod hooks;
 mod host_memory;
 mod http;
 mod idle;
-mod images;
-mod journal;
 mod launcher;
 mod lifecycle;
-mod limits;
-mod lineage;
-mod link;
 mod metrics;
-mod name;
 mod node;
-mod node_repository;
-mod pruning;
+mod operation;
 mod record;
-mod record_dir;
-mod recovery;
 mod registry;
 mod sandbox;
-mod secret;
+mod sandbox_log;
+mod starting_volumes;
 mod startup;
-mod statistics;
 mod templates;
 mod timings;
-mod turns;
-mod volume;
 mod warm_sizes;
-mod workshop;
 
 #[cfg(test)]
 mod fake_machine;
@@ -65,48 +51,18 @@ use aenv_machine as machine;
 #[cfg(test)]
 use fake_machine as machine;
 
-pub use archive::Durability;
-pub use catalog::{Catalog, Entry, Kind, SnapshotRecord};
-pub use cluster::Membership;
+pub use build_vm::BuildVm;
 pub use command::Output;
-pub use drive::{Drive, VolumeRef};
-pub use egress::Egress;
+pub use config::Config;
 pub use error::{Error, Result};
-pub use hooks::{ExtensionParams, Hooks};
+pub use guest_client::{Ending, GuestClient, GuestClientError};
+pub use hooks::Hooks;
 pub use host_memory::HostMemory;
-pub use journal::{Journal, Level, LogEntry};
-pub use lifecycle::{Cause, Kept, Lifecycle, OnTimeout, Seconds, State};
-pub use limits::{MAX_MOUNTS, check_variables};
-pub use lineage::Descent;
-pub use link::{Ending, Link, LinkError};
+pub use lifecycle::{Cause, Lifecycle, OnTimeout, PauseReason, Seconds, State};
 pub use metrics::Sample;
-pub use name::Name;
-pub use node::{Config, Counts, NewSandbox, Node};
-pub use record::{GuestSetup, Ingress, Record, Size, SizeRequest, Time, now};
-pub use record_dir::RecordDir;
-pub use sandbox::{Connect, Outcome, Rewind, Sandbox};
-pub use secret::{ID_LEN, Secret, new_id};
-pub use startup::Startup;
-pub use statistics::{StageHistograms, Statistics};
-pub use timings::Timings;
-pub use volume::{Serving, Volume, VolumeMode, VolumeRecord, Volumes};
-pub use workshop::{NewTemplate, Workbench};
-
-/// Runs file I/O off the runtime's threads.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    joined(tokio::task::spawn_blocking(work).await).await
-}
-
-/// Runs `work` to its end, even if the returned future is dropped.
-pub async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    joined(tokio::spawn(work).await).await
-}
-
-async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
-    match result.map_err(tokio::task::JoinError::try_into_panic) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // Only a runtime that is shutting down cancels the task, and it drops this one next.
-        Err(Err(_)) => std::future::pending().await,
-    }
-}
+pub use node::{Counts, NewSandbox, NewTemplate, Node, Serving, Statistics, Volumes};
+pub use operation::{Connect, Outcome, Rewind};
+pub use record::{Ingress, Record};
+pub use sandbox::Sandbox;
+pub use sandbox_log::{Level, LogEntry, SandboxLog};
+pub use timings::{StageHistograms, Timings};

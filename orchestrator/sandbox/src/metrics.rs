@@ -10,9 +10,9 @@ use chrono::TimeDelta;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::link::Link;
-use crate::record::{Time, now};
-use crate::secret::Secret;
+use crate::guest_client::GuestClient;
+use aenv_types::Secret;
+use aenv_types::{Time, now};
 
 const MAX_SAMPLES: usize = 720;
 const MIN_SPACING: TimeDelta = TimeDelta::seconds(1);
@@ -49,14 +49,14 @@ impl History {
     }
 
     /// Adds a sample, unless the last one is fresh.
-    pub async fn refresh(&self, link: &Link, token: Option<&Secret>) -> Result<()> {
+    pub async fn refresh(&self, client: &GuestClient, token: Option<&Secret>) -> Result<()> {
         let time = now();
         let is_fresh =
             |samples: &VecDeque<Sample>| samples.back().is_some_and(|last| time - last.time < MIN_SPACING);
         if is_fresh(&lock(&self.0)) {
             return Ok(());
         }
-        let sample: Sample = serde_json::from_slice(&link.get("/metrics", token).await?)
+        let sample: Sample = serde_json::from_slice(&client.get("/metrics", token).await?)
             .map_err(|_| Error::Guest("its metrics make no sense".into()))?;
         let mut samples = lock(&self.0);
         if !is_fresh(&samples) {

@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 use aenv_common::lock;
 
 use crate::error::{Error, Result};
-use crate::journal::Journal;
 use crate::lifecycle::Cause;
 use crate::sandbox::{Sandbox, Shared};
+use crate::sandbox_log::SandboxLog;
 
-const GRAVE_LIFETIME: Duration = Duration::from_secs(3600);
-const MAX_GRAVES: usize = 2000;
+const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(3600);
+const MAX_TOMBSTONES: usize = 2000;
 
 #[derive(Default)]
 struct Tables {
     alive: HashMap<String, Sandbox>,
-    dead: HashMap<String, (Cause, Arc<Journal>)>,
+    dead: HashMap<String, (Cause, Arc<SandboxLog>)>,
     /// Oldest first.
     deaths: VecDeque<(Instant, String)>,
     closed: bool,
@@ -62,21 +62,21 @@ impl Registry {
         lock(&self.0).alive.values().cloned().collect()
     }
 
-    pub fn journal_of_dead(&self, id: &str) -> Option<Arc<Journal>> {
+    pub fn log_of_ended(&self, id: &str) -> Option<Arc<SandboxLog>> {
         lock(&self.0).dead.get(id).map(|(_, journal)| journal.clone())
     }
 
     /// Moves a sandbox to the dead, unless it is there already, or has come back from another node since.
-    pub fn bury(&self, id: &str, shared: &Arc<Shared>, cause: Cause) {
+    pub fn retire(&self, id: &str, shared: &Arc<Shared>, cause: Cause) {
         let tables = &mut *lock(&self.0);
         if !tables.alive.get(id).is_some_and(|sandbox| Arc::ptr_eq(&sandbox.shared, shared)) {
             return;
         }
         tables.alive.remove(id);
-        tables.dead.insert(id.to_owned(), (cause, shared.journal.clone()));
+        tables.dead.insert(id.to_owned(), (cause, shared.log.clone()));
         tables.deaths.push_back((Instant::now(), id.to_owned()));
         while let Some((died, id)) = tables.deaths.front()
-            && (tables.deaths.len() > MAX_GRAVES || died.elapsed() > GRAVE_LIFETIME)
+            && (tables.deaths.len() > MAX_TOMBSTONES || died.elapsed() > TOMBSTONE_LIFETIME)
         {
             tables.dead.remove(id);
             tables.deaths.pop_front();

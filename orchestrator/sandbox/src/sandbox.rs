@@ -2,28 +2,27 @@
 
 use std::sync::{Arc, OnceLock};
 
+use aenv_catalog::Entry;
 use aenv_cluster::wire::HandOver;
+use aenv_store::Scope;
+use aenv_types::{Egress, ExtensionParams, Name};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::catalog::Entry;
-use crate::driver::{Command, Operation};
-use crate::egress::Egress;
 use crate::error::{Error, Result};
-use crate::hooks::ExtensionParams;
+use crate::guest_client::GuestClient;
 use crate::idle::Traffic;
-use crate::journal::Journal;
-use crate::launcher::Source;
-use crate::lifecycle::{Cause, Event, Kept, Seconds, State};
-use crate::link::Link;
+use crate::launcher::policy;
+use crate::lifecycle::{Cause, Event, Seconds, State};
 use crate::metrics::{History, Sample};
-use crate::name::Name;
-use crate::record::{Record, SizeRequest};
+use crate::operation::{Command, Connect, Operation, Outcome, Rewind};
+use crate::record::Record;
+use crate::sandbox_log::SandboxLog;
 use crate::timings::Timings;
 
 /// Whether traffic can reach the guest.
 #[derive(Clone)]
 pub(crate) enum Access {
-    Open(Link),
+    Open(GuestClient),
     /// It is being paused or replaced; traffic waits to see how that ends.
     Changing,
     Closed,
@@ -39,9 +38,9 @@ pub(crate) struct Status {
 pub(crate) struct Shared {
     pub status: watch::Sender<Status>,
     /// Set while a kill waits its turn, to cut short any wait for the guest.
-    pub doomed: watch::Sender<bool>,
+    pub kill_pending: watch::Sender<bool>,
     pub cause: OnceLock<Cause>,
-    pub journal: Arc<Journal>,
+    pub log: Arc<SandboxLog>,
     pub traffic: Arc<Traffic>,
     metrics: History,
 }
@@ -50,40 +49,6 @@ impl Shared {
     pub fn not_found(&self) -> Error {
         Error::NoSandbox { id: self.status.borrow().record.id.clone(), cause: self.cause.get().cloned() }
     }
-}
-
-/// How to connect to a sandbox.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Connect {
-    /// The least time that it is to run on for.
-    pub ttl: Seconds,
-    /// If it is paused: boot its disks, and ignore any saved memory.
-    pub reboot: bool,
-    /// Its size from now on. Only a boot can change that.
-    pub size: SizeRequest,
-    /// Whether its deadline pauses it, where that is to change.
-    pub auto_pause: Option<bool>,
-}
-
-/// How to rewind a sandbox.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Rewind {
-    /// Its new lifetime. Without one a deadline stays.
-    pub ttl: Option<Seconds>,
-    /// Whether its volumes go back too.
-    pub volumes: bool,
-}
-
-/// What came of an operation.
-pub struct Outcome {
-    /// The sandbox just after it.
-    pub record: Arc<Record>,
-    /// Whether it was paused before, and now runs.
-    pub resumed: bool,
-    /// Its stages.
-    pub timings: Timings,
-    pub(crate) source: Option<Source>,
-    pub(crate) entry: Option<Arc<Entry>>,
 }
 
 /// A handle to a sandbox.
@@ -98,9 +63,9 @@ impl Sandbox {
         let (commands, mailbox) = mpsc::unbounded_channel();
         let shared = Shared {
             status: watch::Sender::new(status),
-            doomed: watch::Sender::new(false),
+            kill_pending: watch::Sender::new(false),
             cause: OnceLock::new(),
-            journal: Arc::default(),
+            log: Arc::default(),
             traffic: Arc::default(),
             metrics: History::default(),
         };
@@ -114,7 +79,7 @@ impl Sandbox {
 
     /// Its VMM's process, unless it is paused or changing.
     pub(crate) fn pid(&self) -> Option<u32> {
-        if let Access::Open(link) = &self.shared.status.borrow().access { Some(link.pid) } else { None }
+        if let Access::Open(client) = &self.shared.status.borrow().access { Some(client.pid) } else { None }
     }
 
     pub(crate) async fn run(&self, operation: Operation) -> Result<Outcome> {
@@ -125,15 +90,17 @@ impl Sandbox {
     }
 
     /// The way into the guest. With `wake`, a paused sandbox that opted in is resumed first.
-    /// The sandbox is not idle while the link, or a clone of it, is held.
-    pub async fn link(&self, wake: bool) -> Result<Link> {
+    /// The sandbox is not idle while the client, or a clone of it, is held.
+    pub async fn client(&self, wake: bool) -> Result<GuestClient> {
         let visit = self.shared.traffic.visit()?;
         let mut statuses = self.shared.status.subscribe();
         loop {
             let settled = statuses.wait_for(|status| !matches!(status.access, Access::Changing)).await;
             let Status { record, access } = settled.map_err(|_| self.shared.not_found())?.clone();
             match (access, record.lifecycle.state) {
-                (Access::Open(link), _) => return Ok(Link { _visit: Some(Arc::new(visit)), ..link }),
+                (Access::Open(client), _) => {
+                    return Ok(GuestClient { _visit: Some(Arc::new(visit)), ..client });
+                }
                 (_, State::Paused { .. }) if wake && record.lifecycle.wakes_on_traffic() => {
                     self.run(Operation::Plain(Event::Wake)).await?;
                 }
@@ -144,8 +111,8 @@ impl Sandbox {
     }
 
     /// Saves the sandbox and stops its VMM. With `require_healthy`, only if its guest answers.
-    pub async fn pause(&self, kept: Kept, require_healthy: bool) -> Result<Outcome> {
-        self.run(Operation::Pause { kept, require_healthy }).await
+    pub async fn pause(&self, scope: Scope, require_healthy: bool) -> Result<Outcome> {
+        self.run(Operation::Pause { scope, require_healthy }).await
     }
 
     /// Resumes the sandbox if it is paused. It never shortens a lifetime.
@@ -170,7 +137,7 @@ impl Sandbox {
 
     /// Replaces the outbound policy.
     pub async fn set_egress(&self, egress: Egress) -> Result<Outcome> {
-        egress.policy()?;
+        policy(&egress)?;
         self.run(Operation::SetEgress(egress)).await
     }
 
@@ -180,8 +147,8 @@ impl Sandbox {
     }
 
     /// Adds the sandbox's present state to the catalog.
-    pub(crate) async fn snapshot(&self, name: Option<Name>, kept: Kept) -> Result<(Arc<Entry>, Timings)> {
-        let outcome = self.run(Operation::Snapshot { name, kept }).await?;
+    pub(crate) async fn snapshot(&self, name: Option<Name>, scope: Scope) -> Result<(Arc<Entry>, Timings)> {
+        let outcome = self.run(Operation::Snapshot { name, scope }).await?;
         Ok((outcome.entry.ok_or_else(|| self.shared.not_found())?, outcome.timings))
     }
 
@@ -192,28 +159,26 @@ impl Sandbox {
 
     /// Makes the sandbox another node's. One that runs goes on there.
     pub async fn hand_over(&self, to: HandOver) -> Result<()> {
-        self.run(Operation::HandOver(to)).await.map(drop)
+        self.run(Operation::Transfer(to)).await.map(drop)
     }
 
     /// Resumes the sandbox if it was paused only to be moved. One that pauses when idle waits for traffic.
     pub async fn arrive(&self) -> Result<()> {
-        if self.record().lifecycle.is_in_transit() {
-            self.run(Operation::Plain(Event::Wake)).await?;
-        }
-        Ok(())
+        self.run(Operation::Plain(Event::Arrive)).await.map(drop)
     }
 
     /// Destroys the sandbox, and returns once nothing is left of it.
     pub async fn kill(&self) -> Result<Outcome> {
-        self.shared.doomed.send_replace(true);
+        self.shared.kill_pending.send_replace(true);
         self.run(Operation::Plain(Event::Kill)).await
     }
 
     /// The samples taken so far, oldest first, after taking one if the guest runs.
     pub async fn metrics(&self) -> Vec<Sample> {
         let Status { record, access } = self.shared.status.borrow().clone();
-        if let Access::Open(link) = access
-            && let Err(error) = self.shared.metrics.refresh(&link, record.ingress.access_token.as_ref()).await
+        if let Access::Open(client) = access
+            && let Err(error) =
+                self.shared.metrics.refresh(&client, record.ingress.access_token.as_ref()).await
         {
             tracing::debug!(sandbox = record.id, "no metrics: {error}");
         }

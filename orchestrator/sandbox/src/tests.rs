@@ -12,8 +12,13 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_catalog::{
+    Durability, Entry, Error as CatalogError, Kind, RecordDir, SnapshotRecord, Volume, VolumeMode,
+    VolumeRecord, VolumeUser,
+};
 use aenv_common::lock;
-use aenv_store::{MemoryBacking, RemoteConfig, Store, StoreConfig};
+use aenv_store::{MemoryBacking, RemoteConfig, Scope, Store, StoreConfig};
+use aenv_types::{Drive, Egress, GuestSetup, Name, Secret, Size, SizeRequest};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -155,10 +160,21 @@ impl Rig {
         result
     }
 
+    /// The kind and ID of each record on the disk.
+    fn records(&self) -> Vec<String> {
+        let of_kind = |kind: &'static str| {
+            let files = fs::read_dir(self.config.data_dir.join("catalog").join(kind)).unwrap();
+            files.filter_map(move |file| {
+                Some(format!("{kind}/{}", file.ok()?.file_name().to_str()?.strip_suffix(".record")?))
+            })
+        };
+        ["snapshots", "paused", "volumes"].into_iter().flat_map(of_kind).collect()
+    }
+
     async fn assert_only_base_is_left(&self) {
         eventually(|| self.host.guests().is_empty() && self.node.counts().guests == 0).await;
-        eventually(|| self.store.keys().len() == 1 && self.node.sandboxes().is_empty()).await;
-        assert_eq!(fs::read_dir(self.config.data_dir.join("paused")).unwrap().count(), 0);
+        eventually(|| self.records().len() == 1 && self.node.sandboxes().is_empty()).await;
+        assert_eq!(fs::read_dir(self.config.data_dir.join("catalog/paused")).unwrap().count(), 0);
     }
 }
 
@@ -166,22 +182,22 @@ impl Rig {
 async fn a_failed_operation_leaves_a_running_sandbox_as_it_was() {
     let rig = Rig::new().await;
     let sandbox = rig.holding(7).await;
-    let (before, base) = (sandbox.record().lifecycle, rig.node.catalog().resolve("base").unwrap());
+    let (before, base) = (sandbox.record().lifecycle, rig.node.snapshots().resolve("base").unwrap());
 
-    assert!(rig.without_dir("paused", sandbox.pause(Kept::Everything, false)).await.is_err());
-    assert!(rig.without_dir("snapshots", sandbox.snapshot(None, Kept::Everything)).await.is_err());
+    assert!(rig.without_dir("catalog/paused", sandbox.pause(Scope::Full, false)).await.is_err());
+    assert!(rig.without_dir("catalog/snapshots", sandbox.snapshot(None, Scope::Full)).await.is_err());
     rig.inject(Fault::Capture);
-    assert!(sandbox.pause(Kept::Everything, false).await.is_err());
+    assert!(sandbox.pause(Scope::Full, false).await.is_err());
     assert!(rig.node.fork(&sandbox, 2, 0, 60).await.is_err());
     rig.inject(Fault::Refusal);
-    assert!(sandbox.pause(Kept::Disks, false).await.is_err());
+    assert!(sandbox.pause(Scope::DiskOnly, false).await.is_err());
     assert!(sandbox.rewind(base.clone(), Rewind::default()).await.is_err());
     rig.inject(Fault::Start);
     assert!(sandbox.rewind(base, Rewind { ttl: Some(1), volumes: false }).await.is_err());
     assert!(rig.node.fork(&sandbox, 2, 0, 60).await.unwrap().0.iter().all(Result::is_err));
 
     assert_eq!((rig.value(&sandbox), sandbox.record().lifecycle), (7, before));
-    assert!(sandbox.link(false).await.is_ok());
+    assert!(sandbox.client(false).await.is_ok());
     sandbox.kill().await.unwrap();
     rig.assert_only_base_is_left().await;
 }
@@ -190,12 +206,12 @@ async fn a_failed_operation_leaves_a_running_sandbox_as_it_was() {
 async fn a_failed_resume_leaves_the_sandbox_paused_and_whole() {
     let rig = Rig::new().await;
     let sandbox = rig.holding(7).await;
-    sandbox.pause(Kept::Everything, false).await.unwrap();
+    sandbox.pause(Scope::Full, false).await.unwrap();
     for fault in [Fault::Start, Fault::Refusal] {
         rig.inject(fault);
         assert!(sandbox.connect(Connect { reboot: true, ..CONNECT }).await.is_err());
         assert!(is_paused(&sandbox) && rig.host.guests().is_empty());
-        assert!(matches!(sandbox.link(true).await, Err(Error::Paused(_))));
+        assert!(matches!(sandbox.client(true).await, Err(Error::Paused(_))));
     }
     rig.inject(None);
     assert!(sandbox.connect(CONNECT).await.unwrap().resumed);
@@ -206,13 +222,11 @@ async fn a_failed_resume_leaves_the_sandbox_paused_and_whole() {
 #[tokio::test]
 async fn a_sandbox_that_cannot_be_paused_at_its_deadline_runs_on() {
     let rig = Rig::new().await;
-    let sandbox = rig
-        .create(NewSandbox { on_timeout: OnTimeout::Pause(Kept::Everything), ..new_sandbox() })
-        .await
-        .unwrap();
+    let sandbox =
+        rig.create(NewSandbox { on_timeout: OnTimeout::Pause(Scope::Full), ..new_sandbox() }).await.unwrap();
     rig.inject(Fault::Capture);
     sandbox.set_timeout(0).await.unwrap();
-    eventually(|| sandbox.shared.journal.entries().iter().any(|entry| entry.level == Level::Warn)).await;
+    eventually(|| sandbox.shared.log.entries().iter().any(|entry| entry.level == Level::Warn)).await;
     assert_eq!(rig.value(&sandbox), 0);
     rig.inject(None);
     sandbox.set_timeout(0).await.unwrap();
@@ -223,16 +237,16 @@ async fn a_sandbox_that_cannot_be_paused_at_its_deadline_runs_on() {
 async fn an_idle_sandbox_sleeps_until_traffic_comes_and_keeps_its_deadline() {
     let rig = Rig::new().await;
     let sandbox = rig.create(NewSandbox { idle_timeout: Some(1), ..new_sandbox() }).await.unwrap();
-    let (link, deadline) = (sandbox.link(true).await.unwrap(), sandbox.record().lifecycle.deadline());
+    let (client, deadline) = (sandbox.client(true).await.unwrap(), sandbox.record().lifecycle.deadline());
     lock(&rig.guest(&sandbox)).value = 6;
     sleep(Duration::from_millis(1500)).await;
     assert!(!is_paused(&sandbox));
-    drop(link);
+    drop(client);
     eventually(|| is_paused(&sandbox)).await;
 
-    let link = sandbox.link(true).await.unwrap();
+    let client = sandbox.client(true).await.unwrap();
     assert_eq!((rig.value(&sandbox), sandbox.record().lifecycle.deadline()), (6, deadline));
-    drop(link);
+    drop(client);
     eventually(|| is_paused(&sandbox)).await;
     sandbox.set_timeout(0).await.unwrap();
     rig.assert_only_base_is_left().await;
@@ -253,8 +267,8 @@ async fn abandoned_calls_strand_nothing() {
     // Each is polled once, which sends it, and is then dropped.
     tokio::select! {
         biased;
-        _ = parent.snapshot(None, Kept::Everything) => unreachable!(),
-        _ = parent.pause(Kept::Everything, false) => unreachable!(),
+        _ = parent.snapshot(None, Scope::Full) => unreachable!(),
+        _ = parent.pause(Scope::Full, false) => unreachable!(),
         () = async {} => {}
     }
     eventually(|| is_paused(&parent)).await;
@@ -266,7 +280,7 @@ async fn abandoned_calls_strand_nothing() {
 async fn a_kill_does_not_wait_for_a_silent_guest() {
     let rig = Rig::new().await;
     let sandbox = rig.holding(1).await;
-    sandbox.pause(Kept::Everything, false).await.unwrap();
+    sandbox.pause(Scope::Full, false).await.unwrap();
     rig.inject(Fault::Silence);
     let kill = async {
         eventually(|| rig.host.guests().len() == 1).await;
@@ -281,12 +295,12 @@ async fn a_kill_does_not_wait_for_a_silent_guest() {
 async fn a_call_that_gave_way_to_a_kill_is_not_told_gone_if_that_fails() {
     let rig = Rig::new().await;
     let sandbox = rig.holding(1).await;
-    sandbox.pause(Kept::Everything, false).await.unwrap();
+    sandbox.pause(Scope::Full, false).await.unwrap();
     rig.inject(Fault::Silence);
     let kill = async {
         eventually(|| rig.host.guests().len() == 1).await;
         // A directory cannot be removed as a file.
-        let record = rig.config.data_dir.join(format!("paused/{}.json", sandbox.record().id));
+        let record = rig.config.data_dir.join(format!("catalog/paused/{}.record", sandbox.record().id));
         fs::remove_file(&record).and_then(|()| fs::create_dir(&record)).unwrap();
         sandbox.kill().await
     };
@@ -310,7 +324,7 @@ async fn a_fork_captures_once_and_fills_the_room_that_there_is() {
     assert_eq!(tokens.len(), 8);
     assert!(matches!(rig.create(new_sandbox()).await, Err(Error::Full(_))));
     // A full node can still rewind.
-    parent.rewind(rig.node.catalog().resolve("base").unwrap(), Rewind::default()).await.unwrap();
+    parent.rewind(rig.node.snapshots().resolve("base").unwrap(), Rewind::default()).await.unwrap();
     assert_eq!(rig.value(&parent), 0);
 }
 
@@ -332,7 +346,7 @@ async fn the_cause_of_a_death_is_kept() {
     let (crashing, expiring, forgotten) = (rig.holding(1).await, rig.holding(2).await, rig.holding(3).await);
     lock(&rig.guest(&crashing)).death.send_replace(true);
     expiring.set_timeout(0).await.unwrap();
-    forgotten.pause(Kept::Everything, false).await.unwrap();
+    forgotten.pause(Scope::Full, false).await.unwrap();
     forgotten.set_retention(Some(0)).await.unwrap();
     rig.assert_only_base_is_left().await;
     for (sandbox, cause) in [(crashing, "Kernel panic"), (expiring, "timeout"), (forgotten, "retention")] {
@@ -346,12 +360,12 @@ async fn a_restart_keeps_sandboxes_and_snapshots_and_leaves_unreadable_records_a
     let mut rig = Rig::new().await;
     let (kept, newer) = (rig.holding(3).await, rig.holding(4).await);
     let name = || Some(Name::parse("step").unwrap());
-    newer.snapshot(name(), Kept::Everything).await.unwrap();
-    kept.snapshot(name(), Kept::Everything).await.unwrap();
-    newer.pause(Kept::Everything, false).await.unwrap();
-    let path = rig.config.data_dir.join(format!("paused/{}.json", newer.record().id));
-    let original = fs::read_to_string(&path).unwrap();
-    fs::write(&path, original.replace(r#""version":1"#, r#""version":2"#)).unwrap();
+    newer.snapshot(name(), Scope::Full).await.unwrap();
+    kept.snapshot(name(), Scope::Full).await.unwrap();
+    newer.pause(Scope::Full, false).await.unwrap();
+    let path = rig.config.data_dir.join(format!("catalog/paused/{}.record", newer.record().id));
+    let original = fs::read(&path).unwrap();
+    fs::write(&path, [b"AENVRECD\x02", &original[9..]].concat()).unwrap();
 
     rig.restart().await;
     assert_eq!((rig.node.sandboxes().len(), lock(&rig.host.0).boots), (1, 1));
@@ -375,11 +389,11 @@ async fn a_restart_keeps_sandboxes_and_snapshots_and_leaves_unreadable_records_a
 #[tokio::test]
 async fn a_sandbox_whose_record_is_unreadable_can_be_killed() {
     let mut rig = Rig::new().await;
-    let id = rig.holding(3).await.pause(Kept::Everything, false).await.unwrap().record.id.clone();
-    let path = rig.config.data_dir.join(format!("paused/{id}.json"));
+    let id = rig.holding(3).await.pause(Scope::Full, false).await.unwrap().record.id.clone();
+    let path = rig.config.data_dir.join(format!("catalog/paused/{id}.record"));
     fs::write(&path, "{").unwrap();
     rig.restart().await;
-    let is_pinned = || rig.store.keys().iter().any(|key| key.contains(&id));
+    let is_pinned = || rig.records().iter().any(|key| key.contains(&id));
     assert!(rig.node.find_sandbox(&id).await.is_err() && is_pinned());
     rig.node.kill(&id).await.unwrap();
     assert!(!path.exists() && !is_pinned());
@@ -405,10 +419,10 @@ fn records_of_version_1_open() {
 async fn the_tree_has_no_cycle_after_a_rewind_and_closes_over_deletions() {
     let rig = Rig::new().await;
     let parent_of = |sandbox: &Sandbox| rig.node.descent_of_sandbox(&sandbox.record()).parent.unwrap();
-    let (sandbox, base) = (rig.holding(1).await, rig.node.catalog().resolve("base").unwrap());
+    let (sandbox, base) = (rig.holding(1).await, rig.node.snapshots().resolve("base").unwrap());
     let child = rig.node.fork(&sandbox, 1, 0, 60).await.unwrap().0.remove(0).unwrap();
     assert_eq!(parent_of(&child), sandbox.record().id);
-    let (snapshot, _) = child.snapshot(None, Kept::Everything).await.unwrap();
+    let (snapshot, _) = child.snapshot(None, Scope::Full).await.unwrap();
     sandbox.rewind(snapshot.clone(), Rewind::default()).await.unwrap();
     assert_eq!([parent_of(&sandbox), parent_of(&child)], [snapshot.record.id.as_str(); 2]);
     assert_eq!(rig.node.descent_of_snapshot(&snapshot.record).parent.unwrap(), base.record.id);

@@ -1,7 +1,10 @@
-//! How long each stage of an operation took.
+//! How long each stage of an operation took, and how long all operations have taken.
 
 use std::fmt;
 use std::time::{Duration, Instant};
+
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 /// A stopwatch with named laps. It displays as the value of a `Server-Timing` header.
 #[derive(Clone, Debug)]
@@ -39,5 +42,26 @@ impl fmt::Display for Timings {
         let stages =
             self.stages().map(|(stage, took)| format!("{stage};dur={:.3}", took.as_secs_f64() * 1e3));
         f.write_str(&stages.collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// Seconds taken, by operation and stage.
+pub type StageHistograms = Family<[(&'static str, &'static str); 2], Histogram>;
+
+pub(crate) struct Latencies(pub StageHistograms);
+
+impl Default for Latencies {
+    /// From half a millisecond to a minute.
+    fn default() -> Self {
+        Self(Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 2.0, 18))))
+    }
+}
+
+impl Latencies {
+    /// Takes note of an operation that has just succeeded.
+    pub fn observe(&self, operation: &'static str, timings: &Timings) {
+        for (stage, took) in timings.stages() {
+            self.0.get_or_create(&[("operation", operation), ("stage", stage)]).observe(took.as_secs_f64());
+        }
     }
 }

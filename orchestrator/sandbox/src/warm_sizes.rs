@@ -7,7 +7,7 @@ use aenv_common::lock;
 
 use crate::error::Result;
 use crate::machine::Host;
-use crate::record::Size;
+use aenv_types::Size;
 
 const OTHER_SIZES: usize = 3;
 

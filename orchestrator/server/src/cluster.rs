@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_cluster::{Change, ClusterSecret, Etcd, EtcdConfig, Home, Key, Member, Pair, Tag};
+use aenv_catalog::RecordDir;
+use aenv_cluster::{Change, ClusterSecret, Etcd, EtcdConfig, Key, Member, Pair, Registration, Tag};
 use aenv_common::file_or_text;
-use aenv_sandbox::RecordDir;
 use aenv_storage::Roster;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -48,7 +48,7 @@ pub struct MemberSettings {
     #[arg(long, env = "AENV_ADVERTISE", value_name = "ADDR[:PORT]", value_parser = parse_advertised)]
     advertise: Option<SocketAddr>,
     /// How long after its last word to etcd the node is taken to be gone
-    #[arg(long, env = "AENV_LEASE", value_name = "TIME", default_value_t = 10, value_parser = aenv_units::some_seconds)]
+    #[arg(long, env = "AENV_LEASE", value_name = "TIME", default_value_t = 10, value_parser = aenv_common::units::some_seconds)]
     lease: u32,
     /// Exchange layers with the cluster's other nodes, by UDP on the first listener's port
     #[arg(long, env = "AENV_PEERS", value_parser = BoolishValueParser::new())]
@@ -92,7 +92,7 @@ impl ClusterSettings {
 }
 
 impl MemberSettings {
-    pub fn home(&self, name: String, listen: SocketAddr) -> Result<Home> {
+    pub fn registration(&self, name: String, listen: SocketAddr) -> Result<Registration> {
         let mut address = self.advertise.unwrap_or(listen);
         ensure!(
             !address.ip().is_unspecified(),
@@ -101,14 +101,14 @@ impl MemberSettings {
         if address.port() == 0 {
             address.set_port(listen.port());
         }
-        Ok(Home { name, address, is_peer: self.peers, is_inherited: false })
+        Ok(Registration { name, address, is_peer: self.peers, is_inherited: false })
     }
 
     /// Only a node's first start waits for etcd.
     pub async fn member(
         &self,
         etcd: Etcd,
-        home: Home,
+        registration: Registration,
         data_dir: &Path,
         cluster: &str,
     ) -> Result<Arc<Member>> {
@@ -122,13 +122,13 @@ impl MemberSettings {
                 "this data directory is a member of the cluster {joined:?}, and --cluster-id is {cluster:?}"
             );
         }
-        Ok(Arc::new(Member { etcd, tag, home, lease: Duration::from_secs(self.lease.into()) }))
+        Ok(Arc::new(Member { etcd, tag, registration, lease: Duration::from_secs(self.lease.into()) }))
     }
 }
 
 async fn reserve_tag(etcd: &Etcd) -> Result<Tag> {
     loop {
-        let tag = aenv_sandbox::new_id()[..Tag::LEN].parse()?;
+        let tag = aenv_types::new_id()[..Tag::LEN].parse()?;
         match Member::reserve(etcd, tag).await {
             Ok(true) => return Ok(tag),
             Ok(false) => {}
@@ -147,15 +147,15 @@ pub fn meet_peers(
     port: u16,
     store_dir: PathBuf,
 ) -> std::io::Result<()> {
-    let any: IpAddr = if member.home.address.is_ipv4() {
+    let any: IpAddr = if member.registration.address.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
     let roster =
         Roster { secret: secret.peer_keys(member.tag).0, listen: (any, port).into(), peers: Vec::new() };
-    aenv_storage::save_roster(&store_dir, member.home.is_peer.then_some(&roster))?;
-    if member.home.is_peer {
+    aenv_storage::save_roster(&store_dir, member.registration.is_peer.then_some(&roster))?;
+    if member.registration.is_peer {
         tokio::spawn(keep_roster(member, secret, roster, store_dir));
     }
     Ok(())
@@ -170,8 +170,9 @@ async fn keep_roster(member: Arc<Member>, secret: ClusterSecret, mut roster: Ros
             Change::Delete(key) => drop(pairs.remove(&key)),
         }
         let peer = |pair: &Pair| {
-            let (tag, home) = (Tag::ending(&pair.key)?, pair.parse::<Home>().ok()?);
-            (home.is_peer && tag != member.tag).then(|| (secret.peer_keys(tag).1, home.address))
+            let (tag, registration) = (Tag::ending(&pair.key)?, pair.parse::<Registration>().ok()?);
+            (registration.is_peer && tag != member.tag)
+                .then(|| (secret.peer_keys(tag).1, registration.address))
         };
         roster.peers = pairs.values().filter_map(peer).collect();
         if let Err(error) = aenv_storage::save_roster(&store_dir, Some(&roster)) {

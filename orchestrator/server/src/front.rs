@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use aenv_api::{Front, GatewayDoor, Tls};
+use aenv_api::{Front, GatewayTls, Tls};
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
@@ -113,10 +113,10 @@ impl Listeners {
         Ok(Listeners { sockets: addresses.iter().map(bind).collect::<Result<_>>()?, tls })
     }
 
-    pub fn serve(self, front: impl Front, door: Option<GatewayDoor>) -> Result<()> {
+    pub fn serve(self, front: impl Front, gateway_tls: Option<GatewayTls>) -> Result<()> {
         for socket in self.sockets {
             tracing::info!("listening on {}", socket.local_addr()?);
-            tokio::spawn(aenv_api::serve(socket, front.clone(), self.tls.clone(), door.clone()));
+            tokio::spawn(aenv_api::serve(socket, front.clone(), self.tls.clone(), gateway_tls.clone()));
         }
         Ok(())
     }

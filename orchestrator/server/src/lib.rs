@@ -27,7 +27,7 @@ pub fn command() -> clap::Command {
 /// The program.
 #[tokio::main]
 pub async fn main() -> ExitCode {
-    aenv_allocator::give_back_freed_memory();
+    aenv_common::allocator::give_back_freed_memory();
     let Err(error) = run(std::env::args_os().collect()).await else { return ExitCode::SUCCESS };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
         usage.exit();

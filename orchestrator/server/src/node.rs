@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{Api, GatewayDoor, Keys};
+use aenv_api::{Api, GatewayTls, Keys};
 use aenv_build::Builder;
 use aenv_common::create_private_dir;
 use aenv_machine::{Host, HostConfig};
@@ -30,8 +30,8 @@ const VMMS: &str = "vmms";
 
 pub async fn run(settings: Settings) -> Result<()> {
     settings.front.start_log();
-    let (vmms, mut foundations) = (settings.data_dir().join(VMMS), Vec::new());
-    let outcome = serve(settings, &mut foundations).await;
+    let (vmms, mut kept_alive) = (settings.data_dir().join(VMMS), Vec::new());
+    let outcome = serve(settings, &mut kept_alive).await;
     if let Err(error) = &outcome
         && aenv_machine::has_guests(&vmms)
     {
@@ -42,8 +42,8 @@ pub async fn run(settings: Settings) -> Result<()> {
     outcome
 }
 
-/// What guests depend on goes into `foundations`, and so outlasts a failure.
-async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Result<()> {
+/// What guests depend on goes into `kept_alive`, and so outlasts a failure.
+async fn serve(settings: Settings, kept_alive: &mut Vec<Box<dyn Any>>) -> Result<()> {
     // All that can be wrong with the settings shows before anything slow begins.
     Settings::warn_of_unused_variables();
     let (mut config, tls, addresses) = (settings.node()?, settings.front.tls()?, settings.addresses()?);
@@ -59,28 +59,28 @@ async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Resul
     let keys = Keys::open(&config.data_dir, front::api_keys().as_deref())?;
     let listeners = Listeners::bind(&addresses, tls)?;
 
-    let door = match cluster {
+    let gateway_tls = match cluster {
         Some((etcd, secret)) => {
-            let home = settings.membership.home(settings.api().node_id, addresses[0])?;
+            let registration = settings.membership.registration(settings.api().node_id, addresses[0])?;
             let member = settings
                 .membership
-                .member(etcd, home, &config.data_dir, &settings.cluster.cluster_id)
+                .member(etcd, registration, &config.data_dir, &settings.cluster.cluster_id)
                 .await?;
             config.member = Some(member.clone());
-            let door = GatewayDoor::new(&secret, member.tag);
-            cluster::meet_peers(member, secret, addresses[0].port(), store_dir).map(|()| Some(door))
+            let gateway_tls = GatewayTls::new(&secret, member.tag);
+            cluster::meet_peers(member, secret, addresses[0].port(), store_dir).map(|()| Some(gateway_tls))
         }
         None => aenv_storage::save_roster(&store_dir, None).map(|()| None),
     };
-    let door = door.context("cannot write the list of peers")?;
+    let gateway_tls = gateway_tls.context("cannot write the list of peers")?;
 
     let mut stop = std::pin::pin!(front::stop_signal()?);
     let store = open_store(&settings, remote)?;
-    foundations.push(Box::new(store.clone()));
+    kept_alive.push(Box::new(store.clone()));
     settings.repository.check(&store).await?;
     let host = open_host(&settings, &store)?;
     let network = open_network(&settings)?;
-    foundations.push(Box::new(network.clone()));
+    kept_alive.push(Box::new(network.clone()));
     // Those must be adopted before they can be paused.
     let has_guests = aenv_machine::has_guests(&config.data_dir.join(VMMS));
     config.network = network.clone();
@@ -92,7 +92,7 @@ async fn serve(settings: Settings, foundations: &mut Vec<Box<dyn Any>>) -> Resul
     let builder = Builder::open(node.clone(), store.clone(), settings.builds()).await;
     let builder = builder.context("cannot keep builds, uploads and images")?;
     let api = Api::new(node.clone(), builder, keys, settings.api());
-    listeners.serve(api, door)?;
+    listeners.serve(api, gateway_tls)?;
     let membership = node.join();
     if let Some(seconds) = settings.metrics_interval {
         tokio::spawn(sample_metrics(node.clone(), Duration::from_secs(seconds.into())));
@@ -145,8 +145,8 @@ fn open_store(settings: &Settings, remote: RemoteConfig) -> Result<Store> {
 
 fn open_host(settings: &Settings, store: &Store) -> Result<Host> {
     // The jails' cgroup is named after the data directory, which is this node's alone.
-    let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
-    let jail = (!settings.no_jail).then(|| format!("{:x}-{:x}", home.dev(), home.ino()));
+    let dir = settings.data_dir().metadata().context("cannot examine the data directory")?;
+    let jail = (!settings.no_jail).then(|| format!("{:x}-{:x}", dir.dev(), dir.ino()));
     if jail.is_none() {
         tracing::warn!("VMMs run without a jail");
     }
@@ -156,8 +156,8 @@ fn open_host(settings: &Settings, store: &Store) -> Result<Host> {
 
 fn open_network(settings: &Settings) -> Result<Option<Arc<Network>>> {
     // Like the jails' cgroup, the node's firewall table is named after the data directory.
-    let home = settings.data_dir().metadata().context("cannot examine the data directory")?;
-    let node = ((home.dev().rotate_left(40) ^ home.ino()).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
+    let dir = settings.data_dir().metadata().context("cannot examine the data directory")?;
+    let node = ((dir.dev().rotate_left(40) ^ dir.ino()).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
     let network = settings.network(node).map(Network::start).transpose();
     Ok(network.context("cannot set up sandboxes' network (--no-network does without)")?.map(Arc::new))
 }

@@ -4,15 +4,16 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use aenv_sandbox::{Node, blocking};
+use aenv_common::blocking;
+use aenv_common::units::{mebibytes, seconds, some_seconds};
+use aenv_sandbox::Node;
 use aenv_store::{CacheConfig, RemoteConfig, Store};
-use aenv_units::{mebibytes, seconds, some_seconds};
 use anyhow::{Context, Result, bail};
 use clap::Args;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 /// A repository that is down does not keep the node from starting. It is checked before the first upload.
-const CHECK_PATIENCE: Duration = Duration::from_secs(5);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct RepositorySettings {
@@ -82,7 +83,7 @@ impl RepositorySettings {
         }
         let (store, (report, outcome)) = (store.clone(), tokio::sync::oneshot::channel());
         std::thread::spawn(move || report.send(store.repository_identity()));
-        match tokio::time::timeout(CHECK_PATIENCE, outcome).await {
+        match tokio::time::timeout(CHECK_TIMEOUT, outcome).await {
             Ok(Ok(Err(aenv_store::Error::Repository(error)))) if is_unsupported(&error) => {
                 Err(error).context("--repository")
             }
@@ -111,7 +112,7 @@ impl RepositorySettings {
     /// A node that stops may never come back. The default repository would not outlive it anyway.
     pub async fn finish_uploads(&self, node: &Node) {
         if self.is_chosen()
-            && let Err(error) = node.wait_all_stored().await
+            && let Err(error) = node.catalog().wait_all_stored().await
         {
             tracing::error!("some captures stay on this node alone until it starts again: {error}");
         }

@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use aenv_common::units::{mebibytes, seconds, some_seconds};
 use aenv_machine::{Baseline, IoLimits};
 use aenv_network::{Ipv4Net, parse_range};
-use aenv_sandbox::{Hooks, Size};
+use aenv_sandbox::Hooks;
 use aenv_store::MemoryBacking;
-use aenv_units::{mebibytes, seconds, some_seconds};
+use aenv_types::Size;
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use clap::{Command, Parser, ValueEnum};

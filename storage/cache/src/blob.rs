@@ -58,7 +58,7 @@ pub struct Blob {
     size: u64,
     origin: Arc<dyn Origin>,
     files: Arc<Files>,
-    patience: Duration,
+    time_limit: Duration,
     traffic: Mutex<Traffic>,
 }
 
@@ -67,7 +67,7 @@ impl Blob {
         remote: &Remote,
         origin: Arc<dyn Origin>,
         files: Arc<Files>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> io::Result<Arc<Self>> {
         let (hex, size, traffic) = (remote.hex()?.to_owned(), remote.bytes, Mutex::default());
         let identity = remote.identity()?;
@@ -78,7 +78,7 @@ impl Blob {
             size,
             origin,
             files,
-            patience,
+            time_limit,
             traffic,
         }))
     }
@@ -121,7 +121,8 @@ impl Blob {
             let mut traffic = lock(&self.traffic);
             let Some(run) = traffic.take_run() else { return traffic.workers -= 1 };
             drop(traffic);
-            for (chunk, outcome) in run.clone().zip(fetch_run(&*self.origin, self.size, run, self.patience)) {
+            for (chunk, outcome) in run.clone().zip(fetch_run(&*self.origin, self.size, run, self.time_limit))
+            {
                 if let Ok(bytes) = &outcome {
                     self.files.keep(&self.file_name(chunk), bytes);
                 }
@@ -143,7 +144,7 @@ impl Blob {
                 return Ok(());
             }
             Some(Err(cause)) => cause.clone(),
-            None => format!("nothing came within {:?}", self.patience),
+            None => format!("nothing came within {:?}", self.time_limit),
         };
         Err(io::Error::other(format!("cannot fetch sha256:{}: {cause}", self.hex)))
     }
@@ -159,7 +160,7 @@ impl Source for Blob {
         if offset.saturating_add(len) > self.size {
             return Err(Error::OutOfRange { offset, len, size: self.size });
         }
-        let (chunks, deadline) = (self.chunks(&(offset..offset + len)), Instant::now() + self.patience);
+        let (chunks, deadline) = (self.chunks(&(offset..offset + len)), Instant::now() + self.time_limit);
         for (chunk, mut flight) in chunks.clone().zip(self.want(chunks, true)) {
             let (name, skip) = (self.file_name(chunk), offset.saturating_sub(chunk * CHUNK));
             let (part, rest) = buf.split_at_mut(buf.len().min((CHUNK - skip) as usize));

@@ -23,10 +23,10 @@ pub fn fetch_run(
     origin: &dyn Origin,
     size: u64,
     chunks: Range<u64>,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Vec<Result<Vec<u8>, String>> {
     let range = chunks.start * CHUNK..size.min(chunks.end * CHUNK);
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + time_limit;
     let mut results: Vec<_> = chunks.clone().map(|_| Err(String::new())).collect();
     let (mut pause, mut refusals) = (FIRST_PAUSE, 0);
     loop {
@@ -60,10 +60,11 @@ pub fn fetch_run(
 }
 
 /// Fetches a whole layer of `size` bytes, past the cache, into `out`.
-pub fn download(origin: &dyn Origin, size: u64, patience: Duration, out: &File) -> io::Result<()> {
+pub fn download(origin: &dyn Origin, size: u64, time_limit: Duration, out: &File) -> io::Result<()> {
     let chunks = size.div_ceil(CHUNK);
     let fetch = |first: u64| {
-        for (chunk, bytes) in (first..).zip(fetch_run(origin, size, first..chunks.min(first + RUN), patience))
+        for (chunk, bytes) in
+            (first..).zip(fetch_run(origin, size, first..chunks.min(first + RUN), time_limit))
         {
             out.write_all_at(&bytes.map_err(io::Error::other)?, chunk * CHUNK)?;
         }

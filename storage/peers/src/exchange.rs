@@ -16,12 +16,12 @@ use tokio::time::timeout;
 
 use crate::{Roster, Source};
 
-/// The part of a layer that has one steward, and the most that one request asks for.
+/// The part of a layer that has one primary, and the most that one request asks for.
 pub const STRIPE: u64 = 16 * CHUNK;
 const PROTOCOL: &[u8] = b"aenv/layers/1";
 const MAX_REQUEST_BYTES: usize = 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// The steward may have to read from the repository first.
+/// The primary may have to read from the repository first.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a peer that has failed is left out.
 const SHUNNED_FOR: Duration = Duration::from_secs(30);
@@ -98,7 +98,7 @@ impl Exchange {
     }
 
     /// The peer to ask for a stripe, unless that is this node.
-    pub fn steward(&self, layer: &Remote, stripe: u64) -> Option<Arc<Peer>> {
+    pub fn primary(&self, layer: &Remote, stripe: u64) -> Option<Arc<Peer>> {
         let rank = |key: &[u8; 32]| -> [u8; 32] {
             Sha256::digest([key, layer.digest.as_bytes(), &stripe.to_le_bytes()].concat()).into()
         };

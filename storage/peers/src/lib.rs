@@ -1,6 +1,6 @@
 //! Exchange of stored layers among a cluster's nodes, over iroh.
 //!
-//! Each stripe of a layer has one *steward* among the peers, which they all work out alike. The others ask it,
+//! Each stripe of a layer has one *primary* among the peers, which they all work out alike. The others ask it,
 //! and it reads through its own cache, so the repository sends each stripe about once. A node only ever
 //! asks one that ranks above itself, so there are no cycles even while their lists differ.
 //!

@@ -1,4 +1,4 @@
-//! A stored layer whose bytes come from its stripes' stewards, or else from the repository.
+//! A stored layer whose bytes come from its stripes' primaries, or else from the repository.
 
 use std::io;
 use std::ops::Range;
@@ -18,14 +18,14 @@ pub struct Shared {
 
 impl Shared {
     /// `range` lies in one stripe, and starts at a chunk.
-    fn ask_steward(&self, range: Range<u64>) -> Option<Vec<u8>> {
+    fn ask_primary(&self, range: Range<u64>) -> Option<Vec<u8>> {
         let exchange = self.peers.exchange()?;
-        let steward = exchange.steward(&self.layer, range.start / STRIPE)?;
-        let checked = exchange.fetch(&steward, &self.layer, range.clone()).and_then(|bytes| {
+        let primary = exchange.primary(&self.layer, range.start / STRIPE)?;
+        let checked = exchange.fetch(&primary, &self.layer, range.clone()).and_then(|bytes| {
             let mut chunks = (range.start / CHUNK..).zip(bytes.chunks(CHUNK as usize));
             chunks.try_for_each(|(chunk, bytes)| self.repository.verify(chunk, bytes)).map(|()| bytes)
         });
-        checked.inspect_err(|error| steward.shun(error)).ok()
+        checked.inspect_err(|error| primary.shun(error)).ok()
     }
 }
 
@@ -38,7 +38,7 @@ impl Origin for Shared {
         let parts =
             stripes.map(|stripe| range.start.max(stripe * STRIPE)..range.end.min((stripe + 1) * STRIPE));
         let fetch =
-            |part: Range<u64>| self.ask_steward(part.clone()).map_or_else(|| self.repository.fetch(part), Ok);
+            |part: Range<u64>| self.ask_primary(part.clone()).map_or_else(|| self.repository.fetch(part), Ok);
         Ok(in_parallel(parts, usize::MAX, fetch)?.concat())
     }
 

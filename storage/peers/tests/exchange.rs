@@ -31,7 +31,7 @@ struct Node {
 }
 
 impl Site {
-    /// Each node knows all the others. The layer has so many stripes that each is some stripe's steward.
+    /// Each node knows all the others. The layer has so many stripes that each is some stripe's primary.
     fn new(nodes: u8) -> Site {
         let (dir, bare, packed) =
             (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());

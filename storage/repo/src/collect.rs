@@ -12,8 +12,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use aenv_cache::Remote;
+use aenv_common::failpoint::reach;
 use aenv_common::{in_parallel, random_hex, since_1970};
-use aenv_failpoint::reach;
 use serde::{Deserialize, Serialize};
 
 use crate::holds::HOLDS;

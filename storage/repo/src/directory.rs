@@ -69,7 +69,7 @@ impl Directory {
         let mut file = create(&draft.0)?;
         fill(&mut file)?;
         file.sync_all()?;
-        aenv_failpoint::reach("directory.drafted");
+        aenv_common::failpoint::reach("directory.drafted");
         Ok(draft)
     }
 

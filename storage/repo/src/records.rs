@@ -4,8 +4,8 @@
 //! another's later epoch or revision. A label is written before its manifest and removed after it, and means
 //! nothing without it.
 
+use aenv_common::failpoint::reach;
 use aenv_common::sha256;
-use aenv_failpoint::reach;
 
 use crate::{Error, Manifest, Repository, Result};
 

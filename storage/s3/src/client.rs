@@ -19,7 +19,7 @@ use aws_smithy_runtime_api::client::dns::{DnsFuture, ResolveDns};
 use tokio::runtime::Runtime;
 use tokio::sync::OnceCell;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// A transfer that is slower than this is given up.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256 << 10;
 
@@ -54,7 +54,7 @@ pub struct S3 {
     /// Where every host name leads.
     address: Option<IpAddr>,
     credentials: Option<Credentials>,
-    patience: Duration,
+    time_limit: Duration,
     /// Before and after `needs_virtual_host` was set.
     clients: [OnceCell<Client>; 2],
 }
@@ -77,7 +77,7 @@ impl S3 {
             region: None,
             path_style: None,
             credentials: None,
-            patience: PATIENCE,
+            time_limit: TIMEOUT,
             needs_virtual_host: AtomicBool::new(false),
             has_conditions: true,
             are_conditions_proven: AtomicBool::new(false),
@@ -109,8 +109,8 @@ impl S3 {
     }
 
     /// The same, giving a call this long beside the time for its bytes.
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn with_time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
     }
 
     /// The same, with every host name leading to this address.
@@ -134,7 +134,7 @@ impl S3 {
         call: impl AsyncFnOnce(&Client) -> io::Result<T>,
     ) -> io::Result<T> {
         let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
-        let patience = self.patience + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
+        let time_limit = self.time_limit + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
         let is_virtual = self.needs_virtual_host.load(Ordering::Relaxed);
         let outcome = runtime.block_on(async {
             // The SDK's futures are too large for a small stack.
@@ -142,8 +142,8 @@ impl S3 {
                 .get_or_init(|| Box::pin(self.connect(is_virtual)))
                 .await;
             let silence =
-                |_| io::Error::new(ErrorKind::TimedOut, format!("S3 did not answer within {patience:?}"));
-            tokio::time::timeout(patience, Box::pin(call(client))).await.map_err(silence)?
+                |_| io::Error::new(ErrorKind::TimedOut, format!("S3 did not answer within {time_limit:?}"));
+            tokio::time::timeout(time_limit, Box::pin(call(client))).await.map_err(silence)?
         });
         if outcome.as_ref().is_err_and(|error| error.kind() == WRONG_ADDRESSING) {
             self.needs_virtual_host.store(true, Ordering::Relaxed);

@@ -40,7 +40,7 @@ impl S3 {
         let part_size = PART.max(size.div_ceil(MAX_PARTS));
         let send = |(at, number): (u64, i32)| {
             let bytes = read(file, at, part_size.min(size - at))?;
-            aenv_failpoint::reach("upload.part");
+            aenv_common::failpoint::reach("upload.part");
             self.run(part_size, async |client| {
                 let request = client.upload_part().bucket(&self.bucket).key(key).upload_id(id);
                 let sent = request.part_number(number).body(bytes.into()).send().await.map_err(explain)?;

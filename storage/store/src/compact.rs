@@ -8,8 +8,8 @@ use std::sync::Arc;
 use aenv_common::lock;
 
 use crate::error::in_layer;
-use crate::home::Home;
 use crate::layer::{WeakLayer, ids};
+use crate::store_dir::StoreDir;
 use crate::{Layer, LayerId, PendingLayer, Result, Stack};
 
 /// The depth at which a stack is compacted.
@@ -23,7 +23,7 @@ pub struct Cached {
     merged: Vec<WeakLayer>,
 }
 
-pub fn compact(home: &Arc<Home>, stack: &[Layer]) -> Result<Option<Stack>> {
+pub fn compact(root: &Arc<StoreDir>, stack: &[Layer]) -> Result<Option<Stack>> {
     let Some(top) = stack.last() else { return Ok(None) };
     let is_of_image = |layer: &&Layer| {
         layer.virtual_size() != top.virtual_size() || layer.remote().is_some_and(|copy| copy.origin.is_some())
@@ -37,7 +37,7 @@ pub fn compact(home: &Arc<Home>, stack: &[Layer]) -> Result<Option<Stack>> {
     let mut cached = lock(&top.derived().compacted);
     let shared = (cached.as_ref().filter(|cached| cached.of == ids(rest)))
         .and_then(|cached| cached.merged.iter().map(WeakLayer::upgrade).collect());
-    let merged = shared.map_or_else(|| merge(home, rest), Ok)?;
+    let merged = shared.map_or_else(|| merge(root, rest), Ok)?;
     *cached = Some(Cached { of: ids(rest), merged: merged.iter().map(Layer::downgrade).collect() });
     Ok(Some([kept, &merged].concat()))
 }
@@ -47,9 +47,9 @@ fn layers_to_keep(sizes: &[u64]) -> usize {
     (1..MAX_KEPT).rfind(|&i| sizes[i] > sizes[i + 1..].iter().sum()).map_or(1, |i| i + 1)
 }
 
-fn merge(home: &Arc<Home>, layers: &[Layer]) -> Result<Stack> {
+fn merge(root: &Arc<StoreDir>, layers: &[Layer]) -> Result<Stack> {
     let readers = layers.iter().map(Layer::reader).collect::<Result<_>>()?;
-    let pending = PendingLayer::create(home)?;
+    let pending = PendingLayer::create(root)?;
     let out = pending.open_writer(false)?;
     aenv_overlaybd::Stack::new(readers)
         .and_then(|stack| stack.compact(&out))

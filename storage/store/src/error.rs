@@ -30,20 +30,6 @@ pub enum Error {
     /// Someone could still change a layer that was to be sealed.
     #[error("layer {0} cannot be sealed: it is still open for writing")]
     StillWritable(PathBuf),
-    /// A snapshot's manifest is damaged, or of a newer release.
-    #[error("snapshot manifest {path} {problem}")]
-    Manifest {
-        /// Its file.
-        path: PathBuf,
-        /// What is wrong with it.
-        problem: String,
-    },
-    /// Nothing is saved under a key.
-    #[error("no snapshot is saved as {0:?}")]
-    NotFound(String),
-    /// A key cannot be made into a file name.
-    #[error("{0:?} is empty or too long for a snapshot's key")]
-    BadKey(String),
     /// Memory was to be served through ublk, and cannot be.
     #[error(transparent)]
     Ublk(#[from] aenv_ublk::Error),

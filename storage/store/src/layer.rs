@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use self::files::Files;
 use crate::error::{failed, in_layer};
-use crate::home::Home;
+use crate::store_dir::StoreDir;
 use crate::{Error, LayerNote, Result, compact, memory};
 
 /// A larger layer is not read whole at its first use: that would hold up a start for too long.
@@ -119,19 +119,19 @@ impl From<Metadata> for Stamp {
     }
 }
 
-/// A sealed layer. Its file goes when no handle and no saved snapshot names it.
+/// A sealed layer. Its file goes when no handle and no record names it.
 #[derive(Clone)]
 pub struct Layer(Arc<Inner>);
 
 struct Inner {
-    home: Arc<Home>,
+    root: Arc<StoreDir>,
     id: LayerId,
     files: Arc<Files>,
     /// Empty until a layer from a registry, or one that no manifest names, has first been read.
     summary: OnceLock<Summary>,
     /// When all of its data was last known to be right.
     verified_at: Mutex<Option<Instant>>,
-    /// How many saved snapshots name it. Those outlast this process, and so must the file.
+    /// How many records name it. Those outlast this process, and so must the file.
     pins: AtomicUsize,
     sync_requested: AtomicBool,
     /// Without a stamp if it came from the remote copy.
@@ -151,24 +151,24 @@ pub(crate) struct Derived {
 
 impl Layer {
     /// A layer whose file will be checked at its first use.
-    pub(crate) fn found(home: &Arc<Home>, id: LayerId, summary: Option<Summary>, lost: bool) -> Self {
-        let layer = Self::known_or_new(home, id, summary);
+    pub(crate) fn found(root: &Arc<StoreDir>, id: LayerId, lost: bool) -> Self {
+        let layer = Self::known_or_new(root, id, None);
         layer.0.files.is_lost.fetch_or(lost, Ordering::Relaxed);
         layer
     }
 
     /// The one handle that this ID has.
-    pub(crate) fn known_or_new(home: &Arc<Home>, id: LayerId, summary: Option<Summary>) -> Self {
+    pub(crate) fn known_or_new(root: &Arc<StoreDir>, id: LayerId, summary: Option<Summary>) -> Self {
         loop {
-            let mut known = lock(&home.known);
+            let mut known = lock(&root.known);
             match known.get(&id).map(WeakLayer::upgrade) {
                 Some(Some(layer)) => return layer,
                 // Its last handle is removing its files.
                 Some(None) => drop(known),
                 None => {
                     let layer = Self(Arc::new(Inner {
-                        files: Files::new(home, id),
-                        home: home.clone(),
+                        files: Files::new(root, id),
+                        root: root.clone(),
                         id,
                         summary: summary.map(OnceLock::from).unwrap_or_default(),
                         verified_at: Mutex::new(None),
@@ -187,11 +187,11 @@ impl Layer {
     }
 
     /// A layer whose index has just been read.
-    pub(crate) fn checked(home: Arc<Home>, id: LayerId, stamp: Stamp, index: LayerIndex) -> Self {
-        let layer = Self::known_or_new(&home, id, Some(Summary::of(&index)));
+    pub(crate) fn checked(root: Arc<StoreDir>, id: LayerId, stamp: Stamp, index: LayerIndex) -> Self {
+        let layer = Self::known_or_new(&root, id, Some(Summary::of(&index)));
         *lock(&layer.0.checked) = Some((Some(stamp), Arc::new(index)));
         *lock(&layer.0.verified_at) = Some(Instant::now());
-        layer.0.files.request_checksums(&home);
+        layer.0.files.request_checksums(&root);
         layer
     }
 
@@ -280,7 +280,7 @@ impl Layer {
         let index = self.as_sealed(LayerIndex::read(&file).map_err(in_layer(path))?)?;
         let has_changed = matches!(*checked, Some((Some(_), _)));
         if !has_changed {
-            self.0.files.request_checksums(&self.0.home);
+            self.0.files.request_checksums(&self.0.root);
         }
         if has_changed || is_small {
             self.verify()?;
@@ -331,12 +331,17 @@ impl Layer {
         WeakLayer(Arc::downgrade(&self.0))
     }
 
+    /// How many [`crate::Pins`] name it.
+    pub(crate) fn pins(&self) -> &AtomicUsize {
+        &self.0.pins
+    }
+
     /// Has the file synced in the background, once.
     pub(crate) fn request_sync(&self) {
         if !self.0.sync_requested.swap(true, Ordering::Relaxed) {
             let files = self.0.files.clone();
             self.0
-                .home
+                .root
                 .background
                 .run(move || files.sync().unwrap_or_else(|error| tracing::error!("{error}")));
         }
@@ -366,11 +371,11 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if *self.pins.get_mut() == 0 {
             for path in [&self.files.checksums, &self.files.layer, &self.files.marker] {
-                self.home.discard(path);
+                self.root.discard(path);
             }
             self.remove_stub();
         }
-        lock(&self.home.known).remove(&self.id);
+        lock(&self.root.known).remove(&self.id);
     }
 }
 
@@ -380,29 +385,6 @@ pub(crate) struct WeakLayer(Weak<Inner>);
 impl WeakLayer {
     pub fn upgrade(&self) -> Option<Layer> {
         self.0.upgrade().map(Layer)
-    }
-}
-
-/// The layers that one manifest keeps on disk. Merely dropped, as at exit, it goes on keeping them.
-pub(crate) struct Pins(Vec<Layer>);
-
-impl Pins {
-    pub fn new(layers: Vec<Layer>) -> Self {
-        for layer in &layers {
-            layer.0.pins.fetch_add(1, Ordering::Relaxed);
-        }
-        Self(layers)
-    }
-
-    pub fn layers(&self) -> &[Layer] {
-        &self.0
-    }
-
-    /// The manifest is gone.
-    pub fn release(self) {
-        for layer in self.0 {
-            layer.0.pins.fetch_sub(1, Ordering::Relaxed);
-        }
     }
 }
 

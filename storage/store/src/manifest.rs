@@ -1,21 +1,29 @@
-//! A snapshot, and the file that records it.
+//! A snapshot, and the manifest that records it.
 //!
-//! The file is `AENVSNAP`, a version and the length of the JSON (both `u32`, little-endian), the JSON,
+//! A manifest is `AENVSNAP`, a version and the length of the JSON (both `u32`, little-endian), the JSON,
 //! the machine's state, and a CRC32C of all that.
 
-use std::fs;
-use std::path::Path;
 use std::sync::Arc;
 
 use aenv_common::check_version;
 use serde::{Deserialize, Serialize};
 
-use crate::error::failed;
 use crate::layer::Summary;
-use crate::{Error, Layer, LayerId, Result, Stack};
+use crate::{Layer, LayerId, Stack};
 
 const MAGIC: &[u8; 8] = b"AENVSNAP";
 const VERSION: u32 = 1;
+
+/// What a snapshot holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    /// Memory, devices and disks: the guest carries on where it was.
+    #[serde(rename = "everything")]
+    Full,
+    /// The disks alone: the guest boots anew.
+    #[serde(rename = "disks")]
+    DiskOnly,
+}
 
 /// All that is needed to start a machine where another stood.
 #[derive(Clone)]
@@ -50,6 +58,16 @@ impl Snapshot {
     pub fn of_disks(vcpus: u8, memory_bytes: u64, disks: Vec<Stack>) -> Self {
         let (memory, modules, machine_state, working_set) = Default::default();
         Self { vcpus, memory_bytes, memory, disks, modules, machine_state, working_set }
+    }
+
+    /// What it holds.
+    pub fn scope(&self) -> Scope {
+        if self.machine_state.is_empty() { Scope::DiskOnly } else { Scope::Full }
+    }
+
+    /// Its manifest.
+    pub fn encode(&self) -> std::io::Result<Vec<u8>> {
+        Manifest::of(self).encode()
     }
 
     /// Every layer that it names.
@@ -146,11 +164,6 @@ impl Manifest {
         let mut bytes = [MAGIC, lengths.as_flattened(), &json, &self.machine_state].concat();
         bytes.extend(crc32c::crc32c(&bytes).to_le_bytes());
         Ok(bytes)
-    }
-
-    pub fn read(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).map_err(failed("read", path))?;
-        Self::decode(&bytes).map_err(|problem| Error::Manifest { path: path.to_owned(), problem })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, String> {

@@ -12,7 +12,7 @@ use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, LayerWriter, MAX_ENTRIES};
 
 use crate::error::{failed, in_layer};
-use crate::home::Home;
+use crate::store_dir::StoreDir;
 use crate::{Error, Layer, LayerId, Result, lease};
 
 /// Enough for every other page of 128 GiB, and a bound on the memory that a hostile index can take.
@@ -23,7 +23,7 @@ const WRITER_GRACE: Duration = Duration::from_secs(2);
 
 /// A layer that is not sealed yet. Its file is removed if it is dropped so.
 pub struct PendingLayer {
-    home: Arc<Home>,
+    root: Arc<StoreDir>,
     id: LayerId,
     path: PathBuf,
     sealed: bool,
@@ -32,23 +32,23 @@ pub struct PendingLayer {
 }
 
 impl PendingLayer {
-    pub(crate) fn create(home: &Arc<Home>) -> Result<Self> {
-        Self::create_as(home, LayerId::random())
+    pub(crate) fn create(root: &Arc<StoreDir>) -> Result<Self> {
+        Self::create_as(root, LayerId::random())
     }
 
-    pub(crate) fn create_as(home: &Arc<Home>, id: LayerId) -> Result<Self> {
-        let path = home.pending_path(id);
+    pub(crate) fn create_as(root: &Arc<StoreDir>, id: LayerId) -> Result<Self> {
+        let path = root.pending_path(id);
         File::options()
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(&path)
             .map_err(failed("create", &path))?;
-        Ok(Self { home: home.clone(), id, path, sealed: false, is_inherited: false })
+        Ok(Self { root: root.clone(), id, path, sealed: false, is_inherited: false })
     }
 
-    pub(crate) fn existing(home: &Arc<Home>, id: LayerId) -> Self {
-        Self { home: home.clone(), id, path: home.pending_path(id), sealed: false, is_inherited: true }
+    pub(crate) fn existing(root: &Arc<StoreDir>, id: LayerId) -> Self {
+        Self { root: root.clone(), id, path: root.pending_path(id), sealed: false, is_inherited: true }
     }
 
     /// Its name, which it keeps when it is sealed in one piece.
@@ -100,9 +100,9 @@ impl PendingLayer {
 
     fn publish(mut self, file: &File, index: LayerIndex) -> Result<Layer> {
         let stamp = file.metadata().map_err(failed("examine", &self.path))?.into();
-        fs::hard_link(&self.path, self.home.layer_path(self.id)).map_err(failed("seal", &self.path))?;
+        fs::hard_link(&self.path, self.root.layer_path(self.id)).map_err(failed("seal", &self.path))?;
         self.sealed = true;
-        Ok(Layer::checked(self.home.clone(), self.id, stamp, index))
+        Ok(Layer::checked(self.root.clone(), self.id, stamp, index))
     }
 
     fn wait_for_writers(&self, file: &File) -> Result<()> {
@@ -121,7 +121,7 @@ impl PendingLayer {
     fn split(&self, file: &File, index: &LayerIndex) -> Result<Vec<Layer>> {
         let mut layers = Vec::new();
         for extents in index.split(MAX_ENTRIES) {
-            let part = Self::create(&self.home)?;
+            let part = Self::create(&self.root)?;
             let write = |out: File| {
                 let mut writer = LayerWriter::new(&out, index.virtual_size())?;
                 for extent in extents {
@@ -144,9 +144,9 @@ impl Drop for PendingLayer {
         if self.sealed {
             return;
         }
-        match lock(&self.home.unclaimed).as_mut().filter(|_| self.is_inherited) {
+        match lock(&self.root.unclaimed).as_mut().filter(|_| self.is_inherited) {
             Some(unclaimed) => drop(unclaimed.insert(self.id)),
-            None => self.home.discard(&self.path),
+            None => self.root.discard(&self.path),
         }
     }
 }

@@ -6,22 +6,23 @@ mod registry_layers;
 mod shared;
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::fs::File;
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use self::leftovers::Leftovers;
-use aenv_common::{lock, sync_path};
+use aenv_common::lock;
 
 use crate::error::{failed, in_layer};
-use crate::home::Home;
-use crate::layer::{Pins, Stamp, WeakLayer};
+use crate::layer::{Stamp, WeakLayer};
 use crate::manifest::Manifest;
 use crate::memory::Mapper;
+use crate::store_dir::StoreDir;
 use crate::{
-    Error, Layer, LayerId, MemoryBacking, MemoryMap, PendingLayer, RemoteConfig, Result, Snapshot, Stack,
-    UpperChain,
+    Error, Layer, LayerId, LayerNote, MemoryBacking, MemoryMap, PendingLayer, Pins, RemoteConfig, Result,
+    Stack, UpperChain,
 };
 
 /// Where a store keeps its files, and how it serves guest memory.
@@ -35,21 +36,19 @@ pub struct StoreConfig {
     pub storage_binary: PathBuf,
 }
 
-/// A node's layers and snapshots. Clones are cheap, and share everything.
+/// A node's layers. Clones are cheap, and share everything.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
 struct Inner {
-    home: Arc<Home>,
+    root: Arc<StoreDir>,
     mapper: Mapper,
-    /// Held while a manifest is read or changed, so that the file and its pins always agree.
-    saved: Mutex<HashMap<String, Pins>>,
     imported: Mutex<HashMap<Stamp, WeakLayer>>,
     leftovers: Mutex<Leftovers>,
 }
 
 impl Store {
-    /// Opens the directory, and removes the layers that no saved snapshot names.
+    /// Opens the directory, and removes every layer that an earlier process left.
     pub fn open(config: StoreConfig) -> Result<Self> {
         Self::open_with(config, None)
     }
@@ -59,20 +58,20 @@ impl Store {
         Self::open_unswept(config, remote).inspect(Self::sweep)
     }
 
-    /// The same, but what an earlier process left can be reclaimed, until [`Self::sweep`]. Dropping the
+    /// The same, but what an earlier process left can be pinned or reclaimed, until [`Self::sweep`]. Dropping the
     /// store takes that process's devices from under its guests.
     pub fn open_unswept(config: StoreConfig, remote: Option<RemoteConfig>) -> Result<Self> {
-        let home = Arc::new(Home::open(&config, remote)?);
-        let (saved, leftovers) = crate::recover::recover(&home)?;
+        let root = Arc::new(StoreDir::open(&config, remote)?);
+        let layers = Some(crate::recover::recover(&root)?);
         // Last, since a failure after it would end the storage process.
-        let (mapper, devices) = Mapper::start(&home, &config)?;
-        let (saved, leftovers) = (Mutex::new(saved), Mutex::new(Leftovers { devices, ..leftovers }));
-        Ok(Self(Arc::new(Inner { home, mapper, saved, imported: Mutex::default(), leftovers })))
+        let (mapper, devices) = Mapper::start(&root, &config)?;
+        let leftovers = Mutex::new(Leftovers { layers, devices });
+        Ok(Self(Arc::new(Inner { root, mapper, imported: Mutex::default(), leftovers })))
     }
 
     /// Begins a layer, as an empty file.
     pub fn create_layer(&self) -> Result<PendingLayer> {
-        PendingLayer::create(&self.0.home)
+        PendingLayer::create(&self.0.root)
     }
 
     /// Takes in a layer in any wrapping. An unchanged file is taken in once while its layer is in use.
@@ -93,10 +92,10 @@ impl Store {
 
     /// The chain of uppers of the volume `key`, which has taken in those up to `position`.
     pub fn upper_chain(&self, key: &str, position: u64) -> Result<UpperChain> {
-        UpperChain::open(&self.0.home, key, position)
+        UpperChain::open(&self.0.root, key, position)
     }
 
-    /// Checks all of the layer with this ID, if it is here, and mends it if need be.
+    /// Checks all of the layer with this ID, if it is here, and repairs it if need be.
     pub fn verify_layer(&self, id: LayerId) -> Result<()> {
         self.known(id).map_or(Ok(()), |layer| layer.verify())
     }
@@ -108,95 +107,48 @@ impl Store {
 
     /// The same contents in fewer layers, or `None` if the stack is shallow enough. This copies data.
     pub fn compact(&self, stack: &[Layer]) -> Result<Option<Stack>> {
-        crate::compact::compact(&self.0.home, stack)
+        crate::compact::compact(&self.0.root, stack)
     }
 
-    /// Records a snapshot, atomically, in place of any other under `key`. Its layers outlive restarts.
-    pub fn save(&self, key: &str, snapshot: &Snapshot) -> Result<()> {
-        let home = &self.0.home;
-        let path = home.manifest_path(key)?;
-        // A pending file is removed whatever goes wrong, even a crash.
-        let draft = self.create_layer()?;
-        let mut file = draft.open_writer(false)?;
-        Manifest::of(snapshot)
-            .encode()
-            .and_then(|bytes| file.write_all(&bytes))
-            .map_err(failed("write", &path))?;
-
-        let mut saved = lock(&self.0.saved);
-        fs::rename(draft.path(), &path).map_err(failed("write", &path))?;
-        let replaced = saved.insert(key.to_owned(), Pins::new(snapshot.layers().cloned().collect()));
-        drop(saved);
-
-        snapshot.layers().for_each(Layer::request_sync);
-        replaced.into_iter().for_each(Pins::release);
-        Ok(())
+    /// Its directory.
+    pub fn dir(&self) -> &Path {
+        &self.0.root.path
     }
 
-    /// The snapshot saved under `key`, with its manifest and all its layers' indexes checked.
-    pub fn load(&self, key: &str) -> Result<Snapshot> {
-        let snapshot = self.saved(key)?;
-        self.prepare(&snapshot).map(|()| snapshot)
+    /// Pins the layers that an earlier process's manifest names. The error says what is wrong with the manifest.
+    pub fn pin_manifest(&self, manifest: &[u8]) -> Result<Pins, String> {
+        let find = |note: &LayerNote| {
+            let layer = Layer::known_or_new(&self.0.root, note.id, None);
+            layer.assume(note.summary());
+            layer.request_sync();
+            layer
+        };
+        Ok(Pins::new(Manifest::decode(manifest)?.layers().map(find).collect()))
     }
 
-    /// The snapshot saved under `key`, without a look at its layers.
-    pub fn saved(&self, key: &str) -> Result<Snapshot> {
-        let path = self.0.home.manifest_path(key)?;
-        let saved = lock(&self.0.saved);
-        let pins = saved.get(key).ok_or_else(|| Error::NotFound(key.to_owned()))?;
-        Manifest::read(&path)?.resolve(pins.layers()).ok_or_else(|| Error::Manifest {
-            path,
-            problem: "was changed while the node ran; restart the node to read it".into(),
-        })
+    /// Pins every layer, for a manifest that cannot be read and so might name any.
+    pub fn pin_all(&self) -> Pins {
+        Pins::new(self.0.root.known_layers())
     }
 
-    /// Forgets the snapshot under `key`, if there is one, even a damaged one.
-    pub fn delete(&self, key: &str) -> Result<()> {
-        let path = self.0.home.manifest_path(key)?;
-        let mut saved = lock(&self.0.saved);
-        let Some(pins) = saved.remove(key) else { return Ok(()) };
-        if let Err(error) = fs::remove_file(&path)
-            && error.kind() != io::ErrorKind::NotFound
-        {
-            saved.insert(key.to_owned(), pins);
-            return Err(failed("remove", &path)(error));
-        }
-        drop(saved);
-        pins.release();
-        Ok(())
+    /// Waits until these layers would survive a power cut.
+    pub fn sync_layers<'a>(&self, layers: impl IntoIterator<Item = &'a Layer>) -> Result<()> {
+        layers.into_iter().try_for_each(Layer::sync)?;
+        self.sync_directories()
     }
 
-    /// The keys of all saved snapshots, damaged ones too, in order.
-    pub fn keys(&self) -> Vec<String> {
-        let mut keys: Vec<String> = lock(&self.0.saved).keys().cloned().collect();
-        keys.sort();
-        keys
-    }
-
-    /// Waits until the snapshot under `key`, if there is one, would survive a power cut.
-    pub fn sync_saved(&self, key: &str) -> Result<()> {
-        let layers = lock(&self.0.saved).get(key).map(|pins| pins.layers().to_vec());
-        layers.iter().flatten().try_for_each(Layer::sync)?;
-        let path = self.0.home.manifest_path(key)?;
-        match sync_path(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(failed("sync", &path)(error)),
-            _ => self.sync_directories(),
-        }
-    }
-
-    /// Waits for the layers of all saved snapshots, but for those that are lost already. Call it before exiting.
+    /// Waits for all pinned layers, but for those that are lost already. Call it before exiting.
     pub fn sync(&self) -> Result<()> {
-        let layers: Stack = lock(&self.0.saved).values().flat_map(Pins::layers).cloned().collect();
+        let mut layers = self.0.root.known_layers();
+        layers.retain(|layer| layer.pins().load(Ordering::Relaxed) > 0);
         let outcomes = layers.iter().map(Layer::sync).filter(|synced| !matches!(synced, Err(Error::Lost(_))));
         outcomes.fold(Ok(()), Result::and).and(self.sync_directories())
     }
 
     /// In this order, since a layer must have its name before it loses its marker.
     fn sync_directories(&self) -> Result<()> {
-        let Home { layers, pending, snapshots, .. } = &*self.0.home;
-        [layers, pending, snapshots]
-            .into_iter()
-            .try_for_each(|dir| sync_path(dir).map_err(failed("sync", dir)))
+        let StoreDir { layers, pending, .. } = &*self.0.root;
+        [layers, pending].into_iter().try_for_each(|dir| dir.sync().map_err(failed("sync", dir.path())))
     }
 }
 

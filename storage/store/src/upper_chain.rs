@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use aenv_common::{lock, sync_path};
 
 use crate::error::{failed, in_layer};
-use crate::home::Home;
+use crate::store_dir::StoreDir;
 use crate::{Layer, LayerId, PendingLayer, Result};
 
 /// One volume's chain. Clones share it.
@@ -20,7 +20,7 @@ use crate::{Layer, LayerId, PendingLayer, Result};
 pub struct UpperChain(Arc<Inner>);
 
 struct Inner {
-    home: Arc<Home>,
+    root: Arc<StoreDir>,
     key: String,
     state: Mutex<State>,
 }
@@ -33,23 +33,23 @@ struct State {
 }
 
 impl UpperChain {
-    pub(crate) fn open(home: &Arc<Home>, key: &str, position: u64) -> Result<Self> {
+    pub(crate) fn open(root: &Arc<StoreDir>, key: &str, position: u64) -> Result<Self> {
         let parse = |name: &str| {
             let (position, id) = name.strip_prefix(key)?.strip_prefix('.')?.split_once('.')?;
             Some((position.parse().ok()?, LayerId::parse(id)?))
         };
         let uppers = BTreeSet::from_iter(
-            crate::recover::list(&home.uppers)?.iter().filter_map(|(name, _)| parse(name)),
+            crate::recover::list(&root.uppers)?.iter().filter_map(|(name, _)| parse(name)),
         );
         let last = uppers.last().map_or(0, |(last, _)| *last).max(position);
         let state = Mutex::new(State { uppers, last, is_closed: false });
-        let chain = Self(Arc::new(Inner { home: home.clone(), key: key.to_owned(), state }));
+        let chain = Self(Arc::new(Inner { root: root.clone(), key: key.to_owned(), state }));
         chain.release(position);
         Ok(chain)
     }
 
     fn path(&self, (position, id): &(u64, LayerId)) -> PathBuf {
-        self.0.home.uppers.join(format!("{}.{position}.{id}", self.0.key))
+        self.0.root.uppers.join(format!("{}.{position}.{id}", self.0.key))
     }
 
     fn paths(&self) -> Vec<PathBuf> {
@@ -57,7 +57,7 @@ impl UpperChain {
     }
 
     fn sync(&self) -> Result<()> {
-        sync_path(&self.0.home.uppers).map_err(failed("sync", &self.0.home.uppers))
+        sync_path(&self.0.root.uppers).map_err(failed("sync", &self.0.root.uppers))
     }
 
     /// Puts an empty upper at the end.
@@ -92,7 +92,7 @@ impl UpperChain {
     /// Says whether there was any to remove.
     fn remove(&self, is_chosen: impl Fn(&(u64, LayerId)) -> bool) -> bool {
         let removed = Vec::from_iter(lock(&self.0.state).uppers.extract_if(.., |upper| is_chosen(upper)));
-        removed.iter().for_each(|upper| self.0.home.discard(&self.path(upper)));
+        removed.iter().for_each(|upper| self.0.root.discard(&self.path(upper)));
         !removed.is_empty()
     }
 
@@ -121,7 +121,7 @@ impl UpperChain {
     pub fn replay(&self, virtual_size: u64) -> Result<Vec<Layer>> {
         let open = |path: PathBuf| File::open(&path).map_err(failed("open", &path));
         let uppers = self.paths().into_iter().map(open).collect::<Result<Vec<_>>>()?;
-        let pending = PendingLayer::create(&self.0.home)?;
+        let pending = PendingLayer::create(&self.0.root)?;
         let replayed = aenv_overlaybd::replay_flushes(&uppers, virtual_size, &pending.open_writer(false)?);
         if replayed.map_err(in_layer(pending.path()))? { pending.seal() } else { Ok(Vec::new()) }
     }

@@ -14,7 +14,7 @@ use aenv_common::{create_private_dir, random_bytes};
 
 use crate::process::records::Records;
 use crate::protocol::{Reply, Request, Spec, Token};
-use crate::supervisor::{Launcher, Supervisor};
+use crate::supervisor::{Spawner, Supervisor};
 
 /// How often a request is made when processes keep dying over it.
 const ATTEMPTS: usize = 3;
@@ -69,7 +69,7 @@ impl Storage {
         let _ = fs::remove_file(socket.path());
         let listener = UnixListener::bind(socket.path())?;
         let _supervisor =
-            Supervisor::start(Launcher { binary: binary.to_owned(), dir: dir.to_owned(), listener })?;
+            Supervisor::start(Spawner { binary: binary.to_owned(), dir: dir.to_owned(), listener })?;
         let (unused, tokens) = mpsc::channel();
         let shared = socket.clone();
         let deleter = thread::Builder::new().name("storage-detach".into()).spawn(move || {

@@ -17,7 +17,7 @@ use aenv_common::lock;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-pub struct Launcher {
+pub struct Spawner {
     pub binary: PathBuf,
     pub dir: PathBuf,
     pub listener: UnixListener,
@@ -42,13 +42,13 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn start(launcher: Launcher) -> io::Result<Self> {
-        let (child, socket) = launcher.launch()?;
+    pub fn start(spawner: Spawner) -> io::Result<Self> {
+        let (child, socket) = spawner.launch()?;
         let lifeline = Arc::new(Mutex::new(Some(socket)));
         let shared = lifeline.clone();
         let thread = thread::Builder::new()
             .name("storage-watch".into())
-            .spawn(move || watch(&launcher, child, &shared))?;
+            .spawn(move || watch(&spawner, child, &shared))?;
         Ok(Self { lifeline, thread: Some(thread) })
     }
 }
@@ -60,7 +60,7 @@ impl Drop for Supervisor {
     }
 }
 
-impl Launcher {
+impl Spawner {
     /// Starts the process, and waits until it is ready.
     fn launch(&self) -> io::Result<(Child, Socket)> {
         let (mut ours, theirs) = UnixStream::pair()?;
@@ -78,7 +78,7 @@ impl Launcher {
     }
 }
 
-fn watch(launcher: &Launcher, mut child: Child, lifeline: &Lifeline) {
+fn watch(spawner: &Spawner, mut child: Child, lifeline: &Lifeline) {
     let lifeline = || lock(lifeline);
     loop {
         let mut cause = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
@@ -90,7 +90,7 @@ fn watch(launcher: &Launcher, mut child: Child, lifeline: &Lifeline) {
             tracing::warn!("the storage process is down ({cause}); guests stall until it is back");
             thread::sleep(pause);
             pause = (pause * 2).min(LONGEST_PAUSE);
-            match launcher.launch() {
+            match spawner.launch() {
                 Ok((child, socket)) => {
                     // If we were told to stop meanwhile, dropping the socket passes that on.
                     if let Some(current) = lifeline().as_mut() {

@@ -12,7 +12,7 @@ use crate::protocol::GREETING;
 use crate::{Command, Decoder, KERNEL};
 
 /// Only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// One of aenv's programs: beside this one or its directory, as Cargo lays them out, or on `PATH`.
 pub fn built_binary(name: &str) -> Result<PathBuf> {
@@ -34,6 +34,15 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// A snapshot as it comes back from a record.
+    pub fn through_manifest(&self, snapshot: &Snapshot) -> Result<Snapshot> {
+        let pins = aenv_store::Pins::of(snapshot);
+        let decoded = pins.decode(&snapshot.encode()?).map_err(std::io::Error::other)?;
+        pins.release();
+        self.store.prepare(&decoded)?;
+        Ok(decoded)
+    }
+
     /// Makes its directory in `parent`. VMMs are jailed if `jailed`, which needs root.
     pub fn new(parent: &Path, memory_backing: MemoryBacking, jailed: bool) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("aenv-rig-").tempdir_in(parent)?;
@@ -127,7 +136,7 @@ impl Guest {
             .console
             .write(&[Command::SwapRegister(mark), Command::SwapRegister(0)].map(Command::encode).concat())
             .await?;
-        while let Some(bytes) = tokio::time::timeout(PATIENCE, guest.console.read()).await? {
+        while let Some(bytes) = tokio::time::timeout(TIMEOUT, guest.console.read()).await? {
             if bytes.into_iter().any(|byte| decoder.push(byte) == Some(mark)) {
                 return Ok(guest);
             }
@@ -143,7 +152,7 @@ impl Guest {
 
     async fn answer(&mut self) -> Result<u64> {
         let mut decoder = Decoder::default();
-        while let Some(bytes) = tokio::time::timeout(PATIENCE, self.console.read()).await? {
+        while let Some(bytes) = tokio::time::timeout(TIMEOUT, self.console.read()).await? {
             for (position, &byte) in bytes.iter().enumerate() {
                 if let Some(answer) = decoder.push(byte) {
                     ensure!(position + 1 == bytes.len(), "stray output: {}", String::from_utf8_lossy(&bytes));

@@ -18,7 +18,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 const TEST: &str = "whenever_the_server_dies_the_next_has_every_guest_whole";
 const PAGES: Pages = Pages::run(0, 2048);
 const BLOCKS: u64 = 64;
-const STEPS: [&str; 3] = ["capture.booked", "capture.frozen", "capture.sealed"];
+const STEPS: [&str; 3] = ["capture.journaled", "capture.frozen", "capture.sealed"];
 const ROUNDS: u64 = 24;
 /// In this round the server only ends what it adopts.
 const LAST: u64 = u64::MAX;
@@ -39,8 +39,8 @@ async fn contents(guest: &mut Guest) -> Contents {
     [guest.ask(Command::Sum(PAGES)).await.unwrap(), guest.ask(Command::Sum(scratch)).await.unwrap()]
 }
 
-fn entrust(guest: &mut Guest, owner: Owner) {
-    guest.machine.entrust(&owner).unwrap();
+fn make_adoptable(guest: &mut Guest, owner: Owner) {
+    guest.machine.make_adoptable(&owner).unwrap();
     println!("\n+{}", guest.machine.pid());
 }
 
@@ -66,11 +66,11 @@ async fn serve(dir: &Path, round: u64) {
         let mut guest = Guest::adopted(survivor.machine, (1 << 40) + round).await.unwrap();
         let found = contents(&mut guest).await;
         assert_eq!(found, survivor.owner.unwrap_or(found));
-        // Some are left with the books that they came with.
+        // Some are left with the journal that they came with.
         if below(3) > 0 {
             let snapshot = guest.machine.capture(AfterCapture::Resume).await.unwrap();
             let mut copy = rig.restore(&snapshot).await.unwrap();
-            assert_eq!(contents(&mut copy).await, found, "its books have lost something");
+            assert_eq!(contents(&mut copy).await, found, "its journal have lost something");
             copy.machine.kill().await;
         }
         if survivor.owner.is_some() { children.push_back(guest) } else { source = Some(guest) }
@@ -80,7 +80,7 @@ async fn serve(dir: &Path, round: u64) {
     }
     if round == 0 {
         let spec = BootSpec { disks: vec![rig.empty_disk(BLOCKS).unwrap()], ..rig.spec(64) };
-        entrust(source.insert(rig.boot(spec).await.unwrap()), None);
+        make_adoptable(source.insert(rig.boot(spec).await.unwrap()), None);
     }
     let mut source = source.unwrap();
     println!("\nready");
@@ -98,8 +98,8 @@ async fn serve(dir: &Path, round: u64) {
                 let expected = contents(&mut source).await;
                 // For no children, starting early always pays.
                 let mut child = rig.fork(&source.machine.fork_point(0).await.unwrap()).await.unwrap();
-                entrust(&mut child, Some(expected));
-                aenv_failpoint::reach("forked");
+                make_adoptable(&mut child, Some(expected));
+                aenv_common::failpoint::reach("forked");
                 children.push_back(child);
             }
         }

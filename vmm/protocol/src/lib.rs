@@ -10,7 +10,7 @@
 //!          └─> MapMemory ─> Restore ─┘
 //! ```
 //!
-//! A VMM that has a door outlives a server that closes the control socket. The next server connects
+//! A VMM that has a listening socket outlives a server that closes the control socket. The next server connects
 //! there, hears [`Reply::Adopted`], and goes on with requests. So a server must keep speaking to the
 //! VMMs of earlier releases: nothing here is removed or renamed, and a new field has a default.
 //!
@@ -132,7 +132,7 @@ pub enum Reply {
     Failed(String),
     /// The guest has dialled the host over vsock for the first time.
     GuestBooted,
-    /// A page of the layer with this ID fails its checksum. The read waits a while for it to be mended.
+    /// A page of the layer with this ID fails its checksum. The read waits a while for it to be repaired.
     Damaged([u8; 16]),
     /// The guest has stopped for good.
     Stopped(StopReason),
@@ -142,7 +142,7 @@ pub enum Reply {
 
 /// Descriptors that a VMM only holds, by name, and gives to each next server. It can use them, so none
 /// may give it a power that it must not have.
-pub type Keepsakes = BTreeMap<String, Fd>;
+pub type StoredFds = BTreeMap<String, Fd>;
 
 /// See [`Reply::Adopted`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -152,7 +152,8 @@ pub struct Standing {
     /// For each drive, how many uppers captures have sealed.
     pub seals: Vec<u64>,
     /// All that it was given.
-    pub keepsakes: Keepsakes,
+    #[serde(rename = "keepsakes")]
+    pub stored_fds: StoredFds,
     /// Its [`REVISION`].
     #[serde(default)]
     pub revision: u32,
@@ -223,9 +224,11 @@ pub struct Prepare {
     /// The socket on which [`side_channel::dial`] brings vsock connections.
     pub dials: Fd,
     /// A listening socket. With one, a VMM whose guest has started waits there when its server has gone.
-    pub door: Option<Fd>,
+    #[serde(rename = "door")]
+    pub listener: Option<Fd>,
     /// To hold.
-    pub keepsakes: Keepsakes,
+    #[serde(rename = "keepsakes")]
+    pub stored_fds: StoredFds,
 }
 
 /// See [`Request::Boot`].
@@ -261,7 +264,8 @@ pub struct Backends {
     /// Bounds on the guest's I/O.
     pub limits: IoLimits,
     /// To hold, with those of [`Prepare`].
-    pub keepsakes: Keepsakes,
+    #[serde(rename = "keepsakes")]
+    pub stored_fds: StoredFds,
 }
 
 /// Bounds on a guest's I/O. An absent one is no bound.

@@ -25,7 +25,7 @@ use crate::http::connect;
 
 /// How long the leader's children have to finish writing, as in `command > >(tee log)`.
 const GRACE: Duration = Duration::from_millis(250);
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most that a pipe can hold, so the most that the leader can have left unread.
 const MAX_BYTES_AFTER_EXIT: usize = 1 << 20;
 
@@ -144,7 +144,7 @@ impl Process {
         }
         if signal == Signal::KILL {
             // One that is stuck in the kernel dies later.
-            let _ = tokio::time::timeout(KILL_PATIENCE, self.exited()).await;
+            let _ = tokio::time::timeout(KILL_TIMEOUT, self.exited()).await;
         }
         Ok(())
     }

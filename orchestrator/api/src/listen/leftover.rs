@@ -17,16 +17,16 @@ use tokio::runtime::Handle;
 
 const MAX_LEFTOVER_BYTES: usize = 1 << 20;
 
-/// A body whose remainder is read when it is dropped, if that is short and comes within `patience`.
+/// A body whose remainder is read when it is dropped, if that is short and comes within `time_limit`.
 pub(super) struct Draining {
     /// Taken only by the drop.
     body: Option<Incoming>,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Draining {
-    pub(super) fn new(body: Incoming, patience: Duration) -> Draining {
-        Draining { body: Some(body), patience }
+    pub(super) fn new(body: Incoming, time_limit: Duration) -> Draining {
+        Draining { body: Some(body), time_limit }
     }
 }
 
@@ -66,9 +66,9 @@ impl Drop for Draining {
             && self.size_hint().lower() <= MAX_LEFTOVER_BYTES as u64
             && let (Some(body), Ok(runtime)) = (self.body.take(), Handle::try_current())
         {
-            let (mut rest, patience) = (Limited::new(body, MAX_LEFTOVER_BYTES), self.patience);
+            let (mut rest, time_limit) = (Limited::new(body, MAX_LEFTOVER_BYTES), self.time_limit);
             let discard = async move { while let Some(Ok(_)) = rest.frame().await {} };
-            runtime.spawn(async move { tokio::time::timeout(patience, discard).await });
+            runtime.spawn(async move { tokio::time::timeout(time_limit, discard).await });
         }
     }
 }

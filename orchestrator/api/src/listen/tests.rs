@@ -1,4 +1,4 @@
-//! Clients that send too much, too slowly or nothing, against a listener on loopback with little patience.
+//! Clients that send too much, too slowly or nothing, against a listener on loopback with short timeouts.
 
 use futures_util::TryStreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -41,15 +41,15 @@ impl Front for Sink {
 
 fn capped(test: impl Future<Output = ()>) {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    aenv_test_cap::capped(32, || runtime().block_on(test));
+    aenv_test_support::cap::capped(32, || runtime().block_on(test));
 }
 
-/// The door makes it take TLS too.
+/// The gateway TLS makes it take TLS too.
 fn listen(limits: Limits) -> SocketAddr {
     let listener = bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let door = GatewayDoor::new(&ClusterSecret::new(&"s".repeat(64)).unwrap(), "0000".parse().unwrap());
+    let gateway_tls = GatewayTls::new(&ClusterSecret::new(&"s".repeat(64)).unwrap(), "0000".parse().unwrap());
     let address = listener.local_addr().unwrap();
-    tokio::spawn(serve_within(limits, listener, Sink, None, Some(door)));
+    tokio::spawn(serve_within(limits, listener, Sink, None, Some(gateway_tls)));
     address
 }
 

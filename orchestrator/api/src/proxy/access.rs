@@ -1,6 +1,7 @@
 //! Whether a request may reach a port of a sandbox.
 
-use aenv_sandbox::{Ingress, Secret};
+use aenv_sandbox::Ingress;
+use aenv_types::Secret;
 use axum::http::request::Parts;
 
 use super::refusal::Refusal;

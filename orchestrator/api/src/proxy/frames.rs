@@ -5,7 +5,7 @@
 
 use std::io;
 
-use aenv_sandbox::Link;
+use aenv_sandbox::GuestClient;
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
@@ -54,18 +54,18 @@ fn end_frame(message: &str) -> Bytes {
 }
 
 /// The guest's stream, with a last frame of ours if it breaks off without one.
-pub(super) fn ending_cleanly(body: Incoming, link: Link) -> Body {
-    Body::from_stream(futures_util::stream::unfold(Some((body, link, Framer::default())), |state| async {
-        let (mut body, link, mut framer) = state?;
+pub(super) fn ending_cleanly(body: Incoming, guest: GuestClient) -> Body {
+    Body::from_stream(futures_util::stream::unfold(Some((body, guest, Framer::default())), |state| async {
+        let (mut body, guest, mut framer) = state?;
         while let Some(Ok(frame)) = body.frame().await {
             let ready = frame.data_ref().map(|bytes| framer.push(bytes)).unwrap_or_default();
             if !ready.is_empty() {
-                return Some((Ok(ready), Some((body, link, framer))));
+                return Some((Ok(ready), Some((body, guest, framer))));
             }
         }
         match framer {
             Framer { owed: 0, has_ended: true, .. } => None,
-            Framer { owed: 0, .. } => Some((Ok(end_frame(&stream_error(link.ending().await))), None)),
+            Framer { owed: 0, .. } => Some((Ok(end_frame(&stream_error(guest.ending().await))), None)),
             _ => Some((Err(io::Error::from(io::ErrorKind::UnexpectedEof)), None)),
         }
     }))

@@ -2,7 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 use aenv_fuzz_kit::{Choices, Harness, texts};
-use aenv_sandbox::{Ingress, Secret};
+use aenv_sandbox::Ingress;
+use aenv_types::Secret;
 use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, Request};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};

@@ -6,7 +6,9 @@
 
 use std::time::Instant;
 
-use aenv_sandbox::{Sandbox, Secret, blocking};
+use aenv_common::blocking;
+use aenv_sandbox::Sandbox;
+use aenv_types::Secret;
 use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
@@ -64,7 +66,7 @@ impl Signed {
             return Err(INVALID);
         }
         match self.expiration {
-            Some(expiration) if expiration < aenv_sandbox::now().timestamp() => {
+            Some(expiration) if expiration < aenv_types::now().timestamp() => {
                 Err(Refusal::Unauthenticated("signature is already expired"))
             }
             _ => Ok(()),

@@ -3,7 +3,7 @@
 //! The host name `{port}-{id}.{domain}` counts first, then AgentENV's or E2B's headers. A signed file
 //! URL may have neither.
 
-use aenv_sandbox::ID_LEN;
+use aenv_types::ID_LEN;
 use axum::http::{HeaderMap, Uri};
 
 use super::DAEMON_PORT;

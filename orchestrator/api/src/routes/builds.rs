@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use aenv_build::{Build, NewBuild, Status};
-use aenv_sandbox::{Level, LogEntry, Name, now};
+use aenv_sandbox::{Level, LogEntry};
+use aenv_types::{Name, now};
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
@@ -123,7 +124,7 @@ pub async fn upload_link(
     let (_, hash) = path;
     let (present, expires) = (context.builder.uploads().has(&hash)?, now().timestamp() + UPLOAD_LINK_SECONDS);
     // A gateway must bring the upload here.
-    let node = context.node.member().map(|member| format!("&node={}", member.tag)).unwrap_or_default();
+    let node = context.node.ownership().map(|own| format!("&node={}", own.tag())).unwrap_or_default();
     let url = format!(
         "{origin}/uploads/{hash}?expires={expires}&signature={}{node}",
         signature(&context, &hash, expires)

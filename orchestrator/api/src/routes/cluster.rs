@@ -55,7 +55,7 @@ async fn status(State(context): Shared) -> Json<Status> {
 }
 
 async fn flush(State(context): Shared) -> ApiResult<()> {
-    Ok(context.node.wait_all_stored().await?)
+    Ok(context.node.catalog().wait_all_stored().await?)
 }
 
 #[derive(Deserialize)]

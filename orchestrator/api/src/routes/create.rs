@@ -6,7 +6,9 @@ use std::sync::Arc;
 use aenv_build::Image;
 use aenv_cluster::wire::{Hint, Relay};
 use aenv_common::sha256;
-use aenv_sandbox::{ExtensionParams, Kept, NewSandbox, OnTimeout, Secret, Timings};
+use aenv_sandbox::{NewSandbox, OnTimeout, Timings};
+use aenv_store::Scope;
+use aenv_types::{ExtensionParams, Secret};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -89,7 +91,7 @@ pub struct CreateRequest {
 pub(super) enum Generation {
     Current,
     /// `/sandboxes`, which keeps AgentENV's defaults.
-    Legacy,
+    AdoptionRecord,
     /// The same route, called by one of E2B's SDKs, whose documentation has other defaults.
     LegacySdk,
 }
@@ -99,7 +101,7 @@ impl Generation {
         if headers.get("publisher").is_some_and(|name| name == "e2b") {
             Self::LegacySdk
         } else {
-            Self::Legacy
+            Self::AdoptionRecord
         }
     }
 }
@@ -130,14 +132,16 @@ impl CreateRequest {
             .or(context.config.idle_timeout.filter(|_| asked_to_resume))
             .filter(|seconds| *seconds > 0);
         let auto_resume = asked_to_resume || idle_timeout.is_some();
-        let kept = wire::kept(self.auto_pause_memory);
-        if auto_resume && kept == Kept::Disks {
+        let kept = wire::scope(self.auto_pause_memory);
+        if auto_resume && kept == Scope::DiskOnly {
             return Err(ApiError::invalid(
                 "autoResume and idleTimeout need autoPauseMemory: traffic never causes a reboot",
             ));
         }
-        let pauses =
-            self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(generation == Generation::Legacy);
+        let pauses = self
+            .auto_pause
+            .or(context.config.pause_on_timeout)
+            .unwrap_or(generation == Generation::AdoptionRecord);
         let access_token = (self.secure != Some(false)).then(Secret::generate);
         // Those SDKs send true whenever their caller says nothing, which must not open a closed snapshot.
         let allow_internet =
@@ -303,8 +307,7 @@ pub async fn fork(
     let (children, timings) =
         context.node.fork(&parent, count, relay.map_or(0, |relay| relay.spill), ttl).await?;
     let records = children.iter().flatten().map(|child| child.record());
-    let parked =
-        records.filter(|record| record.lifecycle.idle_deadline.is_some()).map(|record| record.id.clone());
+    let parked = records.filter(|record| record.lifecycle.is_migrating()).map(|record| record.id.clone());
     let parked = Some(parked.collect::<Vec<_>>()).filter(|ids| !ids.is_empty()).map(Hint::Parked);
     let show = |child: aenv_sandbox::Result<aenv_sandbox::Sandbox>| match child {
         Ok(child) => ForkResult::Sandbox(SandboxInfo::new(&context, &child.record(), &domain)),

@@ -1,6 +1,6 @@
 //! The parameters that a sandbox carries for the operator's extension.
 
-use aenv_sandbox::ExtensionParams;
+use aenv_types::ExtensionParams;
 use axum::Json;
 
 use super::wire::SandboxPath;

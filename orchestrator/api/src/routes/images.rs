@@ -1,7 +1,8 @@
 //! Images: naming one in a create, attaching one as a drive, booting one, and pushing a snapshot as one.
 
 use aenv_build::Credentials;
-use aenv_sandbox::{Drive, MAX_MOUNTS, Timings};
+use aenv_sandbox::Timings;
+use aenv_types::{Drive, MAX_MOUNTS};
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -150,7 +151,7 @@ pub async fn create_cold(
     if cold.extra_boot_args.is_some_and(|arguments| !arguments.trim().is_empty()) {
         return Err(ApiError::unsupported("extraBootArgs"));
     }
-    let (mut new, drives) = request.check(&context, Generation::Legacy)?;
+    let (mut new, drives) = request.check(&context, Generation::AdoptionRecord)?;
     for ImageDrive { drive, image, disk_bytes } in drives {
         new.drives.push((drive, context.builder.disk(&image, disk_bytes).await?));
     }

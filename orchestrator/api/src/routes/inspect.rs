@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use aenv_sandbox::{Kept, OnTimeout, Record, State as Phase};
+use aenv_sandbox::{OnTimeout, Record, State as Phase};
+use aenv_store::Scope;
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -49,11 +50,11 @@ impl ListedSandbox {
             identity: Identity::new(context, record),
             state: SandboxState::of(record),
             storage: (SandboxState::of(record) == SandboxState::Paused)
-                .then(|| context.node.durability_of_paused(&record.id).into()),
+                .then(|| context.node.catalog().paused.durability(&record.id).into()),
             started_at: record.started_at,
             end_at: match (record.lifecycle.deadline(), record.lifecycle.state) {
                 (Some(end), _) | (_, Phase::Paused { since: end, .. }) => end,
-                _ => aenv_sandbox::now(),
+                _ => aenv_types::now(),
             },
             disk_size_mb: record.disk_bytes >> 20,
             metadata: record.metadata.clone(),
@@ -115,8 +116,8 @@ pub async fn detail(
             on_timeout: if record.lifecycle.on_timeout == OnTimeout::Kill { "kill" } else { "pause" },
         },
         pause_mode: match record.lifecycle.state {
-            Phase::Paused { kept: Kept::Everything, .. } => Some("full"),
-            Phase::Paused { kept: Kept::Disks, .. } => Some("filesystem"),
+            Phase::Paused { scope: Scope::Full, .. } => Some("full"),
+            Phase::Paused { scope: Scope::DiskOnly, .. } => Some("filesystem"),
             _ => None,
         },
     })
@@ -153,7 +154,7 @@ impl Filter {
         let states = states.map(parse_state).collect::<ApiResult<Vec<_>>>()?;
         let pairs = metadata_pairs(self.metadata.as_deref().unwrap_or_default());
         let template =
-            self.template.as_deref().map(|asked| (asked, context.node.catalog().resolve(asked).ok()));
+            self.template.as_deref().map(|asked| (asked, context.node.snapshots().resolve(asked).ok()));
         let is_wanted = |record: &Arc<Record>| {
             states.contains(&SandboxState::of(record))
                 && pairs.iter().all(|(key, value)| record.metadata.get(key) == Some(value))

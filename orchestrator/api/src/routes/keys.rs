@@ -1,6 +1,6 @@
 //! Issuing and revoking API keys. All keys are equal, so any of them may.
 
-use aenv_sandbox::blocking;
+use aenv_common::blocking;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;

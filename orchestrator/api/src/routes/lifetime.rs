@@ -42,9 +42,10 @@ pub async fn pause(
     Query(wait): Query<Wait>,
     Body(request): Body<PauseRequest>,
 ) -> ApiResult<Response> {
-    let paused = sandbox.pause(wire::kept(request.memory), request.require_healthy_guest == Some(true)).await;
+    let paused =
+        sandbox.pause(wire::scope(request.memory), request.require_healthy_guest == Some(true)).await;
     if wait.until() != Until::Local && matches!(paused, Ok(_) | Err(Error::Paused(_))) {
-        context.node.sync_paused(&sandbox.record().id).await?;
+        context.node.catalog().paused.sync(&sandbox.record().id).await?;
         if wait.is_for_stored() {
             context.node.wait_paused_stored(&sandbox.record()).await?;
         }

@@ -1,6 +1,7 @@
 //! The node's metrics, for Prometheus. `docs/operations.md` lists them.
 
-use aenv_sandbox::{Node, blocking};
+use aenv_common::blocking;
+use aenv_sandbox::Node;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};

@@ -1,7 +1,8 @@
 //! A sandbox's network options. One that the node would not enforce is refused, never ignored.
 
 use aenv_guest_protocol::ENVD_PORT;
-use aenv_sandbox::{Egress, Ingress, Record, Secret};
+use aenv_sandbox::{Ingress, Record};
+use aenv_types::{Egress, Secret};
 use axum::http::StatusCode;
 use axum::http::uri::Authority;
 use serde::{Deserialize, Serialize};

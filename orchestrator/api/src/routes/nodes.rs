@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use aenv_common::processors;
-use aenv_sandbox::{HostMemory, Kind, blocking};
+use aenv_catalog::Kind;
+use aenv_common::{blocking, processors};
+use aenv_sandbox::HostMemory;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -123,7 +124,7 @@ pub async fn node(State(context): Shared, PathId(id): PathId) -> ApiResult<Json<
     if id != context.config.node_id {
         return Err(ApiError::new(StatusCode::NOT_FOUND, format!("node {id} was not found")));
     }
-    let entries = context.node.catalog().entries();
+    let entries = context.node.snapshots().entries();
     let templates = entries.iter().filter(|entry| !matches!(entry.record.kind, Kind::Snapshot { .. }));
     let cached_builds = templates.map(|entry| entry.record.id.clone()).collect();
     Ok(Json(NodeDetail { node: this_node(context).await, cached_builds }))

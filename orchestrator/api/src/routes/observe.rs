@@ -185,7 +185,7 @@ pub async fn logs(
     PathId(id): PathId,
     Query(filter): Query<LogFilter>,
 ) -> ApiResult<Json<SandboxLogs>> {
-    Ok(Json(SandboxLogs { logs: filter.select(context.node.journal(&id).await?.entries())? }))
+    Ok(Json(SandboxLogs { logs: filter.select(context.node.log(&id).await?.entries())? }))
 }
 
 #[derive(Serialize, ToSchema)]

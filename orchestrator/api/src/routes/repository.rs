@@ -1,6 +1,6 @@
 //! The repository: how far a capture has got towards it, checking it, and collecting its garbage.
 
-use aenv_sandbox::{Durability, Error, blocking};
+use aenv_catalog::Durability;
 use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
@@ -83,8 +83,7 @@ pub struct CheckReport {
 /// Verify every manifest and layer of the repository, and the node's own layers
 #[utoipa::path(post, path = "/repository/check", responses((status = 200, description = "What was found", body = CheckReport)))]
 pub async fn check(State(context): Shared) -> ApiResult<Json<CheckReport>> {
-    let store = context.node.layer_store().clone();
-    let found = blocking(move || store.check()).await.map_err(Error::from)?;
+    let found = context.node.catalog().check().await?;
     let damage =
         found.damage.into_iter().map(|d| Damage { key: d.key, problem: d.problem, needed_by: d.needed_by });
     Ok(Json(CheckReport {
@@ -132,13 +131,11 @@ pub async fn collect(
     State(context): Shared,
     Body(request): Body<CollectRequest>,
 ) -> ApiResult<Json<CollectReport>> {
-    let (store, dry_run) = (context.node.layer_store().clone(), request.dry_run == Some(true));
+    let dry_run = request.dry_run == Some(true);
     if dry_run && request.forget_node.is_some() {
         return Err(ApiError::invalid("a dry run forgets no node; it shows what each one holds"));
     }
-    let done = blocking(move || store.collect(dry_run, request.forget_node.as_deref()))
-        .await
-        .map_err(Error::from)?;
+    let done = context.node.catalog().collect(dry_run, request.forget_node).await?;
     let garbage = done.garbage.into_iter().map(|layer| Garbage { key: layer.key, bytes: layer.bytes });
     let held =
         done.held.into_iter().map(|(node, held)| Held { node, layers: held.layers, bytes: held.bytes });

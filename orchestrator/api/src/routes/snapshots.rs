@@ -1,6 +1,9 @@
 //! Snapshots: taking, finding and deleting them, rewinding to one, and the tree that they form.
 
-use aenv_sandbox::{Kept, Kind, Name, Rewind, Size, SnapshotRecord};
+use aenv_catalog::{Kind, SnapshotRecord};
+use aenv_sandbox::Rewind;
+use aenv_store::Scope;
+use aenv_types::{Name, Size};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -50,10 +53,10 @@ impl SnapshotInfo {
     fn new(context: &Context, record: &SnapshotRecord) -> SnapshotInfo {
         SnapshotInfo {
             snapshot_id: record.id.clone(),
-            names: context.node.catalog().current_name(record).iter().map(ToString::to_string).collect(),
+            names: context.node.snapshots().current_name(record).iter().map(ToString::to_string).collect(),
             sandbox_id: source_of(record).cloned(),
-            memory: record.kept == Kept::Everything,
-            storage: context.node.catalog().durability(&record.id).into(),
+            memory: record.scope == Scope::Full,
+            storage: context.node.snapshots().durability(&record.id).into(),
             cpu_count: record.size.vcpus,
             memory_mb: record.size.memory_mib,
             disk_size_mb: record.disk_bytes >> 20,
@@ -82,9 +85,9 @@ pub async fn create_snapshot(
     Body(request): Body<SnapshotRequest>,
 ) -> ApiResult<Response> {
     let name = request.name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?;
-    let (entry, mut timings) = context.node.snapshot(&sandbox, name, wire::kept(request.memory)).await?;
-    let (catalog, id) = (context.node.catalog(), &entry.record.id);
-    let named = |error: aenv_sandbox::Error| ApiError {
+    let (entry, mut timings) = context.node.snapshot(&sandbox, name, wire::scope(request.memory)).await?;
+    let (catalog, id) = (context.node.snapshots(), &entry.record.id);
+    let named = |error: aenv_catalog::Error| ApiError {
         message: format!("snapshot {id}: {error}"),
         ..ApiError::from(error)
     };
@@ -118,7 +121,7 @@ pub async fn list_snapshots(
     Query(filter): Query<SnapshotFilter>,
     Query(paging): Query<Paging>,
 ) -> ApiResult<Response> {
-    let catalog = context.node.catalog();
+    let catalog = context.node.snapshots();
     let mut entries = match &filter.name {
         Some(name) => catalog.find_matching(&Name::parse(name)?).await?,
         None => catalog.entries(),
@@ -142,12 +145,12 @@ pub async fn snapshot(
     PathId(reference): PathId,
     Query(wait): Query<Wait>,
 ) -> ApiResult<Json<SnapshotInfo>> {
-    let entry = context.node.catalog().find(&reference).await?;
+    let entry = context.node.snapshots().find(&reference).await?;
     if wait.is_for_synced() {
-        context.node.catalog().sync(&entry.record.id).await?;
+        context.node.snapshots().sync(&entry.record.id).await?;
     }
     if wait.is_for_stored() {
-        context.node.catalog().wait_stored(&entry.record.id).await?;
+        context.node.snapshots().wait_stored(&entry.record.id).await?;
     }
     Ok(Json(SnapshotInfo::new(&context, &entry.record)))
 }
@@ -187,7 +190,7 @@ pub async fn rewind(
 ) -> ApiResult<Response> {
     let ttl = request.timeout.map(|asked| wire::ttl(&context, Some(asked), 0)).transpose()?;
     let how = Rewind { ttl, volumes: request.volumes == Some(true) };
-    let outcome = sandbox.rewind(context.node.catalog().find(&request.snapshot_id).await?, how).await?;
+    let outcome = sandbox.rewind(context.node.snapshots().find(&request.snapshot_id).await?, how).await?;
     Ok((server_timing(&outcome.timings), Json(SandboxInfo::new(&context, &outcome.record, &domain)))
         .into_response())
 }
@@ -236,7 +239,7 @@ impl LineageItem {
 #[utoipa::path(get, path = "/lineage", responses((status = 200, description = "Oldest first", body = Vec<LineageItem>)))]
 pub async fn lineage(State(context): Shared) -> Json<Vec<LineageItem>> {
     let (node, mut items) = (&context.node, Vec::new());
-    for entry in node.catalog().entries().iter().filter(|entry| !entry.record.kind.is_cached_disk()) {
+    for entry in node.snapshots().entries().iter().filter(|entry| !entry.record.kind.is_cached_disk()) {
         let record = &entry.record;
         let kind = if source_of(record).is_some() { "snapshot" } else { "template" };
         let item = LineageItem::new(
@@ -246,8 +249,10 @@ pub async fn lineage(State(context): Shared) -> Json<Vec<LineageItem>> {
             record.size,
             node.descent_of_snapshot(record).into(),
         );
-        items
-            .push(LineageItem { name: node.catalog().current_name(record).map(ToString::to_string), ..item });
+        items.push(LineageItem {
+            name: node.snapshots().current_name(record).map(ToString::to_string),
+            ..item
+        });
     }
     for record in node.sandboxes().iter().map(|sandbox| sandbox.record()) {
         let item = LineageItem::new(

@@ -1,8 +1,9 @@
 //! Finding templates, their builds and their tags.
 
 use aenv_build::{BuildInfo, Status, Template};
+use aenv_catalog::Kind;
 use aenv_guest_protocol::ENVD_VERSION;
-use aenv_sandbox::{Error, Kind, Name};
+use aenv_types::Name;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -96,7 +97,7 @@ pub struct TemplateInfo {
 }
 
 fn image_config(context: &Context, name: &str) -> Option<serde_json::Value> {
-    match &context.node.catalog().resolve(name).ok()?.record.kind {
+    match &context.node.snapshots().resolve(name).ok()?.record.kind {
         Kind::Template { config: Some(config), .. } => Some(serde_json::json!(config)),
         _ => None,
     }
@@ -135,7 +136,7 @@ impl TemplateInfo {
 
 async fn existing(context: &Context, name: &str) -> ApiResult<Template> {
     let template = Some(context.builder.template(name).await?).filter(Template::exists);
-    Ok(template.ok_or_else(|| Error::NoSnapshot(name.to_owned()))?)
+    Ok(template.ok_or_else(|| aenv_catalog::Error::NoSnapshot(name.to_owned()))?)
 }
 
 /// List templates
@@ -217,7 +218,7 @@ pub struct TemplateAlias {
 #[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path)),
     responses((status = 200, description = "The ID", body = TemplateAlias)))]
 pub async fn alias(State(context): Shared, PathId(name): PathId) -> ApiResult<Json<TemplateAlias>> {
-    let (catalog, missing) = (context.node.catalog(), || Error::NoSnapshot(name.clone()));
+    let (catalog, missing) = (context.node.snapshots(), || aenv_catalog::Error::NoSnapshot(name.clone()));
     let pattern = Name::parse(&name).map_err(|_| missing())?;
     // A template exists under any tag.
     let entry = catalog.find_matching(&pattern).await?.pop().ok_or_else(missing)?;

@@ -110,7 +110,11 @@ async fn forward(context: &Context, id: &str, request: Request) -> ApiResult<Res
     let volumes = context.node.volumes();
     // A gateway checks the token too, and vouches for it. A stranger must not make a volume change hands.
     let is_admitted = context.admits(&head.headers, &head.extensions);
-    let volume = if is_admitted { volumes.find(id).await } else { volumes.get(id) };
+    let volume = if is_admitted {
+        volumes.find(id).await
+    } else {
+        context.node.catalog().volumes.get(id).map_err(Into::into)
+    };
     let token = volume_token(&head.headers);
     let is_its_own = volume
         .as_ref()

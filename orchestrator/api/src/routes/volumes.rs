@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use aenv_sandbox::{Record, Volume, VolumeMode};
+use aenv_catalog::{Volume, VolumeMode};
+use aenv_sandbox::Record;
 use aenv_store::Stack;
 use axum::Json;
 use axum::extract::State;
@@ -176,7 +177,7 @@ pub async fn create_volume(
     Body(new): Body<NewVolume>,
 ) -> ApiResult<(StatusCode, Json<VolumeDetail>)> {
     let (volumes, name) = (context.node.volumes(), new.name.trim());
-    volumes.check_name(name)?;
+    context.node.catalog().volumes.check_name(name)?;
     let mode = if matches!(new.mode, Some(Mode::Ro)) { VolumeMode::ReadOnly } else { VolumeMode::Exclusive };
     let volume = volumes.create(name, mode, disk_of(&context, &new).await?).await?;
     Ok((StatusCode::CREATED, detail(&volume, domain)))
@@ -186,7 +187,7 @@ pub async fn create_volume(
 #[utoipa::path(get, path = "/volumes",
     responses((status = 200, description = "All of them, newest first", body = Vec<ListedVolume>)))]
 pub async fn list_volumes(State(context): Shared) -> Json<Vec<ListedVolume>> {
-    let mut volumes = context.node.volumes().all();
+    let mut volumes = context.node.catalog().volumes.all();
     volumes.sort_by_key(|volume| std::cmp::Reverse(volume.record.created_at));
     Json(volumes.iter().map(|volume| ListedVolume::new(volume)).collect())
 }

@@ -1,7 +1,10 @@
 //! What several routes send and check alike.
 
+use aenv_catalog::Descent;
 use aenv_guest_protocol::ENVD_VERSION;
-use aenv_sandbox::{Descent, Kept, Record, Seconds, Secret, SizeRequest, State, Timings};
+use aenv_sandbox::{Record, Seconds, State, Timings};
+use aenv_store::Scope;
+use aenv_types::{Secret, SizeRequest};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -141,8 +144,8 @@ impl From<Descent> for Ancestry {
 }
 
 /// What a request's `memory` field asks a capture to keep.
-pub fn kept(memory: Option<bool>) -> Kept {
-    if memory == Some(false) { Kept::Disks } else { Kept::Everything }
+pub fn scope(memory: Option<bool>) -> Scope {
+    if memory == Some(false) { Scope::DiskOnly } else { Scope::Full }
 }
 
 pub fn size(cpu_count: Option<u32>, memory_mb: Option<u32>) -> SizeRequest {

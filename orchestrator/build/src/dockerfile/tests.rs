@@ -150,7 +150,7 @@ fn what_cannot_be_built_is_refused_by_its_line() {
 
 #[test]
 fn a_short_text_cannot_ask_for_much_memory_or_time() {
-    aenv_test_cap::capped(128, || {
+    aenv_test_support::cap::capped(128, || {
         let long = format!("ARG A={}\n", "a".repeat(100_000));
         for (text, expected) in [
             (

@@ -8,7 +8,7 @@ use std::io;
 
 use aenv_common::describe;
 use aenv_image::{Hasher, Image, Layer};
-use aenv_sandbox::{Level, Workbench};
+use aenv_sandbox::{BuildVm, Level};
 use futures_util::TryStreamExt;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::{Bytes, Frame};
@@ -26,8 +26,8 @@ const IMAGE_DIRECTORY: &str = "/var/tmp/aenv-image";
 const MAX_MODEL_BYTES: usize = 8 << 20;
 const MAX_DOCKERFILE_BYTES: usize = 1 << 20;
 
-async fn read(bench: &Workbench, path: &str, max_bytes: usize) -> Result<Bytes> {
-    let body = call(bench, "GET", &target("/files", &[("path", path), ("username", "root")])).await?;
+async fn read(vm: &BuildVm, path: &str, max_bytes: usize) -> Result<Bytes> {
+    let body = call(vm, "GET", &target("/files", &[("path", path), ("username", "root")])).await?;
     let whole = Limited::new(body, max_bytes).collect().await;
     Ok(whole.map_err(|error| invalid(format!("cannot read {path:.200}: {}", describe(&*error))))?.to_bytes())
 }
@@ -45,7 +45,7 @@ impl Run<'_> {
         };
         let (engine, failed) = (self.state.clone(), begin("reading the Compose project".into()));
         let work = self.read_project(project).await.map_err(failed)?;
-        (self.state, self.bench) = (engine, None);
+        (self.state, self.vm) = (engine, None);
 
         // Every name is looked up before any image is fetched, so a wrong one fails at once.
         let mut images = Vec::new();
@@ -67,9 +67,9 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn run_program(&self, bench: &Workbench, what: &str, arguments: &[&str]) -> Result<()> {
+    async fn run_program(&self, vm: &BuildVm, what: &str, arguments: &[&str]) -> Result<()> {
         let argv: Vec<_> = [PROGRAM].iter().chain(arguments).map(|word| word.to_string()).collect();
-        let outcome = bench.run(&argv, &self.state.setup, &|line| self.build.output(line)).await;
+        let outcome = vm.run(&argv, &self.state.setup, &|line| self.build.output(line)).await;
         outcome.map_err(|error| invalid(format!("{what} failed: {error}")))
     }
 
@@ -87,9 +87,9 @@ impl Run<'_> {
 
     async fn read_project(&mut self, project: &Project) -> Result<Work> {
         self.copy_project(project).await?;
-        let bench = self.take_bench().await?;
-        self.run_program(&bench, "docker compose config", &["describe", MODEL_PATH]).await?;
-        let model = Model::parse(&read(&bench, MODEL_PATH, MAX_MODEL_BYTES).await?, project)?;
+        let vm = self.take_bench().await?;
+        self.run_program(&vm, "docker compose config", &["describe", MODEL_PATH]).await?;
+        let model = Model::parse(&read(&vm, MODEL_PATH, MAX_MODEL_BYTES).await?, project)?;
         let mut dockerfiles = BTreeMap::new();
         for (service, recipe) in model.recipes(project) {
             let text = match recipe {
@@ -97,7 +97,7 @@ impl Run<'_> {
                 Recipe::Path(path) => {
                     let missing =
                         |error| invalid(format!("the Dockerfile of service {service:.200}: {error}"));
-                    let text = read(&bench, &path, MAX_DOCKERFILE_BYTES).await.map_err(missing)?;
+                    let text = read(&vm, &path, MAX_DOCKERFILE_BYTES).await.map_err(missing)?;
                     String::from_utf8_lossy(&text).into_owned()
                 }
             };
@@ -133,18 +133,18 @@ impl Run<'_> {
 
         for (layer, file) in missing {
             self.build.output(&format!("layer {}", layer.id()));
-            self.send_layer(&due.bench, layer, &image_file(file)).await?;
+            self.send_layer(&due.vm, layer, &image_file(file)).await?;
         }
         let manifest = json!([{ "Config": "config.json", "Layers": files }]).to_string().into_bytes();
         for (file, contents) in [("config.json", image.document), ("manifest.json", manifest)] {
-            drop(due.bench.call("POST", &image_file(file), Full::from(contents)).await.map_err(invalid)?);
+            drop(due.vm.call("POST", &image_file(file), Full::from(contents)).await.map_err(invalid)?);
         }
-        self.run_program(&due.bench, "docker load", &["load", IMAGE_DIRECTORY, name, &id]).await?;
+        self.run_program(&due.vm, "docker load", &["load", IMAGE_DIRECTORY, name, &id]).await?;
         self.done(due).await
     }
 
     /// It stays compressed. The node checks its digest as it passes, and Docker that of its contents.
-    async fn send_layer(&self, bench: &Workbench, layer: Layer, target: &str) -> Result<()> {
+    async fn send_layer(&self, vm: &BuildVm, layer: Layer, target: &str) -> Result<()> {
         let config = &self.builder.0.config;
         let (layer, max_bytes) = (layer.within(config.timeout), config.max_disk_bytes);
         let (near, far) = tokio::io::duplex(256 << 10);
@@ -158,7 +158,7 @@ impl Run<'_> {
                 outcome => Ok::<_, crate::Error>(outcome?),
             }
         });
-        let (answer, fetched) = tokio::join!(bench.call("POST", target, body), fetch);
+        let (answer, fetched) = tokio::join!(vm.call("POST", target, body), fetch);
         fetched.and(answer.map(drop).map_err(invalid))
     }
 
@@ -173,7 +173,7 @@ impl Run<'_> {
         let Some(due) = self.due(self.state.hasher().add(given.to_string()).hex()).await? else {
             return Ok(());
         };
-        self.run_program(&due.bench, "docker compose build", &arguments).await?;
+        self.run_program(&due.vm, "docker compose build", &arguments).await?;
         self.done(due).await
     }
 }

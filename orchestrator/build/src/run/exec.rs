@@ -6,10 +6,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aenv_common::blocking;
 use aenv_guest_protocol::build::{Access, Mounted, Preparation};
 use aenv_image::Hasher;
-use aenv_sandbox::{GuestSetup, Level, Workbench, blocking, check_variables};
+use aenv_sandbox::{BuildVm, Level};
 use aenv_store::Stack;
+use aenv_types::{GuestSetup, check_variables};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::Full;
 
@@ -72,28 +74,23 @@ impl Run<'_> {
             if let Source::Cache { key, .. } = source { Some(key.clone()) } else { None }
         });
         let caches = BTreeSet::from_iter(caches);
-        let (mut bench, mounts) = self.attach(&key, mounts).await?;
+        let (mut vm, mounts) = self.attach(&key, mounts).await?;
         let workdir = setup.default_workdir.clone().filter(|_| self.plan.dialect == Dialect::Docker);
         let preparation = serde_json::json!(Preparation { workdir, is_offline: exec.is_offline, mounts });
-        drop(
-            bench
-                .call("POST", "/build/prepare", Full::from(preparation.to_string()))
-                .await
-                .map_err(invalid)?,
-        );
+        drop(vm.call("POST", "/build/prepare", Full::from(preparation.to_string())).await.map_err(invalid)?);
 
         let proxies = self.plan.scope.iter().flat_map(|scope| scope.proxies());
         setup.env = proxies.chain(setup.env).chain(secret_variables).collect();
-        let outcome = bench.run(&argv, &setup, &|line| self.output(line)).await;
+        let outcome = vm.run(&argv, &setup, &|line| self.output(line)).await;
         // What a failed step has downloaded is of use to the next try.
-        let saved = self.save_caches(&mut bench, &caches).await;
+        let saved = self.save_caches(&mut vm, &caches).await;
         outcome.map_err(|error| {
             let shown =
                 if let Command::Line(line) = &exec.command { label(line) } else { label(&argv.join(" ")) };
             invalid(format!("failed to run command '{shown}': command failed: {error}"))
         })?;
         saved?;
-        self.done(Due { key, bench, _turn }).await
+        self.done(Due { key, vm, _turn }).await
     }
 
     /// Also adds them to the step's key, but for what is in a cache or a secret.
@@ -184,7 +181,7 @@ impl Run<'_> {
         &mut self,
         key: &str,
         mounts: BTreeMap<String, Source>,
-    ) -> Result<(Workbench, Vec<(String, Mounted)>)> {
+    ) -> Result<(BuildVm, Vec<(String, Mounted)>)> {
         let drive_for = |path: &str, files: &Files, is_read_only: bool| match files {
             Files::Uploaded(_) => key.to_owned(),
             Files::OnDisk(origin, _) if is_read_only => drive_of(origin),
@@ -213,23 +210,23 @@ impl Run<'_> {
             };
             drives.insert(name, disk);
         }
-        let (bench, mut mounted) = (self.take_bench_with(Vec::from_iter(drives)).await?, Vec::new());
+        let (vm, mut mounted) = (self.take_bench_with(Vec::from_iter(drives)).await?, Vec::new());
         for (number, (target, source)) in mounts.into_iter().enumerate() {
             let source = match source {
                 Source::Bind { files, is_read_only } => {
-                    let root = bench.path_of(&drive_for(&target, &files, is_read_only))?;
+                    let root = vm.path_of(&drive_for(&target, &files, is_read_only))?;
                     let path = match files {
                         Files::OnDisk(_, path) => path,
-                        Files::Uploaded(files) => send(&bench, files, &format!("{root}/{number}"))
+                        Files::Uploaded(files) => send(&vm, files, &format!("{root}/{number}"))
                             .await
                             .map(|()| number.to_string())?,
                     };
                     Mounted::Bind { root, path, is_read_only }
                 }
                 Source::Cache { key, seed, access, is_read_only } => {
-                    let root = bench.path_of(&key)?;
+                    let root = vm.path_of(&key)?;
                     if new_caches.remove(&key) {
-                        self.start_cache(&bench, &format!("{root}{CACHE_DIRECTORY}/"), seed, access).await?;
+                        self.start_cache(&vm, &format!("{root}{CACHE_DIRECTORY}/"), seed, access).await?;
                     }
                     Mounted::Bind { root, path: CACHE_DIRECTORY.into(), is_read_only }
                 }
@@ -237,7 +234,7 @@ impl Run<'_> {
             };
             mounted.push((target, source));
         }
-        Ok((bench, mounted))
+        Ok((vm, mounted))
     }
 
     /// As in Docker, a build that ignores cached steps starts its caches empty too.
@@ -250,41 +247,31 @@ impl Run<'_> {
         let cache = self.builder.cached(key).await.filter(is_fit);
         // The guest may still have the drive as this build last left it.
         if cache.is_none() || cache.as_ref().map(layer_ids).as_ref() != self.caches.get(key) {
-            self.bench = None;
+            self.vm = None;
         }
         cache
     }
 
-    async fn start_cache(
-        &self,
-        bench: &Workbench,
-        path: &str,
-        seed: Option<Files>,
-        access: Access,
-    ) -> Result<()> {
+    async fn start_cache(&self, vm: &BuildVm, path: &str, seed: Option<Files>, access: Access) -> Result<()> {
         let (owner, mode) = (format!("{}:{}", access.uid, access.gid), format!("{:o}", access.mode));
         drop(
-            call(
-                bench,
-                "POST",
-                &target("/build/copy", &[("path", path), ("owner", &owner), ("mode", &mode)]),
-            )
-            .await?,
+            call(vm, "POST", &target("/build/copy", &[("path", path), ("owner", &owner), ("mode", &mode)]))
+                .await?,
         );
         let files = match seed {
             None => Selections::default(),
             Some(Files::Uploaded(files)) => files,
-            Some(Files::OnDisk(origin, source)) => self.fetch_from(bench, &origin, &source, false).await?,
+            Some(Files::OnDisk(origin, source)) => self.fetch_from(vm, &origin, &source, false).await?,
         };
-        send(bench, files, path).await
+        send(vm, files, path).await
     }
 
-    async fn save_caches(&mut self, bench: &mut Workbench, keys: &BTreeSet<String>) -> Result<()> {
+    async fn save_caches(&mut self, vm: &mut BuildVm, keys: &BTreeSet<String>) -> Result<()> {
         if keys.is_empty() {
             return Ok(());
         }
-        drop(call(bench, "POST", "/build/settle").await?);
-        for (key, disk) in bench.drives().await?.into_iter().filter(|(name, _)| keys.contains(name)) {
+        drop(call(vm, "POST", "/build/settle").await?);
+        for (key, disk) in vm.drives().await?.into_iter().filter(|(name, _)| keys.contains(name)) {
             let _turn = self.builder.turn(&key).await;
             self.caches.insert(key.clone(), layer_ids(&disk));
             if let Err(error) = self.builder.0.node.cache_disk(key, disk, GuestSetup::default()).await {
@@ -295,10 +282,10 @@ impl Run<'_> {
     }
 }
 
-async fn send(bench: &Workbench, files: Selections, path: &str) -> Result<()> {
+async fn send(vm: &BuildVm, files: Selections, path: &str) -> Result<()> {
     for files in files {
         let route = target("/build/copy", &[("path", path), ("single", flag(files.is_file))]);
-        files.send(bench, &route).await?;
+        files.send(vm, &route).await?;
     }
     Ok(())
 }

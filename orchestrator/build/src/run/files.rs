@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
+use aenv_common::blocking;
 use aenv_context::{Ignored, NO_CONTEXT, has_wildcards, split_at_wildcard};
 use aenv_image::{Archive, DiskSize, Hasher, clean_path};
-use aenv_sandbox::{Workbench, blocking};
+use aenv_sandbox::BuildVm;
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
@@ -93,15 +94,15 @@ impl Run<'_> {
 
         if let Some(remote) = pinned {
             let files = self.download(&remote, copy, &order.checksum, &mut hasher).await?;
-            self.put(&due.bench, files, copy, &order).await?;
+            self.put(&due.vm, files, copy, &order).await?;
         }
         if let Some(origin) = &origin {
             for source in &order.sources {
-                let files = self.fetch_from(&due.bench, origin, source, copy.has_parents).await?;
-                self.put(&due.bench, files.without(&order.excluded), copy, &order).await?;
+                let files = self.fetch_from(&due.vm, origin, source, copy.has_parents).await?;
+                self.put(&due.vm, files.without(&order.excluded), copy, &order).await?;
             }
         }
-        self.put(&due.bench, known, copy, &order).await?;
+        self.put(&due.vm, known, copy, &order).await?;
         self.done(due).await
     }
 
@@ -180,7 +181,7 @@ impl Run<'_> {
         .await
     }
 
-    async fn put(&self, bench: &Workbench, selections: Selections, copy: &Copy, order: &Order) -> Result<()> {
+    async fn put(&self, vm: &BuildVm, selections: Selections, copy: &Copy, order: &Order) -> Result<()> {
         let is_e2b = self.plan.dialect == Dialect::E2b;
         for mut files in selections {
             let (uploads, archive, mut directory_mode) =
@@ -204,20 +205,20 @@ impl Run<'_> {
                 // With `--chmod`, Docker copies as if there were no `--link`.
                 ("link", flag(copy.is_link && order.mode.is_none())),
             ];
-            files.send(bench, &target("/build/copy", &query)).await?;
+            files.send(vm, &target("/build/copy", &query)).await?;
         }
         Ok(())
     }
 
-    /// What `source` means on a disk that is attached to `bench`.
+    /// What `source` means on a disk that is attached to `vm`.
     pub(super) async fn fetch_from(
         &self,
-        bench: &Workbench,
+        vm: &BuildVm,
         origin: &State,
         source: &str,
         has_parents: bool,
     ) -> Result<Selections> {
-        let files = self.fetch(bench, &bench.path_of(&drive_of(origin))?, source, has_parents).await?;
+        let files = self.fetch(vm, &vm.path_of(&drive_of(origin))?, source, has_parents).await?;
         let is_root = clean_path(source.as_bytes()).is_empty();
         Ok(if is_root { files.changed(|files| files.drop_boot_files(origin.is_from_scratch)) } else { files })
     }
@@ -225,7 +226,7 @@ impl Run<'_> {
     /// What `source` means if the guest's directory `root` is taken for `/`.
     pub(super) async fn fetch(
         &self,
-        bench: &Workbench,
+        vm: &BuildVm,
         root: &str,
         source: &str,
         has_parents: bool,
@@ -235,7 +236,7 @@ impl Run<'_> {
         let is_deep = !has_wildcards(&top) && !clean_path(below.as_bytes()).is_empty();
         let (path, pattern) = if is_deep { (&*top, below) } else { split_at_wildcard(&top) };
         let query = [("root", root), ("path", path), ("pattern", pattern), ("parents", flag(is_deep))];
-        let body = call(bench, "GET", &target("/build/export", &query)).await?;
+        let body = call(vm, "GET", &target("/build/export", &query)).await?;
         let stream =
             SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)));
         let (uploads, source) = (self.builder.0.uploads.clone(), source.to_owned());

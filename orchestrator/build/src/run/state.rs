@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_image::{Hasher, Present, RunConfig, clean_path};
-use aenv_sandbox::{Egress, GuestSetup, Startup, check_variables};
 use aenv_store::Stack;
+use aenv_types::{Egress, GuestSetup, Startup, check_variables};
 
 use crate::plan::{Action, Command, Dialect, in_login_shell};
 use crate::word::{Budget, Word};

@@ -31,7 +31,7 @@ const MAX_OPENING_BYTES: usize = 32 << 10;
 /// After each, all that has come is parsed anew.
 const MAX_OPENING_READS: usize = 256;
 const RELAY_BUFFER_BYTES: usize = 32 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// It dials from the host's namespace, so it must keep to what the firewall would allow.
 pub struct Gate {
@@ -50,7 +50,7 @@ impl Gate {
         mut policy: watch::Receiver<Policy>,
     ) -> io::Result<()> {
         let port = sockopt::ip_original_dst(&guest)?.port();
-        let (name, opening) = timeout(PATIENCE, read_opening(&mut guest)).await??;
+        let (name, opening) = timeout(TIMEOUT, read_opening(&mut guest)).await??;
         if !policy.borrow().allows_name(&name) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
@@ -78,7 +78,7 @@ impl Gate {
     async fn dial(&self, name: &Name, port: u16) -> io::Result<(TcpStream, Ipv4Addr)> {
         for address in self.resolver.addresses(name).await? {
             if self.may_reach(address)
-                && let Ok(Ok(server)) = timeout(PATIENCE, TcpStream::connect((address, port))).await
+                && let Ok(Ok(server)) = timeout(TIMEOUT, TcpStream::connect((address, port))).await
             {
                 return Ok((server, address));
             }

@@ -28,7 +28,7 @@ pub const NODE: &str = "203.0.113.1";
 pub const PUBLIC: &str = "203.0.113.10";
 pub const OTHER: &str = "198.51.100.10";
 pub const PRIVATE: [&str; 5] = ["10.1.2.3", "100.64.0.7", "169.254.7.7", "172.16.0.7", "192.168.0.7"];
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Space(File);
 
@@ -55,8 +55,8 @@ impl Space {
 
     pub fn dial(&self, address: &str) -> std::io::Result<TcpStream> {
         let address = (address.parse::<Ipv4Addr>().unwrap(), 80).into();
-        let stream = self.run(|| TcpStream::connect_timeout(&address, PATIENCE))?;
-        stream.set_read_timeout(Some(PATIENCE)).map(|()| stream)
+        let stream = self.run(|| TcpStream::connect_timeout(&address, TIMEOUT))?;
+        stream.set_read_timeout(Some(TIMEOUT)).map(|()| stream)
     }
 
     /// What the server at `address` answers, or `None` if the attempt is refused. It must not hang.
@@ -82,7 +82,7 @@ pub fn refused<T>(outcome: std::io::Result<T>) -> Option<T> {
 }
 
 pub fn eventually(condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + 3 * PATIENCE;
+    let deadline = Instant::now() + 3 * TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "timed out");
         thread::sleep(Duration::from_millis(50));

@@ -3,22 +3,22 @@
 
 use std::collections::BTreeMap;
 
+use aenv_catalog::Entry;
 use aenv_common::describe;
-use aenv_store::{Snapshot, Stack};
+use aenv_store::{Scope, Snapshot, Stack};
+use aenv_types::now;
 
-use super::Driver;
-use super::actions::unless_killed;
-use crate::catalog::Entry;
+use super::{Driver, unless_killed};
 use crate::error::{Error, Result};
-use crate::journal::Level;
-use crate::lifecycle::Step;
-use crate::link::Ending;
+use crate::guest_client::Ending;
+use crate::lifecycle::{State, Step};
 use crate::machine::AfterCapture;
-use crate::record::{Record, disks_only, now};
-use crate::sandbox::{Connect, Rewind};
+use crate::operation::{Connect, Rewind};
+use crate::record::{Record, disk_only};
+use crate::sandbox_log::Level;
+use crate::starting_volumes::{StartingVolumes, written};
 use crate::templates::written_back;
 use crate::timings::Timings;
-use crate::volume::{Attachment, written};
 
 impl Driver {
     /// `replacements` are the volumes that the guest is to have in place of those in `from`.
@@ -29,34 +29,33 @@ impl Driver {
         (from, replacements): (Snapshot, BTreeMap<usize, Stack>),
         timings: &mut Timings,
     ) -> Result<()> {
-        let services = self.services.clone();
-        services.launcher.fit(&mut next.guest, from.machine_state.is_empty())?;
-        let own_seat = self.instance.as_ref().map(|old| old.seat.clone()).or(self.kept_seat.take());
-        let seat = own_seat.map_or_else(|| services.launcher.admission.take_seat(), Ok)?;
+        let node = self.node.clone();
+        node.launcher.fit(&mut next.guest, from.scope() == Scope::DiskOnly)?;
+        let own_permit = self.instance.as_ref().map(|old| old.permit.clone()).or(self.reserved_permit.take());
+        let permit = own_permit.map_or_else(|| node.launcher.admission.acquire(), Ok)?;
         self.hold_traffic();
-        let _reclaimed = self.reclaim().await?;
-        let volumes = Attachment::begin(&self.holds, &next.guest, &from.disks, replacements).await?;
-        let start = services.launcher.start(from.into(), &next, &volumes, seat, timings);
+        let _acquired = self.acquire().await?;
+        let volumes =
+            StartingVolumes::begin(&self.attachments, &next.guest, &from.disks, replacements).await?;
+        let start = node.launcher.start(from.into(), &next, &volumes, permit, timings);
         let (started, kept) = tokio::join!(unless_killed(&self.shared, start), self.keep_for_recovery());
-        let on_timeout = next.lifecycle.on_timeout;
         next.lifecycle = step.finish(now());
-        next.lifecycle.on_timeout = on_timeout;
-        let (has_heir, run) =
+        let (has_recovery, run) =
             (!matches!(kept, Ok(false)), self.instance.as_ref().map_or(0, |old| old.run + 1));
-        let entrusted = kept.and(started).and_then(|mut instance| {
+        let adoptable = kept.and(started).and_then(|mut instance| {
             instance.run = run;
-            instance.entrust(&next).map(|()| instance)
+            instance.make_adoptable(&next).map(|()| instance)
         });
-        let instance = match entrusted {
+        let instance = match adoptable {
             Ok(instance) => instance,
             Err(error) => {
-                if has_heir {
+                if has_recovery {
                     self.stay_paused().await;
                 }
                 return Err(error);
             }
         };
-        aenv_failpoint::reach("start.entrusted");
+        aenv_common::failpoint::reach("start.adoptable");
         if let Err(error) = self.forget_saved().await {
             instance.stop(Ending::Paused).await;
             return Err(error);
@@ -70,17 +69,22 @@ impl Driver {
     /// Says whether there was anything to keep. A pause that has not reached the disk was promised to nobody,
     /// and is not waited for.
     async fn keep_for_recovery(&self) -> Result<bool> {
-        if self.instance.is_some() || self.services.paused.is_unsynced(&self.record.id) {
+        if self.instance.is_some() || self.node.catalog.paused.is_unsynced(&self.record.id) {
             return Ok(false);
         }
         // A rewind can replace a pause that is damaged.
         let Ok(saved) = self.saved().await else { return Ok(false) };
-        self.services.keep_for_recovery(&self.record, saved).await.map(|()| true)
+        let mut record = self.record.captured_as(self.record.id.clone(), &saved);
+        if let State::Paused { since, .. } = self.record.lifecycle.state {
+            record.created_at = since;
+        }
+        self.node.catalog.paused.keep_for_recovery(&record, saved).await?;
+        Ok(true)
     }
 
     /// Makes the paused record later than what was kept of it, so that it counts again.
     async fn stay_paused(&self) {
-        if let Err(error) = self.services.paused.update(&self.record.id, self.draft()).await {
+        if let Err(error) = self.node.catalog.paused.update(&self.record.id, &*self.record).await {
             self.log(
                 Level::Warn,
                 &format!("another node would offer it only as a snapshot: {}", describe(&error)),
@@ -95,15 +99,14 @@ impl Driver {
         timings: &mut Timings,
     ) -> Result<()> {
         let mut next = self.draft();
-        next.size = connect.size.resolve(next.size, self.services.max_size)?;
+        next.size = connect.size.resolve(next.size, self.node.launcher.max_size)?;
         if next.size != self.record.size && !connect.reboot {
             return Err(Error::Invalid(
                 "only a reboot can change cpuCount or memoryMB: add \"memory\": false".into(),
             ));
         }
-        next.lifecycle.on_timeout = next.lifecycle.on_timeout.changed_by(connect.auto_pause);
         let saved = self.saved().await?;
-        let from = if connect.reboot { disks_only(self.for_reboot(saved).await?, next.size) } else { saved };
+        let from = if connect.reboot { disk_only(self.for_reboot(saved).await?, next.size) } else { saved };
         next.lineage.captured(&from);
         timings.lap("load");
         self.start(step, next, (from, BTreeMap::new()), timings).await?;
@@ -114,13 +117,13 @@ impl Driver {
     /// Has a paused guest write back its files before its memory is dropped. A reboot is also the way out for a
     /// guest that cannot do that, which then boots as after a power cut.
     async fn for_reboot(&self, saved: Snapshot) -> Result<Snapshot> {
-        if saved.machine_state.is_empty() {
+        if saved.scope() == Scope::DiskOnly {
             return Ok(saved);
         }
-        let seat = self.services.launcher.admission.take_seat()?;
+        let permit = self.node.launcher.admission.acquire()?;
         match unless_killed(
             &self.shared,
-            written_back(&self.services, saved.clone(), &self.record.guest, seat),
+            written_back(&self.node.launcher, saved.clone(), &self.record.guest, permit),
         )
         .await
         {
@@ -139,23 +142,23 @@ impl Driver {
         how: Rewind,
         timings: &mut Timings,
     ) -> Result<()> {
-        let (services, target) = (self.services.clone(), &entry.record);
-        services.launcher.admission.disk.check()?;
-        let mut from = services.catalog.snapshot_to_start(entry).await?;
+        let (node, target) = (self.node.clone(), &entry.record);
+        node.launcher.admission.disk.check()?;
+        let mut from = node.catalog.snapshots.snapshot_to_start(entry).await?;
         timings.lap("load");
         let mut next = self.draft();
         (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
-        next.guest = services.catalog.setup_with(target, next.guest.env);
+        next.guest = node.catalog.snapshots.setup_with(target, next.guest.env);
         next.egress = next.egress.or(&target.egress);
         next.lineage = target.lineage.child_of(&target.id);
-        let shared = services.volumes.inherit(&next.id, &mut next.guest.drives, &self.holds);
+        let shared = node.catalog.volumes.inherit(&next.id, &mut next.guest.drives, &self.attachments);
         // The old guest must flush nothing that the new one does not get.
         let freezes = self.is_writing_volumes();
-        self.save_volumes(AfterCapture::StayFrozen).await?;
+        self.flush_and_save_volumes(AfterCapture::StayFrozen).await?;
         let mut former = Vec::new();
         let started = async {
-            for (hold, _) in written(&self.holds, &self.record.guest) {
-                former.push((hold.id().to_owned(), hold.disk().await?));
+            for (attachment, _) in written(&self.attachments, &self.record.guest) {
+                former.push((attachment.id().to_owned(), attachment.disk().await?));
             }
             let replacements = self.carry_volumes_over(&mut next.guest, &mut from, how.volumes).await?;
             self.start(step, next, (from, replacements), timings).await
@@ -164,21 +167,21 @@ impl Driver {
             self.undo_rewind(&former, freezes).await?;
             return Err(error);
         }
-        self.holds.extend(shared);
+        self.attachments.extend(shared);
         self.log(Level::Info, &format!("rewound to {}", target.id));
         Ok(())
     }
 
     async fn undo_rewind(&mut self, volumes: &[(String, Stack)], is_frozen: bool) -> Result<()> {
         let mut outcome = Ok(());
-        for hold in self.holds.iter().filter(|hold| hold.writes()) {
-            if let Some((_, disk)) = volumes.iter().find(|(id, _)| id == hold.id()) {
-                outcome = outcome.and(hold.commit(disk, None).await);
+        for attachment in self.attachments.iter().filter(|attachment| attachment.writes()) {
+            if let Some((_, disk)) = volumes.iter().find(|(id, _)| id == attachment.id()) {
+                outcome = outcome.and(attachment.commit(disk, None).await);
             }
         }
         if is_frozen {
             self.running()?.machine.resume().await?;
         }
-        outcome
+        Ok(outcome?)
     }
 }

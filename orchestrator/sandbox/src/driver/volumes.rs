@@ -1,30 +1,31 @@
 //! Putting what a guest has written to its exclusive volumes into them.
 //!
-//! That happens at each pause, snapshot and rewind, at the sandbox's end, and every [`CHECKPOINT_INTERVAL`], so
+//! That happens at each pause, snapshot and rewind, at the sandbox's end, and every [`SAVE_INTERVAL`], so
 //! that it gets stored. A fork does not wait for it.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use aenv_catalog::Attachment;
 use aenv_common::describe;
 use aenv_guest_protocol::Request;
-use aenv_store::{Snapshot, Stack};
+use aenv_store::{Scope, Snapshot, Stack};
+use aenv_types::GuestSetup;
 
 use super::Driver;
 use crate::error::Result;
-use crate::journal::Level;
-use crate::lifecycle::{Cause, Kept};
+use crate::lifecycle::Cause;
 use crate::machine::AfterCapture;
-use crate::record::GuestSetup;
-use crate::volume::{Hold, written};
+use crate::sandbox_log::Level;
+use crate::starting_volumes::written;
 
-pub(super) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+pub(super) const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// The first version of the guest daemon that can let go of a drive.
 const RELEASES_DRIVES_SINCE: u32 = 2;
 
 impl Driver {
     pub(super) fn is_writing_volumes(&self) -> bool {
-        self.instance.is_some() && self.holds.iter().any(Hold::writes)
+        self.instance.is_some() && self.attachments.iter().any(Attachment::writes)
     }
 
     /// Has the guest write back its volumes' files. If it will not, they are as after a power cut.
@@ -38,9 +39,13 @@ impl Driver {
     }
 
     /// Captures the guest, and commits its volumes. If that fails, it runs on.
-    pub(super) async fn capture_with_volumes(&mut self, kept: Kept, after: AfterCapture) -> Result<Snapshot> {
-        let snapshot = self.running()?.capture(kept, after).await?;
-        aenv_failpoint::reach("capture.done");
+    pub(super) async fn capture_with_volumes(
+        &mut self,
+        scope: Scope,
+        after: AfterCapture,
+    ) -> Result<Snapshot> {
+        let snapshot = self.running()?.capture(scope, after).await?;
+        aenv_common::failpoint::reach("capture.done");
         if let Err(error) = self.commit_volumes(&snapshot.disks).await {
             self.running()?.machine.resume().await?;
             return Err(error);
@@ -49,41 +54,59 @@ impl Driver {
     }
 
     async fn commit_volumes(&mut self, disks: &[Stack]) -> Result<()> {
-        for (hold, place) in written(&self.holds, &self.record.guest) {
+        for (attachment, place) in written(&self.attachments, &self.record.guest) {
             let open_upper =
                 self.instance.as_ref().and_then(|instance| instance.machine.chain_position(place));
             if let Some(disk) = disks.get(place) {
-                hold.commit(disk, open_upper).await?;
+                attachment.commit(disk, open_upper).await?;
             }
         }
-        self.checkpoint_at = Instant::now() + CHECKPOINT_INTERVAL;
+        self.save_volumes_at = Instant::now() + SAVE_INTERVAL;
         Ok(())
     }
 
-    pub(super) async fn save_volumes(&mut self, after: AfterCapture) -> Result<()> {
+    pub(super) async fn flush_and_save_volumes(&mut self, after: AfterCapture) -> Result<()> {
         if self.is_writing_volumes() {
             self.flush_volumes().await;
-            self.capture_with_volumes(Kept::Disks, after).await?;
+            self.capture_with_volumes(Scope::DiskOnly, after).await?;
         }
         Ok(())
     }
 
-    pub(super) fn checkpoint_due(&self) -> Option<Instant> {
-        self.is_writing_volumes().then_some(self.checkpoint_at)
+    /// Without `flush`, it saves only what the guest has synced by itself, and does not wake it.
+    pub(super) async fn save_volumes(&mut self, flush: bool) -> Result<()> {
+        self.save_volumes_at = Instant::now() + SAVE_INTERVAL;
+        if flush {
+            self.flush_and_save_volumes(AfterCapture::Resume).await?;
+        } else if self.is_writing_volumes() {
+            self.capture_with_volumes(Scope::DiskOnly, AfterCapture::Resume).await?;
+        }
+        Ok(())
     }
 
-    /// Saves what the guest has synced by itself, without waking it.
-    pub(super) async fn checkpoint(&mut self) {
-        self.checkpoint_at = Instant::now() + CHECKPOINT_INTERVAL;
-        if let Err(error) = self.capture_with_volumes(Kept::Disks, AfterCapture::Resume).await {
-            self.log(Level::Warn, &format!("could not save its volumes: {}", describe(&error)));
+    /// The sandbox keeps a copy of each volume that another node has taken.
+    pub(super) async fn detach_lost_volumes(&mut self) -> Result<()> {
+        let mut next = self.draft();
+        for lost in Vec::from_iter(self.attachments.extract_if(.., |attachment| attachment.is_lost())) {
+            if let Some(volume) =
+                next.guest.position_of(lost.id()).and_then(|at| next.guest.drives[at].volume.take())
+            {
+                self.log(
+                    Level::Warn,
+                    &format!("another node has taken volume '{}'; it keeps a copy", volume.name),
+                );
+            }
         }
+        self.persist(next).await
     }
 
     /// Saves the volumes of a running sandbox that is about to end. Only a crash goes ahead without that.
     pub(super) async fn leave_volumes(&mut self, cause: &Cause) -> Result<()> {
         if !matches!(cause, Cause::Crashed(_)) {
-            return self.save_volumes(AfterCapture::StayFrozen).await.map(|()| self.release_uppers());
+            return self
+                .flush_and_save_volumes(AfterCapture::StayFrozen)
+                .await
+                .map(|()| self.release_uppers());
         }
         if let Err(error) = self.rescue_volumes().await {
             self.log(
@@ -95,7 +118,7 @@ impl Driver {
     }
 
     async fn rescue_volumes(&mut self) -> Result<()> {
-        let volumes = written(&self.holds, &self.record.guest);
+        let volumes = written(&self.attachments, &self.record.guest);
         let Some(machine) = self.instance.as_mut().map(|instance| &mut instance.machine) else {
             return Ok(());
         };
@@ -103,18 +126,20 @@ impl Driver {
         let unlogged =
             Vec::from_iter(volumes.iter().filter(|(_, place)| machine.chain_position(*place).is_none()));
         let disks = if unlogged.is_empty() { Vec::new() } else { machine.last_disks().await? };
-        for (hold, disk) in unlogged.iter().filter_map(|(hold, place)| Some((hold, disks.get(*place)?))) {
-            hold.commit(disk, None).await?;
+        for (attachment, disk) in
+            unlogged.iter().filter_map(|(attachment, place)| Some((attachment, disks.get(*place)?)))
+        {
+            attachment.commit(disk, None).await?;
         }
-        for (hold, _) in &volumes {
-            hold.recover().await?;
+        for (attachment, _) in &volumes {
+            attachment.recover().await?;
         }
         Ok(())
     }
 
     /// For a guest that was frozen for good as its volumes were saved.
     pub(super) fn release_uppers(&self) {
-        self.holds.iter().filter(|hold| hold.writes()).for_each(Hold::release_uppers);
+        self.attachments.iter().filter(|attachment| attachment.writes()).for_each(Attachment::release_uppers);
     }
 
     /// Gives the guest of a rewind the sandbox's volumes, which have been saved. `guest` and `from` are the
@@ -125,20 +150,20 @@ impl Driver {
         from: &mut Snapshot,
         rewinds: bool,
     ) -> Result<BTreeMap<usize, Stack>> {
-        let (mut added, mut replacements) = (Vec::new(), BTreeMap::new());
-        for hold in &self.holds {
-            let Some(present) = self.record.guest.position_of(hold.id()) else { continue };
-            let disk = hold.disk().await?;
+        let (mut added, mut replacements, scope) = (Vec::new(), BTreeMap::new(), from.scope());
+        for attachment in &self.attachments {
+            let Some(present) = self.record.guest.position_of(attachment.id()) else { continue };
+            let disk = attachment.disk().await?;
             let Some((at, old)) =
-                guest.position_of(hold.id()).and_then(|at| Some((at, from.disks.get_mut(at + 1)?)))
+                guest.position_of(attachment.id()).and_then(|at| Some((at, from.disks.get_mut(at + 1)?)))
             else {
                 added.push((self.record.guest.drives[present].clone(), disk));
                 continue;
             };
-            if rewinds || !hold.writes() || *old == disk {
+            if rewinds || !attachment.writes() || *old == disk {
                 continue;
             }
-            if from.machine_state.is_empty() {
+            if scope == Scope::DiskOnly {
                 *old = disk;
             } else if guest.daemon_version >= RELEASES_DRIVES_SINCE {
                 replacements.insert(at + 1, disk);

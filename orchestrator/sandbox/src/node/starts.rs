@@ -6,26 +6,21 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
 
-use aenv_common::describe;
-use aenv_store::Stack;
+use aenv_catalog::Attachment;
+use aenv_common::{describe, to_the_end};
+use aenv_store::{Scope, Stack};
+use aenv_types::{Drive, Egress, ExtensionParams, MAX_MOUNTS, Secret, SizeRequest, now};
 use tokio::task::JoinSet;
 
 use super::Node;
-use crate::drive::Drive;
-use crate::driver::{self, Operation};
-use crate::egress::Egress;
 use crate::error::{Error, Result};
-use crate::hooks::ExtensionParams;
-use crate::launcher::{Instance, Source};
-use crate::lifecycle::{Kept, Lifecycle, OnTimeout, Seconds};
-use crate::limits;
-use crate::record::{Ingress, Record, SizeRequest, disks_only, now};
+use crate::launcher::{Instance, Source, policy};
+use crate::lifecycle::{Lifecycle, OnTimeout, Seconds};
+use crate::operation::Operation;
+use crate::record::{Ingress, Record, disk_only};
 use crate::sandbox::Sandbox;
-use crate::secret::Secret;
-use crate::templates;
+use crate::starting_volumes::StartingVolumes;
 use crate::timings::Timings;
-use crate::to_the_end;
-use crate::volume::{Attachment, Hold};
 
 /// What a client asks of a new sandbox.
 #[derive(Clone, Debug)]
@@ -67,48 +62,49 @@ pub struct NewSandbox {
 impl Node {
     /// Creates a sandbox, and returns when its guest is ready.
     pub async fn create(&self, new: NewSandbox, timings: &mut Timings) -> Result<Sandbox> {
-        let services = &self.0;
-        new.egress.policy()?;
-        limits::check_metadata(&new.metadata)?;
-        if new.volumes.len() > limits::MAX_MOUNTS {
-            return Err(Error::Invalid(format!("a sandbox has at most {} volumes", limits::MAX_MOUNTS)));
+        let (drivers, launcher, catalog) = (&self.0.drivers, self.launcher(), self.catalog());
+        policy(&new.egress)?;
+        aenv_types::check_metadata(&new.metadata)?;
+        if new.volumes.len() > MAX_MOUNTS {
+            return Err(Error::Invalid(format!("a sandbox has at most {MAX_MOUNTS} volumes")));
         }
         if let Some(params) = new.extension_params.as_ref().filter(|params| !params.is_empty()) {
-            limits::check_params(params)?;
-            services.hooks()?;
+            aenv_types::check_params(params)?;
+            launcher.hooks()?;
         }
-        let template = services.catalog.find(&new.template).await?;
+        let template = catalog.snapshots.find(&new.template).await?;
         let source = &template.record;
-        let size = new.size.resolve(source.size, services.max_size)?;
-        let (id, mut guest) = (services.new_id(), services.catalog.setup_with(source, new.env));
+        let size = new.size.resolve(source.size, launcher.max_size)?;
+        let (id, mut guest) = (drivers.ids.next(), catalog.snapshots.setup_with(source, new.env));
         let (egress, mut ingress) = (new.egress.or(&source.egress), new.ingress);
         if !new.is_public.unwrap_or(!source.is_private) {
             ingress.traffic_token.get_or_insert_with(Secret::generate);
         }
-        limits::check_variables(&guest.env).map_err(|why| Error::Invalid(format!("envVars: {why}")))?;
-        services.launcher.fit(&mut guest, source.kept == Kept::Disks || size != source.size)?;
-        let mut holds = services.volumes.inherit(&id, &mut guest.drives, &[]);
+        aenv_types::check_variables(&guest.env).map_err(|why| Error::Invalid(format!("envVars: {why}")))?;
+        drivers.launcher.fit(&mut guest, source.scope == Scope::DiskOnly || size != source.size)?;
+        let mut attachments = drivers.catalog.volumes.inherit(&id, &mut guest.drives, &[]);
         let mut added = new.drives;
         for (path, volume) in &new.volumes {
-            let (drive, disk, hold) = self.volumes().mount(volume, path, &id).await?;
+            let (drive, disk, attachment) = self.volumes().mount(volume, path, &id).await?;
             added.push((drive, disk));
-            holds.extend(hold);
+            attachments.extend(attachment);
         }
         let disks = guest.add_drives(added)?;
-        let seat = services.launcher.admission.take_seat()?;
+        let permit = drivers.launcher.admission.acquire()?;
         let start = async {
-            let entry = match source.kept {
-                Kept::Everything if size != source.size => {
-                    templates::resized(services, template.clone(), size, &egress, seat.clone()).await?
+            let entry = match source.scope {
+                Scope::Full if size != source.size => {
+                    self.0.templates.resized(template.clone(), size, &egress, permit.clone()).await?
                 }
                 _ => template.clone(),
             };
-            if source.kept == Kept::Everything {
+            if source.scope == Scope::Full {
                 (guest.cpu, guest.daemon_version) =
                     (entry.record.guest.cpu.clone(), entry.record.guest.daemon_version);
             }
-            let snapshot = services.catalog.snapshot_to_start(&entry).await?;
-            let mut snapshot = if source.kept == Kept::Disks { disks_only(snapshot, size) } else { snapshot };
+            let snapshot = catalog.snapshots.snapshot_to_start(&entry).await?;
+            let mut snapshot =
+                if source.scope == Scope::DiskOnly { disk_only(snapshot, size) } else { snapshot };
             snapshot.disks.extend(disks);
             timings.lap("template");
             let record = Record {
@@ -133,25 +129,27 @@ impl Node {
                 ),
                 lineage: entry.record.lineage.child_of(&entry.record.id),
             };
-            let volumes = Attachment::begin(&holds, &record.guest, &snapshot.disks, BTreeMap::new()).await?;
-            let instance = services.launcher.start(snapshot.into(), &record, &volumes, seat, timings).await?;
-            Ok((record, instance, volumes, holds))
+            let volumes =
+                StartingVolumes::begin(&attachments, &record.guest, &snapshot.disks, BTreeMap::new()).await?;
+            let instance =
+                drivers.launcher.start(snapshot.into(), &record, &volumes, permit, timings).await?;
+            Ok((record, instance, volumes, attachments))
         };
-        self.admit(start.await, new.ttl).inspect(|_| services.latencies.observe("create", timings))
+        self.admit(start.await, new.ttl).inspect(|_| drivers.latencies.observe("create", timings))
     }
 
     /// Starts the lifetime of a guest that is ready, and makes it known.
     fn admit(
         &self,
-        started: Result<(Record, Instance, Attachment, Vec<Hold>)>,
+        started: Result<(Record, Instance, StartingVolumes, Vec<Attachment>)>,
         ttl: Seconds,
     ) -> Result<Sandbox> {
-        let admitted = started.and_then(|(mut record, mut instance, volumes, holds)| {
+        let admitted = started.and_then(|(mut record, mut instance, volumes, attachments)| {
             record.started_at = now();
             record.lifecycle = record.lifecycle.restarted(record.started_at, ttl);
-            instance.entrust(&record)?;
-            aenv_failpoint::reach("start.entrusted");
-            driver::spawn(&self.0, record, Some(instance), holds).inspect(|_| volumes.keep())
+            instance.make_adoptable(&record)?;
+            aenv_common::failpoint::reach("start.adoptable");
+            self.0.drivers.spawn(record, Some(instance), attachments, None).inspect(|_| volumes.keep())
         });
         if let Err(error) = &admitted {
             tracing::warn!("a sandbox did not start: {}", describe(error).escape_debug());
@@ -170,53 +168,53 @@ impl Node {
         ttl: Seconds,
     ) -> Result<(Vec<Result<Sandbox>>, Timings)> {
         self.check_disk()?;
-        let mut seats = VecDeque::from_iter((0..count).map(|_| self.0.launcher.admission.take_seat()));
+        let mut permits = VecDeque::from_iter((0..count).map(|_| self.launcher().admission.acquire()));
         // A full node refuses before the parent is disturbed.
-        if let Some(Err(error)) = seats.pop_front_if(|seat| seat.is_err() && spill == 0) {
+        if let Some(Err(error)) = permits.pop_front_if(|permit| permit.is_err() && spill == 0) {
             return Err(error);
         }
-        let mut outcome = parent.run(Operation::Capture { children: count }).await?;
+        let mut outcome = parent.run(Operation::Fork { children: count }).await?;
         let source = outcome.source.ok_or_else(|| parent.shared.not_found())?;
-        aenv_failpoint::reach("fork.captured");
-        let boots = matches!(source, Source::Disks(_));
+        aenv_common::failpoint::reach("fork.captured");
+        let boots = matches!(source, Source::Boot(_));
         let (mut starts, mut parked) = (JoinSet::new(), Vec::new());
-        for seat in seats {
-            let (services, source) = (self.0.clone(), source.clone());
-            let mut record = outcome.record.forked(services.new_id());
-            let holds = services.volumes.inherit(&record.id, &mut record.guest.drives, &[]);
-            let seat = services.launcher.fit(&mut record.guest, boots).and(seat);
-            if seat.is_err() && !boots && parked.len() < spill {
-                parked.push((record, holds));
+        for permit in permits {
+            let (drivers, source) = (self.0.drivers.clone(), source.clone());
+            let mut record = outcome.record.forked(drivers.ids.next());
+            let attachments = drivers.catalog.volumes.inherit(&record.id, &mut record.guest.drives, &[]);
+            let permit = drivers.launcher.fit(&mut record.guest, boots).and(permit);
+            if permit.is_err() && !boots && parked.len() < spill {
+                parked.push((record, attachments));
                 continue;
             }
             starts.spawn(async move {
-                let (none, mut timings) = (Attachment::default(), Timings::start());
-                let instance = services.launcher.start(source, &record, &none, seat?, &mut timings).await?;
-                Ok((record, instance, none, holds))
+                let (none, mut timings) = (StartingVolumes::default(), Timings::start());
+                let instance = drivers.launcher.start(source, &record, &none, permit?, &mut timings).await?;
+                Ok((record, instance, none, attachments))
             });
         }
         let mut children = Vec::new();
-        for (record, holds) in parked {
-            children.push(to_the_end(self.clone().park(record, holds, source.clone(), ttl)).await);
+        for (record, attachments) in parked {
+            children.push(to_the_end(self.clone().park(record, attachments, source.clone(), ttl)).await);
         }
         children.splice(..0, starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)));
         outcome.timings.lap("children");
-        self.0.latencies.observe("fork", &outcome.timings);
+        self.0.drivers.latencies.observe("fork", &outcome.timings);
         Ok((children, outcome.timings))
     }
 
     async fn park(
         self,
         mut record: Record,
-        holds: Vec<Hold>,
+        attachments: Vec<Attachment>,
         source: Source,
         ttl: Seconds,
     ) -> Result<Sandbox> {
         let snapshot = source.snapshot().await?;
         record.started_at = now();
-        record.lifecycle = record.lifecycle.parked(record.started_at, ttl);
+        record.lifecycle = record.lifecycle.migrating(record.started_at, ttl);
         record.lineage.captured(&snapshot);
-        self.0.paused.add(&record.id, record.clone(), snapshot).await?;
-        driver::spawn(&self.0, record, None, holds)
+        self.catalog().paused.put(&record.id, &record, snapshot).await?;
+        self.0.drivers.spawn_paused(record, attachments)
     }
 }

@@ -11,7 +11,7 @@ impl Rig {
             ..aenv_store::Snapshot::of_disks(1, 0, Vec::new())
         };
         let mut machine = self.host.fork(&snapshot.into(), Attachments::default()).await.unwrap();
-        machine.entrust(&serde_json::json!({ "record": sandbox, "run": run })).unwrap();
+        machine.make_adoptable(&serde_json::json!({ "record": sandbox, "run": run })).unwrap();
         lock(self.host.guests().last().unwrap()).identity.sandbox_id = sandbox.id.clone();
         if is_frozen {
             machine.capture(AfterCapture::StayFrozen).await.unwrap();
@@ -57,12 +57,12 @@ async fn the_later_state_counts() {
 }
 
 #[tokio::test]
-async fn without_books_nothing_starts_and_no_policy_changes_but_a_deadline_does() {
+async fn without_a_journal_nothing_starts_and_no_policy_changes_but_a_deadline_does() {
     let rig = Rig::new().await;
     let (running, paused) = (rig.holding(1).await, rig.holding(2).await);
-    paused.pause(Kept::Everything, false).await.unwrap();
+    paused.pause(Scope::Full, false).await.unwrap();
     let before = running.record();
-    rig.inject(Fault::Books);
+    rig.inject(Fault::Journal);
     assert!(rig.create(new_sandbox()).await.is_err() && paused.connect(CONNECT).await.is_err());
     assert!(running.set_egress(Egress { allow_internet: Some(false), ..Egress::default() }).await.is_err());
     let after = running.set_timeout(9000).await.unwrap().record;

@@ -6,10 +6,10 @@
 use std::ops::Deref;
 
 use aenv_cluster::wire::HandOver;
-use aenv_cluster::{Etcd, EtcdConfig, Home, Key, Member};
+use aenv_cluster::{Etcd, EtcdConfig, Key, Member, Membership, Registration};
 use aenv_repo::{Directory, Repository};
 use aenv_store::CacheConfig;
-use aenv_test_etcd::Server;
+use aenv_test_support::etcd::Server;
 
 use super::volumes::drives;
 use super::*;
@@ -53,14 +53,14 @@ impl Site {
 
     async fn peer(&self, name: &str, lease: u64) -> Peer {
         let config = EtcdConfig { endpoints: vec![self.etcd.url.clone()], ..EtcdConfig::default() };
-        let home = Home {
+        let registration = Registration {
             name: name.into(),
             address: ([127, 0, 0, 1], 1).into(),
             is_peer: false,
             is_inherited: false,
         };
         let (etcd, lease) = (Etcd::new(config).unwrap(), Duration::from_secs(lease));
-        let member = Arc::new(Member { etcd, tag: name.parse().unwrap(), home, lease });
+        let member = Arc::new(Member { etcd, tag: name.parse().unwrap(), registration, lease });
         let (repository, deadline) = (self.repository(), Duration::from_secs(1));
         let remote = RemoteConfig {
             repository: self.repository(),
@@ -97,7 +97,7 @@ impl Peer {
     }
 
     async fn store(&self, sandbox: &Sandbox) -> String {
-        sandbox.pause(Kept::Everything, false).await.unwrap();
+        sandbox.pause(Scope::Full, false).await.unwrap();
         self.node.wait_paused_stored(&sandbox.record()).await.unwrap();
         sandbox.record().id.clone()
     }
@@ -109,8 +109,9 @@ impl Peer {
 
     /// Gives a volume new contents, as its holder's capture would.
     async fn write(&self, volume: &str) -> Result<aenv_store::Stack> {
-        let hold = self.node.volumes().find(volume).await?.hold_for("writer")?;
-        let mut disk = hold.disk().await?;
+        let attachment =
+            self.node.volumes().find(volume).await?.attach(VolumeUser::Sandbox("writer".into()))?;
+        let mut disk = attachment.disk().await?;
         let pending = self.store.create_layer().unwrap();
         aenv_overlaybd::import_raw(
             &fs::File::open(&self.config.kernel).unwrap(),
@@ -118,7 +119,8 @@ impl Peer {
         )
         .unwrap();
         disk.extend(pending.seal().unwrap());
-        hold.commit(&disk, None).await.map(|()| disk)
+        attachment.commit(&disk, None).await?;
+        Ok(disk)
     }
 
     async fn top_of(&self, volume: &str) -> aenv_store::LayerId {
@@ -145,12 +147,12 @@ async fn a_sandbox_moves_back_and_forth_with_its_memory_its_deadline_and_its_vol
     for (value, (from, to)) in (1..).zip([(&a, &b), (&b, &a), (&a, &b)]) {
         lock(&from.guest(&sandbox)).value = value;
         sandbox.hand_over(to.recipient()).await.unwrap();
-        assert!(from.host.guests().is_empty() && from.node.volumes().all().is_empty());
+        assert!(from.host.guests().is_empty() && from.node.catalog().volumes.all().is_empty());
         // Nobody asks for it: its new node hears of it.
         eventually(|| to.node.sandbox(&id).is_ok_and(|sandbox| !is_paused(&sandbox))).await;
         sandbox = to.node.sandbox(&id).unwrap();
         assert_eq!((to.value(&sandbox), sandbox.record().lifecycle.deadline()), (value, deadline));
-        assert_eq!(to.node.volumes().get("work").unwrap().holders(), std::slice::from_ref(&id));
+        assert_eq!(to.node.catalog().volumes.get("work").unwrap().holders(), std::slice::from_ref(&id));
     }
     sandbox.kill().await.unwrap();
     b.node.volumes().delete("work").await.unwrap();
@@ -167,15 +169,15 @@ async fn only_what_is_stored_is_taken_from_a_node_that_is_cut_off() {
     let [stored, killed, running, local, resumed] =
         [a.holding(1).await, a.holding(2).await, a.holding(3).await, a.holding(4).await, a.holding(5).await];
     let (stored_id, killed_id) = (a.store(&stored).await, a.store(&killed).await);
-    local.pause(Kept::Everything, false).await.unwrap();
+    local.pause(Scope::Full, false).await.unwrap();
     // Its manifest stays, as if its deletion had been cut off too.
     let resumed_id = a.store(&resumed).await;
     let manifest = site.repository().manifest("paused", &resumed_id).unwrap().unwrap();
     resumed.connect(CONNECT).await.unwrap();
-    a.node.wait_all_stored().await.unwrap();
+    a.node.catalog().wait_all_stored().await.unwrap();
     site.repository().publish("paused", &resumed_id, &manifest).unwrap();
     local.connect(CONNECT).await.unwrap();
-    local.pause(Kept::Everything, false).await.unwrap();
+    local.pause(Scope::Full, false).await.unwrap();
 
     a.cut_off().await;
     for lost in [&running, &local, &resumed] {
@@ -183,7 +185,7 @@ async fn only_what_is_stored_is_taken_from_a_node_that_is_cut_off() {
     }
     let taken = b.resume(&stored_id).await.unwrap();
     b.node.find_sandbox(&killed_id).await.unwrap().kill().await.unwrap();
-    until(async || b.member.read(aenv_cluster::Kind::Sandbox, &killed_id).await.unwrap().title.is_none())
+    until(async || b.member.read(aenv_cluster::Kind::Sandbox, &killed_id).await.unwrap().ownership.is_none())
         .await;
     for stale in [&stored, &killed] {
         assert_eq!(cause(stale.connect(CONNECT).await), Some(Cause::Moved));
@@ -197,7 +199,7 @@ async fn only_what_is_stored_is_taken_from_a_node_that_is_cut_off() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn killing_a_lost_sandbox_removes_its_title() {
+async fn killing_a_lost_sandbox_removes_its_ownership_record() {
     let site = Site::new();
     let (mut a, b) = site.pair().await;
     let sandbox = a.holding(1).await;
@@ -217,7 +219,7 @@ async fn killing_a_lost_sandbox_removes_its_title() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn of_an_owner_and_an_heir_that_race_exactly_one_runs_it() {
+async fn of_an_owner_and_a_successor_that_race_exactly_one_runs_it() {
     let site = Site::new();
     let (mut a, b) = site.pair().await;
     a.cut_off().await;
@@ -238,14 +240,14 @@ async fn of_an_owner_and_an_heir_that_race_exactly_one_runs_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_resume_that_fails_leaves_it_on_offer() {
+async fn a_resume_that_fails_leaves_it_released() {
     let site = Site::new();
     let (mut a, b) = site.pair().await;
     let id = a.store(&a.holding(7).await).await;
     a.inject(Fault::Start);
     assert!(a.resume(&id).await.is_err());
-    eventually(|| a.node.durability_of_paused(&id) == Durability::Local).await;
-    a.node.wait_all_stored().await.unwrap();
+    eventually(|| a.node.catalog().paused.durability(&id) == Durability::Local).await;
+    a.node.catalog().wait_all_stored().await.unwrap();
     a.cut_off().await;
     assert_eq!(b.value(&b.resume(&id).await.unwrap()), 7);
 }
@@ -265,7 +267,7 @@ async fn a_volumes_former_owner_cannot_write_it() {
     assert!(b.write("work").await.unwrap_err().is_moved());
     assert!(matches!(
         b.node.volumes().create("work", VolumeMode::Exclusive, stored.clone()).await,
-        Err(Error::Conflict(_))
+        Err(Error::Catalog(CatalogError::VolumeExists(_)))
     ));
 
     a.cut_off().await;
@@ -275,13 +277,13 @@ async fn a_volumes_former_owner_cannot_write_it() {
     assert!(a.node.volumes().wait_stored(&work).await.unwrap_err().to_string().contains("another node"));
     assert_eq!(site.repository().manifest("volumes", &work.record.id).unwrap(), manifest);
     b.write("held").await.unwrap();
-    assert!(matches!(b.write("unstored").await, Err(Error::VolumeLost(_))));
+    assert!(matches!(b.write("unstored").await, Err(Error::Cluster(aenv_cluster::Error::VolumeLost(_)))));
     b.node.volumes().delete("unstored").await.unwrap();
 
     a.join().await;
-    eventually(|| a.node.volumes().all().is_empty() && drives(&holder) == ["/h own"]).await;
+    eventually(|| a.node.catalog().volumes.all().is_empty() && drives(&holder) == ["/h own"]).await;
     a.store(&holder).await;
-    a.node.wait_all_stored().await.unwrap();
+    a.node.catalog().wait_all_stored().await.unwrap();
     assert_eq!(site.repository().manifest("volumes", &work.record.id).unwrap(), manifest);
 }
 
@@ -293,7 +295,7 @@ async fn a_stored_sandbox_keeps_its_volume_when_its_node_is_gone() {
     let holder = a.mounting("base", &[("/w", "work")]).await.unwrap();
     // A fake guest's disk never changes, so its pause would not name it as the writer.
     let record = VolumeRecord { writer: Some(holder.record().id.clone()), ..volume.record.clone() };
-    a.node.0.volumes.archive.update(&volume.record.id, record).await.unwrap();
+    a.node.catalog().volumes.table().update(&volume.record.id, &record).await.unwrap();
     let id = a.store(&holder).await;
     a.cut_off().await;
     let refusal = b.mounting("base", &[("/w", "work")]).await.err().unwrap().to_string();
@@ -335,30 +337,24 @@ async fn names_and_deletions_reach_every_node_even_one_that_was_away() {
     let (a, mut b) = site.pair().await;
     let sandbox = a.holding(1).await;
     let take = async || {
-        a.node
-            .snapshot(&sandbox, Name::parse("task").ok(), Kept::Everything)
-            .await
-            .unwrap()
-            .0
-            .record
-            .id
-            .clone()
+        a.node.snapshot(&sandbox, Name::parse("task").ok(), Scope::Full).await.unwrap().0.record.id.clone()
     };
-    let meant =
-        async |peer: &Peer| peer.node.catalog().find("task").await.ok().map(|entry| entry.record.id.clone());
+    let meant = async |peer: &Peer| {
+        peer.node.snapshots().find("task").await.ok().map(|entry| entry.record.id.clone())
+    };
     let first = take().await;
     assert_eq!(meant(&b).await, Some(first.clone()));
     let second = take().await;
     until(async || meant(&b).await == Some(second.clone())).await;
     b.node.delete_snapshot(&second).await.unwrap();
-    eventually(|| a.node.catalog().get(&second).is_none()).await;
+    eventually(|| a.node.snapshots().get(&second).is_none()).await;
     until(async || meant(&a).await.is_none()).await;
-    assert!(b.node.catalog().get(&first).is_some());
+    assert!(b.node.snapshots().get(&first).is_some());
 
     b.cut_off().await;
     a.node.delete_snapshot("task").await.unwrap();
     b.join().await;
-    eventually(|| b.node.catalog().get(&first).is_none()).await;
+    eventually(|| b.node.snapshots().get(&first).is_none()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -366,18 +362,18 @@ async fn what_a_dead_node_had_stored_is_soon_listed_by_another() {
     let site = Site::new();
     let (mut a, b) = (site.peer("aaaa", 600).await, site.peer("bbbb", 1).await);
     let sandbox = a.holding(1).await;
-    let (snapshot, _) = a.node.snapshot(&sandbox, Name::parse("kept").ok(), Kept::Everything).await.unwrap();
+    let (snapshot, _) = a.node.snapshot(&sandbox, Name::parse("kept").ok(), Scope::Full).await.unwrap();
     let id = a.store(&sandbox).await;
     a.cut_off().await;
-    eventually(|| b.node.sandbox(&id).is_ok() && b.node.catalog().get(&snapshot.record.id).is_some()).await;
+    eventually(|| b.node.sandbox(&id).is_ok() && b.node.snapshots().get(&snapshot.record.id).is_some()).await;
     a.join().await;
     eventually(|| a.node.sandboxes().is_empty()).await;
-    a.node.wait_all_stored().await.unwrap();
+    a.node.catalog().wait_all_stored().await.unwrap();
     assert!(site.repository().manifest("paused", &id).unwrap().is_some());
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn without_etcd_only_what_is_on_offer_waits_and_an_empty_etcd_loses_nothing() {
+async fn without_etcd_only_what_is_released_waits_and_an_empty_etcd_loses_nothing() {
     let mut site = Site::new();
     let (a, b) = (site.peer("aaaa", 2).await, site.peer("bbbb", 600).await);
     a.volume("work", VolumeMode::Exclusive).await;
@@ -385,12 +381,12 @@ async fn without_etcd_only_what_is_on_offer_waits_and_an_empty_etcd_loses_nothin
     a.store(&stored).await;
 
     site.etcd.wipe().unwrap();
-    assert!(matches!(stored.connect(CONNECT).await, Err(Error::Cluster(_))));
+    assert!(matches!(stored.connect(CONNECT).await, Err(Error::Catalog(CatalogError::Coordinator(_)))));
     a.node.cordon(true);
     assert!(running.hand_over(b.recipient()).await.is_err());
     a.node.cordon(false);
     assert_eq!(a.value(&running), 2);
-    running.pause(Kept::Everything, false).await.unwrap();
+    running.pause(Scope::Full, false).await.unwrap();
     running.connect(CONNECT).await.unwrap();
     a.holding(3).await.kill().await.unwrap();
 
@@ -398,7 +394,7 @@ async fn without_etcd_only_what_is_on_offer_waits_and_an_empty_etcd_loses_nothin
     until(async || a.member.is_enrolled().await.unwrap_or(false)).await;
     assert_eq!(a.member.etcd.list(&Key::held_by(a.member.tag)).await.unwrap().0.len(), 3);
     stored.connect(CONNECT).await.unwrap();
-    assert_eq!((a.value(&stored), a.node.volumes().all().len()), (1, 1));
+    assert_eq!((a.value(&stored), a.node.catalog().volumes.all().len()), (1, 1));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -410,7 +406,7 @@ async fn a_stored_sandbox_that_is_resumed_and_lost_with_its_node_is_offered_as_a
     until(async || site.repository().manifest("paused", &id).unwrap().is_none()).await;
     a.cut_off().await;
     assert!(matches!(b.resume(&id).await, Err(Error::NoSandbox { .. })));
-    let template = b.node.remains_of(&id).await.unwrap().record.id.clone();
+    let template = b.node.catalog().paused.recovery_snapshot(&id).await.unwrap().record.id.clone();
     assert_eq!(b.value(&b.create(NewSandbox { template, ..new_sandbox() }).await.unwrap()), 7);
 
     a.node.kill(&id).await.unwrap();
@@ -424,10 +420,13 @@ async fn no_node_lets_a_name_go_back_to_an_older_snapshot() {
     let mut newest = String::new();
     for peer in [&a, &b] {
         let (sandbox, name) = (peer.holding(1).await, Name::parse("step").ok());
-        newest = peer.node.snapshot(&sandbox, name, Kept::Everything).await.unwrap().0.record.id.clone();
+        newest = peer.node.snapshot(&sandbox, name, Scope::Full).await.unwrap().0.record.id.clone();
     }
     b.node.delete_snapshot(&newest).await.unwrap();
     for peer in [&b, &a] {
-        until(async || matches!(peer.node.catalog().find("step").await, Err(Error::NameLost { .. }))).await;
+        until(async || {
+            matches!(peer.node.snapshots().find("step").await, Err(CatalogError::NameLost { .. }))
+        })
+        .await;
     }
 }

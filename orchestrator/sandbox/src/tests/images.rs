@@ -4,7 +4,7 @@ use super::*;
 
 async fn with_image() -> (Rig, Size) {
     let rig = Rig::new().await;
-    let disk = rig.node.disk_of(&rig.node.catalog().resolve("base").unwrap()).await.unwrap();
+    let disk = rig.node.disk_of(&rig.node.snapshots().resolve("base").unwrap()).await.unwrap();
     rig.node.cache_pulled_disk("image".into(), disk, GuestSetup::default()).await.unwrap();
     lock(&rig.host.0).boots = 0;
     (rig, Size::new(2, 512).unwrap())
@@ -23,7 +23,7 @@ async fn an_image_boots_once_for_all_and_its_boot_goes_with_it() {
     assert_eq!((&*sandbox.record().template_id, sandbox.record().size), ("docker://app", size));
     assert_eq!(lock(&rig.host.0).boots, 1);
 
-    rig.node.remove_entries(vec![rig.node.catalog().resolve("image").unwrap()]).await.unwrap();
+    rig.node.remove_entries(vec![rig.node.snapshots().resolve("image").unwrap()]).await.unwrap();
     sandbox.kill().await.unwrap();
     rig.assert_only_base_is_left().await;
 }

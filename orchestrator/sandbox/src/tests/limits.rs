@@ -15,7 +15,7 @@ async fn too_much_in_a_create_is_refused_before_a_guest_starts() {
     let rig = Rig::new().await;
     let full = NewSandbox { metadata: pairs("a", 60, 1000), env: pairs("a", 8, 120_000), ..new_sandbox() };
     let parent = rig.create(full).await.unwrap();
-    let (entry, _) = rig.node.snapshot(&parent, None, Kept::Everything).await.unwrap();
+    let (entry, _) = rig.node.snapshot(&parent, None, Scope::Full).await.unwrap();
     let deep = json!({ "a": (0..32).fold(json!(1), |inner, _| json!([inner])) }).as_object().cloned();
     for (new, expected) in [
         (NewSandbox { metadata: pairs("a", 70, 1000), ..new_sandbox() }, "of at most 65536"),
@@ -39,10 +39,12 @@ async fn a_sandbox_with_too_many_open_requests_refuses_more_and_can_still_be_pau
     let rig = Rig::new().await;
     let (sandbox, mut links) = (rig.holding(1).await, Vec::new());
     for _ in 0..4000 {
-        links.push(sandbox.link(true).await.unwrap());
+        links.push(sandbox.client(true).await.unwrap());
     }
-    assert!(matches!(sandbox.link(true).await, Err(Error::Busy(why)) if why.contains("4000 open requests")));
+    assert!(
+        matches!(sandbox.client(true).await, Err(Error::Busy(why)) if why.contains("4000 open requests"))
+    );
     links.pop();
-    links.push(sandbox.link(true).await.unwrap());
-    sandbox.pause(Kept::Disks, false).await.unwrap();
+    links.push(sandbox.client(true).await.unwrap());
+    sandbox.pause(Scope::DiskOnly, false).await.unwrap();
 }

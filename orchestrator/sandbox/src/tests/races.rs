@@ -92,22 +92,22 @@ impl Rig {
         let done = |_| Answer::Done;
         let answer = async {
             match call {
-                Call::Pause => sandbox.pause(Kept::Everything, false).await.map(done),
+                Call::Pause => sandbox.pause(Scope::Full, false).await.map(done),
                 Call::Resume => {
                     Ok(if sandbox.connect(CONNECT).await?.resumed { Answer::Resumed } else { Answer::Done })
                 }
                 Call::Timeout(ttl) => sandbox.set_timeout(ttl).await.map(done),
-                Call::Visit => sandbox.link(false).await.map(|_| Answer::Done),
+                Call::Visit => sandbox.client(false).await.map(|_| Answer::Done),
                 Call::Kill => sandbox.kill().await.map(done),
                 Call::Rewind(value) => sandbox
-                    .rewind(self.node.catalog().resolve(&format!("holds-{value}"))?, Rewind::default())
+                    .rewind(self.node.snapshots().resolve(&format!("holds-{value}"))?, Rewind::default())
                     .await
                     .map(done),
                 Call::Fork => {
                     Ok(Answer::Copied(self.value(&self.node.fork(sandbox, 1, 0, 600).await?.0.remove(0)?)))
                 }
                 Call::Snapshot => {
-                    let template = sandbox.snapshot(None, Kept::Everything).await?.0.record.id.clone();
+                    let template = sandbox.snapshot(None, Scope::Full).await?.0.record.id.clone();
                     Ok(Answer::Copied(
                         self.value(&self.create(NewSandbox { template, ..new_sandbox() }).await?),
                     ))
@@ -135,13 +135,12 @@ async fn race(clients: Vec<Client>, expiry: Call) -> Vec<Attempt> {
     let (rig, mut tasks) = (Arc::new(Rig::new().await), JoinSet::new());
     for value in [1, 2] {
         let (source, name) = (rig.holding(value).await, Name::parse(&format!("holds-{value}")).unwrap());
-        source.snapshot(Some(name), Kept::Everything).await.unwrap();
+        source.snapshot(Some(name), Scope::Full).await.unwrap();
         source.kill().await.unwrap();
     }
-    let on_timeout =
-        if let Call::Kill = expiry { OnTimeout::Kill } else { OnTimeout::Pause(Kept::Everything) };
+    let on_timeout = if let Call::Kill = expiry { OnTimeout::Kill } else { OnTimeout::Pause(Scope::Full) };
     let sandbox = rig.create(NewSandbox { on_timeout, ..new_sandbox() }).await.unwrap();
-    let attempt = move |(call, delay, patience): Client| {
+    let attempt = move |(call, delay, time_limit): Client| {
         let (rig, sandbox) = (rig.clone(), sandbox.clone());
         async move {
             turns(delay).await;
@@ -149,7 +148,7 @@ async fn race(clients: Vec<Client>, expiry: Call) -> Vec<Attempt> {
             let answer = tokio::select! {
                 biased;
                 answer = rig.answer(&sandbox, call) => Some((answer, Instant::now())),
-                () = turns(patience.unwrap_or(0)), if patience.is_some() => None,
+                () = turns(time_limit.unwrap_or(0)), if time_limit.is_some() => None,
             };
             (Attempt { call, began, answer }, rig)
         }
@@ -162,11 +161,11 @@ async fn race(clients: Vec<Client>, expiry: Call) -> Vec<Attempt> {
     attempts.push(last);
 
     // What a client that left had asked for may still appear.
-    while !rig.host.guests().is_empty() || rig.store.keys().len() > 1 {
+    while !rig.host.guests().is_empty() || rig.records().len() > 1 {
         for sandbox in rig.node.sandboxes() {
             let _ = sandbox.kill().await;
         }
-        for entry in rig.node.catalog().entries() {
+        for entry in rig.node.snapshots().entries() {
             let _ = rig.node.delete_snapshot(&entry.record.id).await;
         }
         sleep(Duration::from_millis(1)).await;
@@ -200,7 +199,7 @@ proptest! {
 
     #[test]
     fn some_serial_order_explains_every_answer_and_nothing_is_left(
-        // With the last fork, each copy has a seat.
+        // With the last fork, each copy has a permit.
         clients in prop::collection::vec(client(), 6),
         expiry in prop::sample::select(vec![Call::Kill, Call::Pause]),
     ) {
@@ -228,17 +227,17 @@ async fn operations_fired_at_once_all_end_and_lose_nothing() {
     let rig = Rig::new().await;
     for round in 0..20 {
         let sandbox = rig.holding(9).await;
-        let (snapshot, _) = sandbox.snapshot(None, Kept::Everything).await.unwrap();
+        let (snapshot, _) = sandbox.snapshot(None, Scope::Full).await.unwrap();
         let mut calls = JoinSet::new();
         for call in 0..30 {
             let (node, sandbox, snapshot) = (rig.node.clone(), sandbox.clone(), snapshot.clone());
             calls.spawn(async move {
                 match (call * 7 + round) % 6 {
-                    0 => sandbox.pause(Kept::Everything, false).await.map(drop),
+                    0 => sandbox.pause(Scope::Full, false).await.map(drop),
                     1 => sandbox.connect(CONNECT).await.map(drop),
                     2 => node.fork(&sandbox, 1, 0, 600).await.map(drop),
                     3 => sandbox.rewind(snapshot, Rewind::default()).await.map(drop),
-                    4 => sandbox.link(true).await.map(drop),
+                    4 => sandbox.client(true).await.map(drop),
                     _ => sandbox.set_timeout(600).await.map(drop),
                 }
             });

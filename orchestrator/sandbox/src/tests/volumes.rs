@@ -23,7 +23,10 @@ pub(super) fn drives(sandbox: &Sandbox) -> Vec<String> {
 #[track_caller]
 fn assert_conflict<T>(result: Result<T>, holder: &Sandbox) {
     let error = result.err().unwrap();
-    assert!(matches!(&error, Error::Conflict(why) if why.contains(&holder.record().id)), "{error}");
+    assert!(
+        matches!(&error, Error::Catalog(CatalogError::VolumeMounted { sandbox, .. }) if *sandbox == holder.record().id),
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -49,9 +52,12 @@ async fn an_exclusive_volume_has_one_holder_until_that_ends() {
 
     let crashing = rig.mounting("base", &[("/w", "work")]).await.unwrap();
     lock(&rig.guest(&crashing)).death.send_replace(true);
-    eventually(|| rig.node.volumes().get("work").unwrap().holders().is_empty()).await;
+    eventually(|| rig.node.catalog().volumes.get("work").unwrap().holders().is_empty()).await;
     rig.node.volumes().delete("work").await.unwrap();
-    assert!(matches!(rig.mounting("base", &[("/w", "work")]).await, Err(Error::NoVolume(_))));
+    assert!(matches!(
+        rig.mounting("base", &[("/w", "work")]).await,
+        Err(Error::Catalog(CatalogError::NoVolume(_)))
+    ));
     rig.assert_only_base_is_left().await;
 }
 
@@ -61,13 +67,13 @@ async fn descendants_copy_an_exclusive_volume_and_share_a_read_only_one() {
     let (work, data) =
         (rig.volume("work", VolumeMode::Exclusive).await, rig.volume("data", VolumeMode::ReadOnly).await);
     let parent = rig.mounting("base", &[("/w", "work"), ("/d", "data")]).await.unwrap();
-    let (snapshot, _) = parent.snapshot(None, Kept::Everything).await.unwrap();
+    let (snapshot, _) = parent.snapshot(None, Scope::Full).await.unwrap();
     let child = rig.node.fork(&parent, 1, 0, 60).await.unwrap().0.remove(0).unwrap();
     let restored = rig.mounting(&snapshot.record.id, &[]).await.unwrap();
     assert_eq!([drives(&child), drives(&restored)], [["/d data", "/w own"]; 2]);
     assert_eq!((work.holders().len(), data.holders().len()), (1, 3));
 
-    for target in [snapshot.clone(), rig.node.catalog().resolve("base").unwrap()] {
+    for target in [snapshot.clone(), rig.node.snapshots().resolve("base").unwrap()] {
         parent.rewind(target, Rewind::default()).await.unwrap();
         assert_eq!(drives(&parent), ["/d data", "/w work"]);
         assert_eq!(lock(&rig.guest(&parent)).identity.mounts.len(), 2);
@@ -85,7 +91,8 @@ async fn bad_mounts_are_refused_by_cause() {
     let rig = Rig::new().await;
     let data = rig.volume("data", VolumeMode::ReadOnly).await;
     for path in ["", "/", "relative", "/a/../b", "//proc/1", "/dev", "/a\0"] {
-        assert!(matches!(rig.mounting("base", &[(path, "data")]).await, Err(Error::Invalid(_))), "{path}");
+        let refusal = rig.mounting("base", &[(path, "data")]).await;
+        assert!(matches!(refusal, Err(Error::Catalog(CatalogError::Invalid(_)))), "{path}");
     }
     let twice = rig.mounting("base", &[("/a/", "data"), ("/./a", "data")]).await;
     assert!(twice.err().unwrap().to_string().contains("two disks are to be mounted on /a"));

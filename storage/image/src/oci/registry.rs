@@ -23,7 +23,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A registry that asks for a longer wait is given up on.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 /// For each stage of an exchange. A download that takes longer is taken up again where it was.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
 /// A push has a second more for so many bytes.
@@ -43,11 +43,11 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
         .user_agent("aenv")
         .http_status_as_error(false)
         .max_redirects(0)
-        .timeout_resolve(Some(PATIENCE))
-        .timeout_connect(Some(PATIENCE))
-        .timeout_send_request(Some(PATIENCE))
-        .timeout_recv_response(Some(PATIENCE))
-        .timeout_recv_body(Some(PATIENCE))
+        .timeout_resolve(Some(TIMEOUT))
+        .timeout_connect(Some(TIMEOUT))
+        .timeout_send_request(Some(TIMEOUT))
+        .timeout_recv_response(Some(TIMEOUT))
+        .timeout_recv_body(Some(TIMEOUT))
         .max_idle_connections(64)
         .max_idle_connections_per_host(16)
         .build()
@@ -111,9 +111,9 @@ impl<'a> Call<'a> {
             needs_tls: bool,
             bytes: u64,
         ) -> Result<Response, ureq::Error> {
-            let patience = Some(PATIENCE + Duration::from_secs(bytes / SLOWEST_PUSH));
+            let time_limit = Some(TIMEOUT + Duration::from_secs(bytes / SLOWEST_PUSH));
             AGENT.run(
-                AGENT.configure_request(request).https_only(needs_tls).timeout_send_body(patience).build(),
+                AGENT.configure_request(request).https_only(needs_tls).timeout_send_body(time_limit).build(),
             )
         }
         match self.payload {

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::time::Duration;
 
 use aenv_image::{Archive, Hasher, decompressed};
-use aenv_test_cap::capped;
+use aenv_test_support::cap::capped;
 use flate2::write::GzEncoder;
 use serde_json::json;
 

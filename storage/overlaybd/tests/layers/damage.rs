@@ -124,7 +124,7 @@ impl Source for Pretended {
 
 #[test]
 fn an_index_or_a_table_of_a_billion_entries_is_refused_unread() {
-    aenv_test_cap::capped(32, || {
+    aenv_test_support::cap::capped(32, || {
         const BILLION: u64 = 1_000_000_000;
         let lsmt = with_word(plain(), TRAILER + 40, BILLION);
         let lsmt = Pretended(lsmt[..4096].into(), lsmt[TRAILER..].into());

@@ -15,7 +15,7 @@ use aenv_common::{lock, sync_path};
 use aenv_overlaybd::Checksums;
 
 use crate::error::{failed, in_layer};
-use crate::home::Home;
+use crate::store_dir::StoreDir;
 use crate::{Error, LayerId, Result};
 
 /// The children of a fork start first. Meanwhile the layer is still in the page cache.
@@ -34,8 +34,8 @@ pub(super) struct Files {
 }
 
 impl Files {
-    pub fn new(home: &Home, id: LayerId) -> Arc<Self> {
-        let (layer, marker) = (home.layer_path(id), home.pending_path(id));
+    pub fn new(root: &StoreDir, id: LayerId) -> Arc<Self> {
+        let (layer, marker) = (root.layer_path(id), root.pending_path(id));
         let (is_lost, computing, is_synced) = Default::default();
         Arc::new(Self {
             id,
@@ -49,11 +49,11 @@ impl Files {
     }
 
     /// Makes the file of checksums if it is missing, and has it filled soon. Readers can use it from now on.
-    pub fn request_checksums(self: &Arc<Self>, home: &Home) {
+    pub fn request_checksums(self: &Arc<Self>, root: &StoreDir) {
         // On a full disk, the next process tries again.
         let _ = File::options().append(true).create(true).mode(0o600).open(&self.checksums);
         let (files, due) = (Arc::downgrade(self), Instant::now() + CHECKSUM_DELAY);
-        home.checksummer.run(move || {
+        root.checksummer.run(move || {
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             if let Some(Err(error)) = files.upgrade().map(|files| files.ensure_checksums()) {
                 tracing::warn!("it has no checksums for now: {error}");

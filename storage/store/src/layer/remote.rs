@@ -11,14 +11,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use aenv_cache::{Remote, Stub};
+use aenv_common::failpoint::reach;
 use aenv_common::{lock, since_1970, write_durably};
-use aenv_failpoint::reach;
 use aenv_overlaybd::{LayerIndex, MARGIN, Window};
 use aenv_ublk::{Content, Device, Spec, Storage};
 
 use super::{Inner, Layer};
 use crate::error::{failed, in_layer};
-use crate::link::Link;
+use crate::upstream::Upstream;
 use crate::{PendingLayer, Result};
 
 /// Blocks of zeros this long stay holes in a layer that is fetched whole.
@@ -40,9 +40,9 @@ impl Inner {
     pub(super) fn remove_stub(&self) {
         let Some(stub) = lock(&self.elsewhere.stub).take() else { return };
         if fs::remove_file(Stub::beside(&self.files.layer)).is_ok()
-            && let (Some(link), Some(hold)) = (&self.home.link, stub.hold)
+            && let (Some(upstream), Some(hold)) = (&self.root.upstream, stub.hold)
         {
-            link.holder.let_go(&hold);
+            upstream.holder.let_go(&hold);
         }
     }
 }
@@ -60,51 +60,58 @@ impl Layer {
 
     /// Takes up the stub that an earlier process wrote.
     pub(crate) fn recall(&self, stub: Stub) {
-        if let (Some(link), Some(hold)) = (&self.0.home.link, &stub.hold) {
-            link.holder.keep(hold);
+        if let (Some(upstream), Some(hold)) = (&self.0.root.upstream, &stub.hold) {
+            upstream.holder.keep(hold);
         }
         *lock(&self.0.elsewhere.stub) = Some(stub);
     }
 
     /// Gives it a stub for `remote`, unless it has one.
-    pub(crate) fn point_to(&self, remote: &Remote, link: &Link) -> Result<()> {
+    pub(crate) fn point_to(&self, remote: &Remote, upstream: &Upstream) -> Result<()> {
         let _turn = lock(&self.0.elsewhere.storing);
-        if self.remote().is_some() { Ok(()) } else { self.hold_during(remote, link, || Ok(())) }
+        if self.remote().is_some() { Ok(()) } else { self.hold_during(remote, upstream, || Ok(())) }
     }
 
     /// Sees that the layer is whole elsewhere, and says where.
-    pub(crate) fn store(&self, link: &Link) -> Result<Remote> {
-        let (_turn, repository) = (lock(&self.0.elsewhere.storing), &link.config.repository);
+    pub(crate) fn store(&self, upstream: &Upstream) -> Result<Remote> {
+        let (_turn, repository) = (lock(&self.0.elsewhere.storing), &upstream.config.repository);
         match self.remote() {
             Some(remote) if remote.origin.is_some() || repository.has_layer(&remote)? => return Ok(remote),
             _ => {}
         }
-        let packed = PendingLayer::create(&self.0.home)?;
+        let packed = PendingLayer::create(&self.0.root)?;
         let file = packed.open_writer(false)?;
         let remote =
             aenv_repo::pack(&*self.checking(self.open_whole()?)?, &file).map_err(in_layer(self.path()))?;
         reach("upload.packed");
-        self.hold_during(&remote, link, || {
+        self.hold_during(&remote, upstream, || {
             reach("upload.held");
             repository.upload(&remote, &file)?;
             reach("upload.sent");
             Ok(())
         })?;
+        let less = |spare: u64| Some(spare.saturating_sub(self.evictable()?.1));
+        let _ = upstream.spare_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less);
         reach("upload.noted");
         Ok(remote)
     }
 
-    fn hold_during(&self, remote: &Remote, link: &Link, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let hold = remote.origin.is_none().then(|| link.holder.take(remote)).transpose()?;
+    fn hold_during(
+        &self,
+        remote: &Remote,
+        upstream: &Upstream,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let hold = remote.origin.is_none().then(|| upstream.holder.take(remote)).transpose()?;
         let (stub, path) = (Stub::new(remote.clone(), hold), Stub::beside(self.path()));
         let written = work().and_then(|()| {
-            let draft = PendingLayer::create(&self.0.home)?;
+            let draft = PendingLayer::create(&self.0.root)?;
             let write = || write_durably(draft.path(), &path, &serde_json::to_vec(&stub)?);
             write().map_err(failed("write", &path))
         });
         let surplus = if written.is_ok() { lock(&self.0.elsewhere.stub).replace(stub) } else { Some(stub) };
         if let Some(hold) = surplus.and_then(|stub| stub.hold) {
-            link.holder.let_go(&hold);
+            upstream.holder.let_go(&hold);
         }
         written
     }
@@ -126,7 +133,7 @@ impl Layer {
         let files = &self.0.files;
         [&files.layer, &files.checksums, &files.marker]
             .into_iter()
-            .for_each(|path| self.0.home.discard(path));
+            .for_each(|path| self.0.root.discard(path));
         files.is_lost.store(false, Ordering::Relaxed);
     }
 
@@ -140,7 +147,7 @@ impl Layer {
 
     /// The layer's device, open; `None` on a host without ublk.
     pub(super) fn open_device(&self) -> Result<Option<File>> {
-        let Some(storage) = self.0.home.storage.get() else { return Ok(None) };
+        let Some(storage) = self.0.root.storage.get() else { return Ok(None) };
         let device = self.device(storage)?;
         File::open(device.path()).map(Some).map_err(failed("open", device.path()))
     }
@@ -172,7 +179,7 @@ impl Layer {
 
     /// Has the storage process begin to fetch these ranges of the LSMT.
     pub(crate) fn prefetch(&self, ranges: Vec<Range<u64>>) {
-        if let Some(storage) = self.0.home.storage.get().filter(|_| self.is_remote())
+        if let Some(storage) = self.0.root.storage.get().filter(|_| self.is_remote())
             && let Err(error) = storage.prefetch(self.path(), ranges)
         {
             tracing::warn!("cannot fetch ahead: {error}");
@@ -184,14 +191,14 @@ impl Layer {
         let _turn = lock(&self.0.elsewhere.downloading);
         let Some(remote) = self.remote().filter(|_| !self.path().exists()) else { return Ok(()) };
         fs::rename(self.fetch(&remote)?.path(), self.path()).map_err(in_layer(self.path()))?;
-        self.0.files.request_checksums(&self.0.home);
+        self.0.files.request_checksums(&self.0.root);
         Ok(())
     }
 
     /// The bare LSMT of the copy at `remote`.
     pub(super) fn fetch(&self, remote: &Remote) -> Result<PendingLayer> {
-        let (home, config) = (&self.0.home, &self.0.home.link()?.config);
-        let (packed, bare) = (PendingLayer::create(home)?, PendingLayer::create(home)?);
+        let (root, config) = (&self.0.root, &self.0.root.upstream()?.config);
+        let (packed, bare) = (PendingLayer::create(root)?, PendingLayer::create(root)?);
         let (file, out) = (packed.open_writer(false)?, bare.open_writer(false)?);
         let fetch = || {
             aenv_cache::download(&*(config.origins)(remote)?, remote.bytes, config.cache.deadline, &file)?;

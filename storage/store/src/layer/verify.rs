@@ -1,6 +1,6 @@
-//! Checking a layer's data against its checksums, and mending it from its stored copy.
+//! Checking a layer's data against its checksums, and repairing it from its stored copy.
 //!
-//! It is mended in place, so that those who have the file open or mapped get the right bytes too.
+//! It is repaired in place, so that those who have the file open or mapped get the right bytes too.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -18,13 +18,13 @@ use crate::error::{failed, in_layer};
 const FRESH: Duration = Duration::from_secs(1);
 const FRESH_IF_UNKNOWN: Duration = Duration::from_secs(60);
 
-/// A layer's file, which is mended when a read finds it damaged.
-struct Mending {
+/// A layer's file, which is repaired when a read finds it damaged.
+struct Repairing {
     file: Checked<File>,
     layer: Layer,
 }
 
-impl Source for Mending {
+impl Source for Repairing {
     fn size(&self) -> Result<u64, aenv_overlaybd::Error> {
         self.file.size()
     }
@@ -51,10 +51,10 @@ impl Layer {
     pub(super) fn checking(&self, file: File) -> Result<Arc<dyn Source>> {
         let Some(checksums) = self.open_checksums()? else { return Ok(Arc::new(file)) };
         let file = Checked::new(file, Checksums(checksums)).map_err(in_layer(self.path()))?;
-        Ok(Arc::new(Mending { file, layer: self.clone() }))
+        Ok(Arc::new(Repairing { file, layer: self.clone() }))
     }
 
-    /// Reads all of the local file, and mends what is damaged. It fails if that cannot be done.
+    /// Reads all of the local file, and repairs what is damaged. It fails if that cannot be done.
     pub(crate) fn verify(&self) -> Result<()> {
         let mut verified_at = lock(&self.0.verified_at);
         if self.0.files.ensure_checksums()?
@@ -65,11 +65,11 @@ impl Layer {
             let pages = file.damaged_pages().map_err(in_layer(self.path()))?;
             if let Some(&first) = pages.first() {
                 let damage = in_layer(self.path())(aenv_overlaybd::Error::Damaged(first));
-                match self.mend(&pages, file.checksums()) {
-                    Ok(true) => tracing::warn!("{damage}; it has been mended from its stored copy"),
+                match self.repair(&pages, file.checksums()) {
+                    Ok(true) => tracing::warn!("{damage}; it has been repaired from its stored copy"),
                     Ok(false) => return Err(damage),
                     Err(error) => {
-                        tracing::warn!("{damage}, and cannot be mended now: {error}");
+                        tracing::warn!("{damage}, and cannot be repaired now: {error}");
                         return Err(damage);
                     }
                 }
@@ -80,10 +80,10 @@ impl Layer {
     }
 
     /// False if there is no stored copy.
-    fn mend(&self, pages: &[u64], checksums: &Checksums) -> Result<bool> {
+    fn repair(&self, pages: &[u64], checksums: &Checksums) -> Result<bool> {
         let Some(remote) = self.remote() else { return Ok(false) };
         let stored = self.fetch(&remote)?.open_reader()?;
-        let mend = || {
+        let repair = || {
             let (file, size) = (File::options().write(true).open(self.path())?, stored.size()?);
             for &at in pages {
                 let mut page = vec![0; PAGE.min(size.saturating_sub(at)) as usize];
@@ -93,7 +93,7 @@ impl Layer {
             }
             Ok::<_, aenv_overlaybd::Error>(file.sync_data()?)
         };
-        mend().map(|()| true).map_err(in_layer(self.path()))
+        repair().map(|()| true).map_err(in_layer(self.path()))
     }
 
     /// Opens the local file for a mapping, whose reads nobody can check. So it is checked now, unless all of

@@ -13,8 +13,8 @@ use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 use self::plan::{BUDGET, Plan};
 use self::sources::{Devices, Sources};
 use crate::error::in_layer;
-use crate::home::Home;
 use crate::layer::ids;
+use crate::store_dir::StoreDir;
 use crate::{Layer, LayerId, Result, Stack, StoreConfig};
 
 /// What guest memory is mapped from.
@@ -78,8 +78,8 @@ pub struct Mapper {
 
 impl Mapper {
     /// Also gives the devices that an earlier process left.
-    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<(Self, Devices)> {
-        Sources::start(home, config).map(|(sources, devices)| (Self { sources }, devices))
+    pub fn start(root: &Arc<StoreDir>, config: &StoreConfig) -> Result<(Self, Devices)> {
+        Sources::start(root, config).map(|(sources, devices)| (Self { sources }, devices))
     }
 
     pub fn map(&self, stack: &[Layer]) -> Result<Arc<MemoryMap>> {

@@ -9,7 +9,7 @@ use aenv_ublk::{Content, Device, Spec, Storage};
 
 use super::{MemoryBacking, view_file};
 use crate::error::failed;
-use crate::home::Home;
+use crate::store_dir::StoreDir;
 use crate::{Layer, Result, StoreConfig};
 
 const CHECKED_AHEAD_BYTES: u64 = 256 << 20;
@@ -24,13 +24,13 @@ pub struct Source {
 pub type Devices = Vec<(Content, Arc<Device>)>;
 
 pub struct Sources {
-    home: Arc<Home>,
+    root: Arc<StoreDir>,
     backing: MemoryBacking,
     storage: Option<Storage>,
 }
 
 impl Sources {
-    pub fn start(home: &Arc<Home>, config: &StoreConfig) -> Result<(Self, Devices)> {
+    pub fn start(root: &Arc<StoreDir>, config: &StoreConfig) -> Result<(Self, Devices)> {
         let (backing, dir) = (config.memory_backing, config.dir.join("devices"));
         let storage = match backing {
             // Guests may be running on them, whatever the setting is now.
@@ -46,8 +46,8 @@ impl Sources {
             "guest memory is mapped from {}",
             if storage.is_some() { "ublk devices" } else { "files" }
         );
-        storage.iter().for_each(|storage| drop(home.storage.set(storage.clone())));
-        Ok((Self { home: home.clone(), backing, storage }, devices))
+        storage.iter().for_each(|storage| drop(root.storage.set(storage.clone())));
+        Ok((Self { root: root.clone(), backing, storage }, devices))
     }
 
     /// A layer's own bytes, from the one device or file that all its users share.
@@ -70,11 +70,11 @@ impl Sources {
         stack.iter().filter(has_no_device).try_for_each(|layer| self.check_ahead(layer))?;
         let device =
             self.attach(Content::Stack(stack.iter().map(|layer| layer.path().to_owned()).collect()))?;
-        source(device, || view_file::create(&self.home, stack, pieces))
+        source(device, || view_file::create(&self.root, stack, pieces))
     }
 
     /// A device checks each page that it reads, but a guest that meets a damaged one can only wait for it.
-    /// Where that is quick, the start fails instead, and leaves the snapshot to be mended or booted.
+    /// Where that is quick, the start fails instead, and leaves the snapshot to be repaired or booted.
     fn check_ahead(&self, layer: &Layer) -> Result<()> {
         let is_due =
             self.storage.is_some() && layer.data_bytes() <= CHECKED_AHEAD_BYTES && !layer.is_remote();

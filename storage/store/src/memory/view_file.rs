@@ -7,15 +7,15 @@ use std::sync::Arc;
 use aenv_overlaybd::{Piece, Place};
 
 use crate::error::{failed, in_layer};
-use crate::home::Home;
+use crate::store_dir::StoreDir;
 use crate::{Layer, PendingLayer, Result};
 
 const CHUNK: u64 = 1 << 20;
 
 /// A read-only file with `pieces` at their offsets in memory. It has no name, so it goes with its users.
-pub fn create(home: &Arc<Home>, stack: &[Layer], pieces: &[Piece]) -> Result<File> {
+pub fn create(root: &Arc<StoreDir>, stack: &[Layer], pieces: &[Piece]) -> Result<File> {
     let layers = stack.iter().map(Layer::reader).collect::<Result<Vec<_>>>()?;
-    let pending = PendingLayer::create(home)?;
+    let pending = PendingLayer::create(root)?;
     let out = pending.open_writer(false)?;
     let mut buffer = vec![0; CHUNK as usize];
     for piece in pieces {

@@ -10,8 +10,7 @@ use aenv_common::lock;
 use aenv_ublk::{Content, Device};
 
 use super::Store;
-use crate::layer::Pins;
-use crate::{Error, Layer, LayerId, LayerNote, PendingLayer, Result};
+use crate::{Error, Layer, LayerId, LayerNote, PendingLayer, Pins, Result};
 
 #[derive(Default)]
 pub(crate) struct Leftovers {
@@ -22,7 +21,7 @@ pub(crate) struct Leftovers {
 
 impl Store {
     pub(super) fn known(&self, id: LayerId) -> Option<Layer> {
-        lock(&self.0.home.known).get(&id)?.upgrade()
+        lock(&self.0.root.known).get(&id)?.upgrade()
     }
 
     /// The layer of which an earlier process took this note.
@@ -34,8 +33,8 @@ impl Store {
 
     /// A layer that an earlier process began, and did not seal. Until the sweep, dropping it leaves it there.
     pub fn reclaim_pending(&self, id: LayerId) -> Result<PendingLayer> {
-        let is_there = lock(&self.0.home.unclaimed).as_mut().is_some_and(|unclaimed| unclaimed.remove(&id));
-        is_there.then(|| PendingLayer::existing(&self.0.home, id)).ok_or(Error::Gone(id))
+        let is_there = lock(&self.0.root.unclaimed).as_mut().is_some_and(|unclaimed| unclaimed.remove(&id));
+        is_there.then(|| PendingLayer::existing(&self.0.root, id)).ok_or(Error::Gone(id))
     }
 
     /// A layer whose writer has finished, sealed now if an earlier process did not get to that.
@@ -63,12 +62,12 @@ impl Store {
         (kept, layers.to_vec())
     }
 
-    /// Removes whatever an earlier process left that has not been reclaimed, and that no manifest names.
+    /// Removes whatever an earlier process left that has been neither pinned nor reclaimed.
     pub fn sweep(&self) {
         let Leftovers { layers, devices } = std::mem::take(&mut *lock(&self.0.leftovers));
         drop(devices);
-        let pending = lock(&self.0.home.unclaimed).take();
-        pending.into_iter().flatten().for_each(|id| drop(PendingLayer::existing(&self.0.home, id)));
+        let pending = lock(&self.0.root.unclaimed).take();
+        pending.into_iter().flatten().for_each(|id| drop(PendingLayer::existing(&self.0.root, id)));
         layers.into_iter().for_each(Pins::release);
     }
 }

@@ -20,15 +20,15 @@ fn id_of_checked(digest: &str) -> LayerId {
 impl Store {
     /// A layer that stays at its origin, and is read on demand.
     pub fn remote_layer(&self, remote: Remote) -> Result<Layer> {
-        let identity = remote.identity().map_err(failed("name a layer in", &self.0.home.layers))?;
-        let layer = Layer::known_or_new(&self.0.home, LayerId::of_digest(&identity), None);
-        layer.point_to(&remote, self.0.home.link()?)?;
+        let identity = remote.identity().map_err(failed("name a layer in", self.0.root.layers.path()))?;
+        let layer = Layer::known_or_new(&self.0.root, LayerId::of_digest(&identity), None);
+        layer.point_to(&remote, self.0.root.upstream()?)?;
         layer.index().map(|_| layer)
     }
 
     /// Whether this digest is read on demand already, but only from other places than `remote`'s.
     pub fn has_from_elsewhere(&self, remote: &Remote) -> bool {
-        let known = self.0.home.known_layers();
+        let known = self.0.root.known_layers();
         let twins = Vec::from_iter(
             known.iter().filter_map(Layer::remote).filter(|other| other.digest == remote.digest),
         );
@@ -47,6 +47,6 @@ impl Store {
             return Ok(layer);
         }
         let file = File::open(path).map_err(failed("open layer", path))?;
-        import_into(PendingLayer::create_as(&self.0.home, id_of_checked(digest))?, file, path)
+        import_into(PendingLayer::create_as(&self.0.root, id_of_checked(digest))?, file, path)
     }
 }

@@ -1,9 +1,10 @@
 //! The store's dealings with its repository. Every call may wait for the network.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 
+use aenv_common::failpoint::reach;
 use aenv_common::in_parallel;
-use aenv_failpoint::reach;
 use aenv_overlaybd::{PAGE, Place, flatten};
 use aenv_repo::{Collected, Repository};
 
@@ -24,29 +25,29 @@ const READAHEAD: u64 = 128 << 10;
 impl Store {
     /// Its repository and bounds, if it has any.
     pub fn remote_config(&self) -> Option<&RemoteConfig> {
-        self.0.home.link.as_ref().map(|link| &link.config)
+        self.0.root.upstream.as_ref().map(|upstream| &upstream.config)
     }
 
     /// The repository, unless there is none or nothing was ever stored in it.
     pub fn repository(&self) -> Result<Option<&Repository>> {
-        let Some(link) = &self.0.home.link else { return Ok(None) };
-        Ok(link.confirm_once()?.then_some(&link.config.repository))
+        let Some(upstream) = &self.0.root.upstream else { return Ok(None) };
+        Ok(upstream.confirm_once()?.then_some(&upstream.config.repository))
     }
 
     /// The repository's identity, which it is given if it has none.
     pub fn repository_identity(&self) -> Result<String> {
-        let link = self.0.home.link()?;
-        link.config.repository.check_conditional_writes()?;
-        if !link.confirm()? {
-            link.config.repository.initialize()?;
-            link.confirm()?;
+        let upstream = self.0.root.upstream()?;
+        upstream.config.repository.check_conditional_writes()?;
+        if !upstream.confirm()? {
+            upstream.config.repository.initialize()?;
+            upstream.confirm()?;
         }
-        Ok(link.identity().unwrap_or_default())
+        Ok(upstream.identity().unwrap_or_default())
     }
 
     /// Whether this store has layers in a repository, and so will use no other.
     pub fn is_bound(&self) -> bool {
-        self.0.home.link.as_ref().is_some_and(|link| link.is_bound())
+        self.0.root.upstream.as_ref().is_some_and(|upstream| upstream.is_bound())
     }
 
     /// Uploads the snapshot's new layers, and then `manifest`, to which it adds the snapshot.
@@ -57,37 +58,37 @@ impl Store {
         manifest: aenv_repo::Manifest,
         snapshot: &Snapshot,
     ) -> Result<()> {
-        let link = self.0.home.link()?;
+        let upstream = self.0.root.upstream()?;
         self.repository_identity()?;
-        link.bind()?;
-        let store = |layer: &Layer| Ok::<_, Error>((layer.id().to_string(), layer.store(link)?));
+        upstream.bind()?;
+        let store = |layer: &Layer| Ok::<_, Error>((layer.id().to_string(), layer.store(upstream)?));
         let manifest = aenv_repo::Manifest {
-            node: link.config.node.clone(),
+            node: upstream.config.node.clone(),
             layers: in_parallel(snapshot.layers(), UPLOADS_AT_ONCE, store)?.into_iter().collect(),
-            snapshot: Manifest::of(snapshot).encode().map_err(failed("encode", id.as_ref()))?,
+            snapshot: snapshot.encode().map_err(failed("encode", id.as_ref()))?,
             ..manifest
         };
-        link.config.repository.publish(kind, id, &manifest)?;
+        upstream.config.repository.publish(kind, id, &manifest)?;
         reach("upload.published");
         Ok(())
     }
 
     /// A record of the repository, and its snapshot, whose layers this node then holds. No data is fetched.
-    pub fn take_up(&self, kind: &str, id: &str) -> Result<Option<(aenv_repo::Manifest, Snapshot)>> {
+    pub fn fetch(&self, kind: &str, id: &str) -> Result<Option<(aenv_repo::Manifest, Snapshot)>> {
         let Some(repository) = self.repository()? else { return Ok(None) };
-        let (home, link) = (&self.0.home, self.0.home.link()?);
+        let (root, upstream) = (&self.0.root, self.0.root.upstream()?);
         let unreadable =
             |problem| aenv_repo::Error::Unreadable { key: format!("records/{kind}/{id}"), problem };
         let mut latest = repository.manifest(kind, id)?;
         while let Some(stored) = latest {
-            link.bind()?;
+            upstream.bind()?;
             let manifest = Manifest::decode(&stored.snapshot).map_err(unreadable)?;
             let hold = |record: &LayerNote| -> Result<Layer> {
                 let remote = stored.layers.get(&record.id.to_string());
                 let remote =
                     remote.ok_or_else(|| unreadable(format!("does not say where {} is", record.id)))?;
-                let layer = Layer::known_or_new(home, record.id, Some(record.summary()));
-                layer.point_to(remote, link).map(|()| layer)
+                let layer = Layer::known_or_new(root, record.id, Some(record.summary()));
+                layer.point_to(remote, upstream).map(|()| layer)
             };
             reach("fetch.found");
             let layers = in_parallel(manifest.layers(), LAYERS_AT_ONCE, hold)?;
@@ -140,50 +141,69 @@ impl Store {
         in_parallel(memory.iter().zip(wanted), remote.min(LAYERS_AT_ONCE), prefetch).map(drop)
     }
 
-    /// Evicts the stored layers that were used least lately, down to the bound. Makes no request.
+    /// If the stored layers are over their bound, evicts those that were used least lately. This looks at every
+    /// layer, and makes no request.
     pub fn evict(&self) {
-        let Some(config) = self.remote_config() else { return };
-        let layers = self.0.home.known_layers();
+        let Some(upstream) = &self.0.root.upstream else { return };
+        let (layers, bound) = (self.0.root.known_layers(), upstream.config.layers_bytes);
         let mut evictable: Vec<_> =
             layers.iter().filter_map(|layer| Some((layer.evictable()?, layer))).collect();
-        evictable.sort_by_key(|((used, _), _)| std::cmp::Reverse(*used));
-        let mut total = 0;
+        evictable.sort_by_key(|((used, _), _)| *used);
+        let mut total: u64 = evictable.iter().map(|((_, bytes), _)| bytes).sum();
+        // It leaves some room, or every upload would have to look again.
+        let goal = if total > bound { bound - bound / 10 } else { bound };
         for ((_, bytes), layer) in evictable {
-            total += bytes;
-            if total > config.layers_bytes {
+            if total > goal {
                 layer.evict();
+                total -= bytes;
             }
         }
+        upstream.spare_bytes.store(bound - total, Ordering::Relaxed);
         layers.iter().for_each(Layer::rest_if_unused);
+    }
+
+    /// The same, but only if uploads have used up the room that there was at the last look.
+    pub fn evict_if_due(&self) {
+        if self
+            .0
+            .root
+            .upstream
+            .as_ref()
+            .is_some_and(|upstream| upstream.spare_bytes.load(Ordering::Relaxed) == 0)
+        {
+            self.evict();
+        }
     }
 
     /// The room that chunks of remote layers take; 0 if no storage process says.
     pub fn cache_bytes(&self) -> u64 {
-        self.0.home.storage.get().and_then(|storage| storage.cache_bytes().ok()).unwrap_or(0)
+        self.0.root.storage.get().and_then(|storage| storage.cache_bytes().ok()).unwrap_or(0)
     }
 
     /// Gives up the holds on layers that are no longer used here.
     pub fn release_holds(&self) -> Result<()> {
-        match &self.0.home.link {
-            Some(link) if link.is_bound() && link.confirm_once()? => Ok(link.holder.release_surplus()?),
+        match &self.0.root.upstream {
+            Some(upstream) if upstream.is_bound() && upstream.confirm_once()? => {
+                Ok(upstream.holder.release_surplus()?)
+            }
             _ => Ok(()),
         }
     }
 
     /// Collects the repository's garbage; with `forget`, after dropping all holds of that node.
     pub fn collect(&self, dry_run: bool, forget: Option<&str>) -> Result<Collected> {
-        let link = self.0.home.link()?;
-        if forget.is_some_and(|name| name == link.holder_name()) {
-            return Err(Error::OwnHolds(link.holder_name()));
+        let upstream = self.0.root.upstream()?;
+        if forget.is_some_and(|name| name == upstream.holder_name()) {
+            return Err(Error::OwnHolds(upstream.holder_name()));
         }
         // A place that is no repository of ours may have other things under the same names.
-        if !link.confirm()? {
+        if !upstream.confirm()? {
             return Ok(Collected::default());
         }
         self.release_holds()?;
         if let Some(name) = forget.filter(|_| !dry_run) {
-            link.config.repository.forget_holder(name)?;
+            upstream.config.repository.forget_holder(name)?;
         }
-        Ok(link.config.repository.collect(dry_run)?)
+        Ok(upstream.config.repository.collect(dry_run)?)
     }
 }

@@ -10,7 +10,7 @@ use aenv_overlaybd::{DiskMap, FlushLog, PAGE, Place, Source};
 use aenv_repo::{Directory, Repository};
 use aenv_store::{CacheConfig, Error, Layer, MemoryBacking, RemoteConfig, Store, StoreConfig, UpperChain};
 
-use crate::{SIZE, files, layer, open, snapshot};
+use crate::{SIZE, files, layer, load_anew, open, save, snapshot};
 
 fn with_repository(dir: &Path) -> Store {
     let repository = Repository::new("shared", Directory::new(dir.join("repository")));
@@ -48,9 +48,11 @@ fn a_changed_byte_is_named_by_a_read_an_upload_a_check_and_a_start() {
     let dir = tempfile::tempdir().unwrap();
     let store = with_repository(dir.path());
     let saved = snapshot(layer(&store, 1, 0..3), layer(&store, 2, [0]));
-    store.save("a", &saved).and_then(|()| store.sync_saved("a")).unwrap();
+    drop(save(&store, "a", &saved));
+    store.sync_layers(saved.layers()).unwrap();
     rot(&saved.memory[0]);
-    let (name, damage) = (saved.memory[0].id().to_string(), store.check().unwrap().damage);
+    let (name, damage) =
+        (saved.memory[0].id().to_string(), store.check(|_| vec!["a".into()]).unwrap().damage);
     assert_eq!(Vec::from_iter(damage.iter().map(|damage| damage.needed_by.concat())), ["a"]);
     assert_eq!(byte_of(&saved.memory, PAGE).unwrap(), 1);
     let mut errors = vec![
@@ -59,24 +61,25 @@ fn a_changed_byte_is_named_by_a_read_an_upload_a_check_and_a_start() {
         store.publish("kind", "a", Default::default(), &saved).unwrap_err().to_string(),
     ];
     drop((saved, store));
-    errors.push(with_repository(dir.path()).load("a").unwrap_err().to_string());
+    errors.push(load_anew(dir.path(), "a").unwrap_err().to_string());
     for error in errors {
         assert!(error.contains(&name) && error.contains("offset 4096 fails its checksum"), "{error}");
     }
 }
 
 #[test]
-fn a_stored_layer_is_mended_under_those_who_have_it_open() {
+fn a_stored_layer_is_repaired_under_those_who_have_it_open() {
     let dir = tempfile::tempdir().unwrap();
     let store = with_repository(dir.path());
     let saved = snapshot(layer(&store, 1, 0..3), layer(&store, 2, [0]));
-    store.save("a", &saved).and_then(|()| store.sync_saved("a")).unwrap();
+    drop(save(&store, "a", &saved));
+    store.sync_layers(saved.layers()).unwrap();
     store.publish("kind", "a", Default::default(), &saved).unwrap();
     let (memory, opened) = (&saved.memory[0], saved.memory[0].open().unwrap());
     let finders: [&dyn Fn(); 3] = [
         &|| assert_eq!(byte_of(&saved.memory, 5).unwrap(), 1),
         &|| store.verify_layer(memory.id()).unwrap(),
-        &|| assert!(store.check().unwrap().damage.is_empty()),
+        &|| assert!(store.check(|_| Vec::new()).unwrap().damage.is_empty()),
     ];
     for find in finders {
         rot(memory);
@@ -93,11 +96,12 @@ fn a_layer_without_sound_checksums_gets_them_at_its_first_use() {
         let dir = tempfile::tempdir().unwrap();
         let store = open(dir.path());
         let memory = layer(&store, 1, [0]);
-        store.save("a", &snapshot(memory.clone(), memory.clone())).and_then(|()| store.sync()).unwrap();
+        drop(save(&store, "a", &snapshot(memory.clone(), memory.clone())));
+        store.sync().unwrap();
         let path = memory.path().with_extension("sums");
         drop((memory, store));
         stale.map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text)).unwrap();
-        let loaded = open(dir.path()).load("a").unwrap();
+        let loaded = load_anew(dir.path(), "a").unwrap();
         assert_eq!(byte_of(&loaded.memory, 5).unwrap(), 1);
         rot(&loaded.memory[0]);
         assert!(byte_of(&loaded.memory, 5).is_err());
@@ -112,12 +116,12 @@ fn a_layer_whose_sync_failed_stays_lost() {
     let path = memory.path().to_owned();
     // That cannot be synced.
     fs::rename(&path, &away).and_then(|()| std::os::unix::fs::symlink("/dev/null", &path)).unwrap();
-    store.save("a", &snapshot(memory, layer(&store, 2, [0]))).unwrap();
-    assert!(store.sync_saved("a").is_err());
+    let pins = save(&store, "a", &snapshot(memory, layer(&store, 2, [0])));
+    assert!(store.sync_layers(pins.layers()).is_err());
     fs::rename(&away, &path).unwrap();
-    assert!(matches!(store.sync_saved("a"), Err(Error::Lost(_))));
-    drop(store);
-    assert!(matches!(open(dir.path()).load("a"), Err(Error::Lost(_))));
+    assert!(matches!(store.sync_layers(pins.layers()), Err(Error::Lost(_))));
+    drop((store, pins));
+    assert!(matches!(load_anew(dir.path(), "a"), Err(Error::Lost(_))));
 }
 
 /// Adds an upper to which a writer, who then dies, flushes one page.

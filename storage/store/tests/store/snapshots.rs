@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use aenv_store::Error;
 
-use crate::{files, layer, layer_count, open, snapshot};
+use crate::{files, layer, layer_count, load, load_anew, open, reopen, save, snapshot};
 
 #[test]
 fn snapshots_outlive_the_store_and_share_layers() {
@@ -13,25 +13,23 @@ fn snapshots_outlive_the_store_and_share_layers() {
     let store = open(dir.path());
     let shared = layer(&store, 1, 0..2);
     let shared_id = shared.id();
-    store.save("paused/../é", &snapshot(layer(&store, 2, 0..2), shared.clone())).unwrap();
-    store.save("b", &snapshot(layer(&store, 3, 0..2), shared.clone())).unwrap();
-    store.save("b", &snapshot(layer(&store, 4, 0..3), shared)).unwrap();
+    let first = save(&store, "a", &snapshot(layer(&store, 2, 0..2), shared.clone()));
+    save(&store, "b", &snapshot(layer(&store, 3, 0..2), shared.clone())).release();
+    let pins = save(&store, "b", &snapshot(layer(&store, 4, 0..3), shared));
     store.sync().unwrap();
     assert!(files(dir.path(), "pending").is_empty());
-    drop(store);
+    drop((store, first, pins));
     // What a crash leaves.
     fs::write(dir.path().join(format!("layers/{:032x}.lsmt", 7)), "unnamed").unwrap();
     fs::write(dir.path().join(format!("pending/{:032x}.boot", 8)), "unsealed").unwrap();
 
-    let store = open(dir.path());
+    let (store, [a, b]) = reopen(dir.path(), ["a", "b"]);
     assert_eq!((layer_count(dir.path()), files(dir.path(), "pending").len()), (3, 0));
-    assert_eq!(store.keys(), ["b", "paused/../é"]);
-    store.delete("paused/../é").unwrap();
-    let loaded = store.load("b").unwrap();
+    a.release();
+    let loaded = load(&store, "b", &b).unwrap();
     assert_eq!((loaded.vcpus, &*loaded.machine_state), (2, &[1, 2, 3][..]));
     assert_eq!((loaded.memory[0].data_bytes(), loaded.disks[0][0].id()), (3 * 4096, shared_id));
-    store.delete("b").unwrap();
-    assert!(matches!(store.load("b"), Err(Error::NotFound(_))));
+    b.release();
     assert_eq!(layer_count(dir.path()), 2);
     drop(loaded);
     assert!(files(dir.path(), "layers").is_empty());
@@ -42,56 +40,22 @@ fn a_damaged_layer_fails_only_its_users() {
     let dir = tempfile::tempdir().unwrap();
     let store = open(dir.path());
     let [cut, moved, gone, whole] = [1, 2, 3, 4].map(|byte| layer(&store, byte, [0]));
-    for (key, memory) in [("cut", &cut), ("moved", &moved), ("gone", &gone), ("whole", &whole)] {
-        store.save(key, &snapshot(memory.clone(), whole.clone())).unwrap();
-    }
     let writer = |path| File::options().write(true).open(path).unwrap();
     writer(cut.path()).set_len(10_000).unwrap();
     // Still a valid index, but of another page.
     writer(moved.path()).write_all_at(&[8], 8192).unwrap();
     writer(moved.path()).set_modified(std::time::UNIX_EPOCH).unwrap();
     fs::remove_file(gone.path()).unwrap();
-    for (key, layer, cause) in
-        [("cut", cut, "truncated"), ("moved", moved, "index"), ("gone", gone, "No such file")]
-    {
+    let prepare = |memory: &aenv_store::Layer| store.prepare(&snapshot(memory.clone(), whole.clone()));
+    for (layer, cause) in [(cut, "truncated"), (moved, "index"), (gone, "No such file")] {
         for error in
-            [store.load(key).unwrap_err(), store.memory_map(std::slice::from_ref(&layer)).unwrap_err()]
+            [prepare(&layer).unwrap_err(), store.memory_map(std::slice::from_ref(&layer)).unwrap_err()]
         {
             let error = error.to_string();
             assert!(error.contains(cause) && error.contains(&layer.id().to_string()), "{error}");
         }
     }
-    store.load("whole").unwrap();
-}
-
-#[test]
-fn an_unreadable_manifest_keeps_every_layer_that_it_might_name() {
-    for (at, problem) in [(40, "fails its checksum"), (8, "format version 3")] {
-        let dir = tempfile::tempdir().unwrap();
-        let store = open(dir.path());
-        let shared = layer(&store, 1, [0]);
-        store.save("damaged", &snapshot(layer(&store, 2, [0]), shared.clone())).unwrap();
-        store.save("other", &snapshot(shared.clone(), shared)).unwrap();
-        drop(store);
-        let path = dir.path().join("snapshots/damaged.snapshot");
-        let whole = fs::read(&path).unwrap();
-        let mut damaged = whole.clone();
-        damaged[at] ^= 2;
-        fs::write(&path, &damaged).unwrap();
-
-        let store = open(dir.path());
-        let error = store.load("damaged").unwrap_err().to_string();
-        assert!(error.contains("damaged.snapshot") && error.contains(problem), "{error}");
-        store.load("other").unwrap();
-        store.delete("other").unwrap();
-        drop(store);
-
-        fs::write(&path, whole).unwrap();
-        open(dir.path()).load("damaged").unwrap();
-        fs::write(&path, damaged).unwrap();
-        open(dir.path()).delete("damaged").unwrap();
-        assert!(files(dir.path(), "layers").is_empty());
-    }
+    prepare(&whole).unwrap();
 }
 
 #[test]
@@ -101,12 +65,12 @@ fn a_layer_unsynced_at_a_power_cut_is_lost_but_not_at_a_crash() {
         let dir = tempfile::tempdir().unwrap();
         let store = open(dir.path());
         let memory = layer(&store, 1, [0]);
-        store.save("a", &snapshot(memory.clone(), memory.clone())).unwrap();
+        drop(save(&store, "a", &snapshot(memory.clone(), memory.clone())));
         store.sync().unwrap();
         fs::hard_link(memory.path(), dir.path().join(format!("pending/{}.{boot}", memory.id()))).unwrap();
         drop((store, memory));
         for _ in 0..2 {
-            let loaded = open(dir.path()).load("a");
+            let loaded = load_anew(dir.path(), "a");
             assert!(if lost { matches!(loaded, Err(Error::Lost(_))) } else { loaded.is_ok() });
         }
     }
@@ -128,7 +92,7 @@ fn reads_a_version_1_manifest() {
     let mut manifest =
         [b"AENVSNAP\x01\0\0\0", &(json.len() as u32).to_le_bytes()[..], json.as_bytes(), b"state"].concat();
     manifest.extend(crc32c::crc32c(&manifest).to_le_bytes());
-    fs::write(dir.path().join("snapshots/a%2Fb.snapshot"), manifest).unwrap();
-    let loaded = open(dir.path()).load("a/b").unwrap();
+    fs::write(dir.path().join("a"), manifest).unwrap();
+    let loaded = load_anew(dir.path(), "a").unwrap();
     assert_eq!((loaded.memory.len(), &*loaded.machine_state), (1, &b"state"[..]));
 }

@@ -111,7 +111,7 @@ impl Devices {
             }
             thread::sleep(Duration::from_millis(20));
         }
-        aenv_failpoint::reach("recovery.begun");
+        aenv_common::failpoint::reach("recovery.begun");
         let thread = serve(id, content)?;
         control.end_recovery(id)?;
         lock(&self.served).insert(token, Served { id, thread });

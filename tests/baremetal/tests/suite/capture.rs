@@ -161,9 +161,8 @@ async fn a_working_set_is_fetched_ahead_and_changes_nothing() {
     snapshot.working_set = trial.machine.working_set().await.unwrap().into();
     trial.machine.kill().await;
     assert!(snapshot.working_set.written.contains(&(4096 + 1000, 500)), "{:?}", snapshot.working_set);
-    rig.store.save("template", &snapshot).unwrap();
 
-    let mut guest = rig.restore(&rig.store.load("template").unwrap()).await.unwrap();
+    let mut guest = rig.restore(&rig.through_manifest(&snapshot).unwrap()).await.unwrap();
     let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
     while [read, written].iter().any(|pages| frames(&guest, *pages, 64).len() < 500) {
         assert!(std::time::Instant::now() < deadline, "the untouched pages never came");

@@ -120,9 +120,7 @@ impl<'a> World<'a> {
             Step::PauseAndResume => {
                 let paused = guest.machine.capture(AfterCapture::StayFrozen).await.unwrap();
                 guest.machine.kill().await;
-                rig.store.save("paused", &paused).unwrap();
-                guest = rig.restore(&rig.store.load("paused").unwrap()).await.unwrap();
-                rig.store.delete("paused").unwrap();
+                guest = rig.restore(&rig.through_manifest(&paused).unwrap()).await.unwrap();
             }
             Step::FreezeAndThaw => {
                 guest.machine.capture(AfterCapture::StayFrozen).await.unwrap();

@@ -47,7 +47,7 @@ async fn at_rest(rig: &Rig) -> (Held, u64) {
 
 /// A tenth of the work comes first, and starts whatever is made on first use.
 async fn soak(amount: u64, work: impl AsyncFn(&Rig, u64)) {
-    aenv_allocator::give_back_freed_memory();
+    aenv_common::allocator::give_back_freed_memory();
     let rig = rig();
     work(&rig, amount / 10).await;
     let (before, memory_before) = at_rest(&rig).await;

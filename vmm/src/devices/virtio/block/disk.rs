@@ -206,8 +206,8 @@ impl<R> Disk<R> {
         self.requests.count()
     }
 
-    /// Whether a read waits for a layer to be mended. Nothing says when that has happened.
-    pub fn awaits_mending(&self) -> bool {
+    /// Whether a read waits for a layer to be repaired. Nothing says when that has happened.
+    pub fn awaits_repair(&self) -> bool {
         !self.unverified.is_empty()
     }
 

@@ -36,7 +36,7 @@ const MOST_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const LARGEST_SEGMENT: u32 = 128 << 10;
 const LARGEST_REQUEST: usize = (MOST_SEGMENTS * LARGEST_SEGMENT) as usize;
 const LARGEST_DISCARD_SECTORS: u32 = 1 << 22;
-/// How often a request is tried that waits for room on the host, or for a layer to be mended.
+/// How often a request is tried that waits for room on the host, or for a layer to be repaired.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What a drive needs that a confined VMM could not make.
@@ -234,7 +234,7 @@ impl Device for Block {
             queue.put_back(lacks_room.into());
         }
         self.disk.advance(false, queue.memory())?;
-        if lacks_room || self.disk.awaits_mending() {
+        if lacks_room || self.disk.awaits_repair() {
             self.timer.wake_after(RETRY_INTERVAL)?;
         }
         self.answer_finished(queue)

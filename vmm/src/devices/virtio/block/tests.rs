@@ -281,7 +281,7 @@ fn a_damaged_page_is_never_served_and_is_waited_for() {
     assert!(matches!(notices.take()[..], [Reply::Damaged(id)] if id == [3; 16]));
 
     let status = offer(&mut driver, VIRTIO_BLK_T_IN, 8, &[room]);
-    while !driver.mmio.with_device(|block| block.disk.awaits_mending()) {
+    while !driver.mmio.with_device(|block| block.disk.awaits_repair()) {
         driver.mmio.serve();
     }
     assert_eq!(driver.bytes(status, 1), [0xFF]);

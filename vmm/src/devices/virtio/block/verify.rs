@@ -1,6 +1,6 @@
 //! Checking what was read from a sealed layer, before the guest is told that it has arrived.
 //!
-//! A read that fails its checksum is tried again for a while, since the server may mend the layer in place.
+//! A read that fails its checksum is tried again for a while, since the server may repair the layer in place.
 
 use std::fs::File;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::devices::virtio::Buffers;
 use crate::memory::GuestMemory;
 use crate::notice::Notices;
 
-const MENDING_TIMEOUT: Duration = Duration::from_secs(30);
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK: usize = 64 << 10;
 
 pub enum Verdict {
@@ -57,7 +57,7 @@ impl Verifier {
             notices.post(Reply::Damaged(id));
             Instant::now()
         });
-        if since.elapsed() < MENDING_TIMEOUT { Verdict::Suspect } else { Verdict::Damaged }
+        if since.elapsed() < REPAIR_TIMEOUT { Verdict::Suspect } else { Verdict::Damaged }
     }
 
     fn matches(&self, offset: u64, mut buffers: Buffers, memory: &GuestMemory) -> bool {

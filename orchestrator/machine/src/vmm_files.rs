@@ -1,0 +1,157 @@
+//! The two files by which the next server finds a VMM.
+//!
+//! `PID.socket` is where the VMM listens. `PID.books` is a log of JSON lines, of which the last whole
+//! one counts, so that keeping it costs one `write`. Neither is synced: a power cut ends the VMM too.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_common::create_private_dir;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+/// Beyond this, and a few entries, a log is begun anew.
+const LONG_LOG_BYTES: usize = 256 << 10;
+
+/// The directory of a node's VMMs.
+pub struct VmmDir {
+    path: PathBuf,
+    dir: File,
+}
+
+/// A VMM that an earlier server left. Dropping this leaves it be.
+pub struct Found {
+    pub pid: u32,
+    pub pidfd: OwnedFd,
+    pub socket: UnixStream,
+    pub log: Vec<u8>,
+}
+
+/// Whether any guest in `dir` has been adoptable to the next server, and has not been seen to end.
+pub fn has_guests(dir: &Path) -> bool {
+    let mut files = fs::read_dir(dir).into_iter().flatten().flatten();
+    files.any(|file| file.metadata().is_ok_and(|file| file.is_file() && file.len() > 0))
+}
+
+impl VmmDir {
+    pub fn open(path: &Path) -> io::Result<Arc<Self>> {
+        create_private_dir(path)?;
+        Ok(Arc::new(Self { path: path.to_owned(), dir: File::open(path)? }))
+    }
+
+    /// Through the directory's descriptor, since a socket's address holds only 107 bytes.
+    fn socket(&self, pid: u32) -> String {
+        format!("/proc/self/fd/{}/{pid}.socket", self.dir.as_raw_fd())
+    }
+
+    pub fn journal(&self, pid: u32) -> PathBuf {
+        self.path.join(format!("{pid}.books"))
+    }
+
+    /// The VMMs that are alive. The files of the others are removed.
+    pub fn search(&self) -> io::Result<Vec<Found>> {
+        let pid_of = |file: &Path| file.file_stem()?.to_str()?.parse::<u32>().ok();
+        let files = fs::read_dir(&self.path)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
+        let mut found = Vec::new();
+        for pid in files
+            .iter()
+            .filter(|file| file.extension() == Some("socket".as_ref()))
+            .filter_map(|file| pid_of(file))
+        {
+            found.extend(self.knock(pid)?);
+        }
+        let alive: std::collections::HashSet<_> = found.iter().map(|vmm| Some(vmm.pid)).collect();
+        files
+            .iter()
+            .filter(|file| !alive.contains(&pid_of(file)))
+            .for_each(|file| drop(fs::remove_file(file)));
+        Ok(found)
+    }
+
+    /// Only the VMM holds its listener. So if that answers, the pidfd from before is the VMM's, and not
+    /// that of a successor to its PID.
+    fn knock(&self, pid: u32) -> io::Result<Option<Found>> {
+        use rustix::io::Errno;
+        let connect = || {
+            let pidfd = pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+            rustix::net::connect(&socket, &SocketAddrUnix::new(self.socket(pid))?).map(|()| (pidfd, socket))
+        };
+        match connect() {
+            Ok((pidfd, socket)) => {
+                let log = fs::read(self.journal(pid)).or_else(|error| match error.kind() {
+                    io::ErrorKind::NotFound => Ok(Vec::new()),
+                    _ => Err(error),
+                })?;
+                Ok(Some(Found { pid, pidfd, socket: socket.into(), log }))
+            }
+            // The PID is nobody's, or a thread's by now; or nobody listens.
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Makes a new VMM's files, and gives the listener that it is to hold.
+    pub fn make(self: &Arc<Self>, pid: u32) -> io::Result<(VmmFiles, Log, UnixListener)> {
+        let vmm_files = self.take(pid);
+        let listener = UnixListener::bind(self.socket(pid))?;
+        Ok((vmm_files, Log::open(self.journal(pid))?, listener))
+    }
+
+    pub fn take(self: &Arc<Self>, pid: u32) -> VmmFiles {
+        VmmFiles { vmm_dir: self.clone(), pid }
+    }
+}
+
+/// One VMM's files, which go when this is dropped.
+pub struct VmmFiles {
+    vmm_dir: Arc<VmmDir>,
+    pid: u32,
+}
+
+impl Drop for VmmFiles {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.vmm_dir.journal(self.pid));
+        let _ = fs::remove_file(self.vmm_dir.socket(self.pid));
+    }
+}
+
+pub struct Log {
+    path: PathBuf,
+    file: File,
+    bytes: usize,
+}
+
+impl Log {
+    pub fn open(path: PathBuf) -> io::Result<Self> {
+        let file = File::options().append(true).create(true).mode(0o600).open(&path)?;
+        Ok(Self { bytes: file.metadata()?.len() as usize, path, file })
+    }
+
+    /// `entry` begins with a line break, which cuts it off from whatever a failed write left.
+    pub fn append(&mut self, entry: &[u8]) -> io::Result<()> {
+        if self.bytes > LONG_LOG_BYTES + 4 * entry.len() && self.begin_anew(entry).is_ok() {
+            return Ok(());
+        }
+        self.bytes += entry.len();
+        self.file.write_all(entry)
+    }
+
+    fn begin_anew(&mut self, entry: &[u8]) -> io::Result<()> {
+        let mut next = Self::open(self.path.with_extension("draft"))?;
+        // Swapping fails if the VMM has gone meanwhile, and does not make ext4 flush as a rename would.
+        let swap = || {
+            use rustix::fs::{CWD, RenameFlags, renameat_with};
+            renameat_with(CWD, &self.path, CWD, self.path.with_extension("draft"), RenameFlags::EXCHANGE)
+        };
+        let swapped = next.file.write_all(entry).and_then(|()| Ok(swap()?));
+        let _ = fs::remove_file(&next.path);
+        swapped.map(|()| (self.file, self.bytes) = (next.file, entry.len()))
+    }
+}

@@ -1,0 +1,147 @@
+//! Capturing a sandbox: for a pause, a snapshot or a fork.
+
+use std::sync::Arc;
+
+use aenv_catalog::{Entry, SnapshotRecord};
+use aenv_common::describe;
+use aenv_guest_protocol::Request;
+use aenv_store::{Scope, Snapshot};
+use aenv_types::{Name, now};
+
+use super::{Driver, unless_killed};
+use crate::error::Result;
+use crate::guest_client::Ending;
+use crate::launcher::Source;
+use crate::lifecycle::{Action, State, Step};
+use crate::machine::AfterCapture;
+use crate::sandbox_log::Level;
+use crate::timings::Timings;
+
+impl Driver {
+    pub(super) async fn saved(&self) -> Result<Snapshot> {
+        match &self.saved {
+            Some(snapshot) => Ok(snapshot.clone()),
+            None => Ok(self.node.catalog.paused.snapshot(&self.record.id).await?),
+        }
+    }
+
+    pub(super) async fn forget_saved(&mut self) -> Result<()> {
+        if matches!(self.record.lifecycle.state, State::Paused { .. }) {
+            self.node.catalog.paused.remove(&self.record.id).await?;
+            self.saved = None;
+            // Or a power cut would bring it back, to be resumed in the place of what came later.
+            if let Err(error) = self.node.catalog.paused.sync(&self.record.id).await {
+                self.log(
+                    Level::Error,
+                    &format!("a power cut may bring its last pause back: {}", describe(&error)),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    async fn capture(
+        &mut self,
+        scope: Scope,
+        after: AfterCapture,
+        timings: &mut Timings,
+    ) -> Result<Snapshot> {
+        let shared = self.shared.clone();
+        if scope == Scope::DiskOnly {
+            unless_killed(&shared, self.running()?.ask(&Request::Sync)).await?;
+            timings.lap("sync");
+        } else {
+            self.flush_volumes().await;
+        }
+        let snapshot = self.capture_with_volumes(scope, after).await?;
+        timings.lap("capture");
+        Ok(snapshot)
+    }
+
+    pub(super) async fn suspend(
+        &mut self,
+        step: &Step,
+        scope: Scope,
+        require_healthy: bool,
+        timings: &mut Timings,
+    ) -> Result<()> {
+        if let Some(instance) = self.instance.as_ref().filter(|_| require_healthy) {
+            unless_killed(&self.shared, instance.client.get("/health", None)).await?;
+            timings.lap("health");
+        }
+        self.hold_traffic();
+        let snapshot = self.capture(scope, AfterCapture::StayFrozen, timings).await?;
+        let mut next = self.draft();
+        next.lifecycle = step.finish(now());
+        next.lineage.captured(&snapshot);
+        if let Err(error) = self.node.catalog.paused.put(&next.id, &next, snapshot.clone()).await {
+            // Only a VMM that has died fails to resume, and its exit is the next thing that the driver sees.
+            self.running()?.machine.resume().await?;
+            return Err(error.into());
+        }
+        aenv_common::failpoint::reach("pause.saved");
+        timings.lap("save");
+        // A handle would keep a remote layer's device.
+        self.saved = Some(snapshot).filter(|saved| saved.layers().all(|layer| !layer.is_remote()));
+        self.log(
+            Level::Info,
+            match scope {
+                Scope::DiskOnly => "paused, keeping only the disk",
+                Scope::Full if next.lifecycle.is_migrating() => "paused to be moved",
+                Scope::Full if next.lifecycle.deadline().is_some() => "paused while idle",
+                Scope::Full => "paused",
+            },
+        );
+        self.switch(next, None, Ending::Paused).await;
+        self.release_uppers();
+        timings.lap("stop");
+        Ok(())
+    }
+
+    /// The sandbox's present state, as soon as children can start from it.
+    pub(super) async fn fork_point(&mut self, children: usize, timings: &mut Timings) -> Result<Source> {
+        let Some(instance) = &mut self.instance else { return Ok(self.saved().await?.into()) };
+        let point = instance.machine.fork_point(children).await?;
+        timings.lap("capture");
+        let (mut next, unfinished) = (self.draft(), point.clone());
+        next.lineage.will_capture(async move { unfinished.snapshot().await.ok() });
+        self.publish(next);
+        Ok(Source::Restore(point))
+    }
+
+    /// The sandbox's present state, whole.
+    async fn share(&mut self, step: &Step, timings: &mut Timings) -> Result<Snapshot> {
+        let Action::Capture(scope) = step.action else { return self.saved().await };
+        let snapshot = self.capture(scope, AfterCapture::Resume, timings).await?;
+        let mut next = self.draft();
+        next.lineage.captured(&snapshot);
+        self.publish(next);
+        Ok(snapshot)
+    }
+
+    pub(super) async fn snapshot(
+        &mut self,
+        step: &Step,
+        name: Option<Name>,
+        timings: &mut Timings,
+    ) -> Result<Arc<Entry>> {
+        name.iter().try_for_each(|name| self.node.catalog.snapshots.check_name(name))?;
+        let snapshot = self.share(step, timings).await?;
+        let mut next = self.draft();
+        let record = SnapshotRecord { name, ..next.captured_as(self.node.ids.next(), &snapshot) };
+        let snapshots = &self.node.catalog.snapshots;
+        let entry = snapshots.add(record, snapshot).await?;
+        if let Err(error) = snapshots.supersede_namesakes(std::slice::from_ref(&entry)).await {
+            return Ok(snapshots.remove([entry]).await.and(Err(error))?);
+        }
+        aenv_common::failpoint::reach("snapshot.saved");
+        self.log(Level::Info, &format!("captured as snapshot {}", entry.record.id));
+        next.lineage = entry.record.lineage.child_of(&entry.record.id);
+        if let Err(error) = self.persist(next).await {
+            // The snapshot is whole; the sandbox only stays where it was in the tree.
+            self.log(Level::Warn, &describe(&error));
+        }
+        timings.lap("save");
+        Ok(entry)
+    }
+}

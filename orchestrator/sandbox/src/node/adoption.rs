@@ -1,0 +1,69 @@
+//! Taking over the sandboxes that an earlier server left, running or paused.
+
+use std::collections::HashMap;
+
+use aenv_common::describe;
+
+use super::Node;
+use crate::error::Result;
+use crate::launcher::AdoptionRecord;
+use crate::lifecycle::{self, Event};
+use crate::machine::Survivor;
+use crate::operation::Operation;
+use crate::record::Record;
+use crate::starting_volumes::written;
+
+impl Node {
+    pub(super) async fn adopt_all(&self, paused: Vec<Record>) -> Result<()> {
+        let catalog = self.catalog();
+        let mut paused: HashMap<_, _> =
+            paused.into_iter().map(|record| (record.id.clone(), record)).collect();
+        let mut survivors = self.launcher().host.adopt::<AdoptionRecord<Record>>().await?;
+        survivors.sort_by_key(|survivor| std::cmp::Reverse(survivor.owner.run));
+        for survivor in survivors {
+            let (id, is_frozen) = (survivor.owner.record.id.clone(), survivor.is_frozen);
+            let (is_saved, is_replaced) = (paused.contains_key(&id), self.sandbox(&id).is_ok());
+            if !(lifecycle::Survivor { is_frozen, is_saved, is_replaced }).counts() {
+                survivor.machine.kill().await;
+                continue;
+            }
+            if paused.remove(&id).is_some()
+                && let Err(error) = catalog.paused.remove(&id).await.and(catalog.paused.sync(&id).await)
+            {
+                tracing::warn!(
+                    sandbox = id,
+                    "it runs, but its record as a paused one stays: {}",
+                    describe(&error)
+                );
+            }
+            self.adopt(survivor).await?;
+        }
+        for record in paused.into_values() {
+            catalog.paused.allow_release(&record.id);
+            let attachments = catalog.volumes.reattach(&record.id, &record.guest.drives);
+            for attachment in attachments.iter().filter(|attachment| attachment.writes()) {
+                attachment.adopt_guest(None).await;
+            }
+            self.0.drivers.spawn_paused(record, attachments)?;
+        }
+        Ok(())
+    }
+
+    async fn adopt(&self, survivor: Survivor<AdoptionRecord<Record>>) -> Result<()> {
+        let is_frozen = survivor.is_frozen;
+        let (record, mut instance, network) = self.launcher().adopt(survivor);
+        let attachments = self.catalog().volumes.reattach(&record.id, &record.guest.drives);
+        for (attachment, disk) in written(&attachments, &record.guest) {
+            instance.machine.rejoin_chain(disk, attachment.chain().clone());
+            attachment.adopt_guest(instance.machine.chain_position(disk)).await;
+        }
+        let sandbox =
+            self.0.drivers.spawn(record, Some(instance), attachments, Some(Event::Adopt { is_frozen }))?;
+        if let Err(error) = network {
+            // A resume gives it a new network.
+            tracing::warn!(sandbox = sandbox.record().id, "pausing it: {}", describe(&error));
+            let _ = sandbox.run(Operation::Plain(Event::NetworkLost)).await;
+        }
+        Ok(())
+    }
+}

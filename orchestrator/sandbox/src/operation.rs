@@ -1,0 +1,100 @@
+//! What a sandbox's handles ask of its driver, and what they get back.
+
+use std::sync::Arc;
+
+use aenv_catalog::Entry;
+use aenv_cluster::wire::HandOver;
+use aenv_store::Scope;
+use aenv_types::{Egress, ExtensionParams, Name, SizeRequest};
+use tokio::sync::oneshot;
+
+use crate::error::Result;
+use crate::launcher::Source;
+use crate::lifecycle::{Event, Seconds};
+use crate::record::Record;
+use crate::timings::Timings;
+
+/// How to connect to a sandbox.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connect {
+    /// The least time that it is to run on for.
+    pub ttl: Seconds,
+    /// If it is paused: boot its disks, and ignore any saved memory.
+    pub reboot: bool,
+    /// Its size from now on. Only a boot can change that.
+    pub size: SizeRequest,
+    /// Whether its deadline pauses it, where that is to change.
+    pub auto_pause: Option<bool>,
+}
+
+/// How to rewind a sandbox.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rewind {
+    /// Its new lifetime. Without one a deadline stays.
+    pub ttl: Option<Seconds>,
+    /// Whether its volumes go back too.
+    pub volumes: bool,
+}
+
+/// What came of an operation.
+pub struct Outcome {
+    /// The sandbox just after it.
+    pub record: Arc<Record>,
+    /// Whether it was paused before, and now runs.
+    pub resumed: bool,
+    /// Its stages.
+    pub timings: Timings,
+    pub(crate) source: Option<Source>,
+    pub(crate) entry: Option<Arc<Entry>>,
+}
+
+/// An [`Event`] with what it takes to carry it out.
+pub(crate) enum Operation {
+    Plain(Event),
+    Pause {
+        scope: Scope,
+        require_healthy: bool,
+    },
+    Connect(Connect),
+    Fork {
+        children: usize,
+    },
+    Snapshot {
+        name: Option<Name>,
+        scope: Scope,
+    },
+    Rewind {
+        entry: Arc<Entry>,
+        how: Rewind,
+    },
+    SetEgress(Egress),
+    PatchParams(ExtensionParams),
+    /// The snapshot with this ID is about to be deleted.
+    Reparent(String),
+    Transfer(HandOver),
+}
+
+impl Operation {
+    pub fn event(&self) -> Event {
+        match *self {
+            Operation::Plain(ref event) => event.clone(),
+            Operation::Pause { scope, .. } => Event::Pause(scope),
+            Operation::Connect(Connect { ttl, reboot, auto_pause, .. }) => {
+                Event::Connect { ttl, reboot, auto_pause }
+            }
+            Operation::Fork { .. } => Event::Capture(Scope::Full),
+            Operation::Snapshot { scope, .. } => Event::Capture(scope),
+            Operation::Rewind { how, .. } => Event::Rewind { ttl: how.ttl },
+            Operation::SetEgress(_) => Event::SetEgress,
+            Operation::PatchParams(_) => Event::PatchParams,
+            Operation::Reparent(_) => Event::Reparent,
+            Operation::Transfer(_) => Event::Transfer,
+        }
+    }
+}
+
+pub(crate) struct Command {
+    pub operation: Operation,
+    pub timings: Timings,
+    pub reply: oneshot::Sender<Result<Outcome>>,
+}

@@ -1,0 +1,55 @@
+//! The one way to do each of the small things that most crates need. It knows nothing of aenv.
+
+pub mod allocator;
+pub mod failpoint;
+mod files;
+mod keyed_mutex;
+mod tasks;
+mod threads;
+pub mod units;
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use sha2::{Digest, Sha256};
+
+pub use self::files::{
+    DirSync, check_version, create_private_dir, file_or_text, parse_versioned, replace_file, sync_path,
+    write_durably,
+};
+pub use self::keyed_mutex::KeyedMutex;
+pub use self::tasks::{blocking, to_the_end};
+pub use self::threads::{in_parallel, lock, processors};
+
+/// Bytes from the kernel's random generator.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("every supported kernel has getrandom");
+    bytes
+}
+
+/// `N` of them, as twice as many hexadecimal digits.
+pub fn random_hex<const N: usize>() -> String {
+    random_bytes::<N>().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The SHA-256 of `bytes`, in hexadecimal.
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
+
+/// The time on the wall clock.
+pub fn since_1970() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+/// An error's message, followed by those of its causes that it does not already repeat.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    let mut message = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()) {
+        let cause = cause.to_string();
+        if !message.contains(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}
