@@ -6,6 +6,9 @@ VENV := $(TARGET)/venv
 NODEJS := $(abspath $(TARGET))/nodejs
 JS_TOOLS := PATH=$(NODEJS)/bin:$$PATH $(abspath tests/e2e/js/node_modules/.bin)
 SDKS := $(VENV)/installed $(VENV)-august/installed $(NODEJS)/installed
+CARGO_DENY := $(TARGET)/cargo-deny/bin/cargo-deny
+# The last release, whose stored data and running guests this one must take over.
+RELEASED := 813d2e6
 CARGO_FLAGS := --release --workspace --locked
 
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
@@ -18,7 +21,7 @@ SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
 SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh)
-TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) tests/check_dependencies.py
+TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) $(wildcard tests/check_*.py)
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
 SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 FUZZ_SECONDS ?= 600
@@ -29,7 +32,7 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: s3-server bench build demo deploy-tools dist fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build check demo deploy-tools dist fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -50,13 +53,18 @@ bench: build s3-server
 	$(TARGET)/release/aenv-bench $(BENCH)
 
 # For example: make fuzz FUZZ='tar ext4' FUZZ_SECONDS=60
-fuzz: packages
+fuzz: test-packages
 	tests/fuzz/run $(TARGET)/fuzz $(FUZZ_SECONDS) $(FUZZ)
 
 # KERNEL_SOURCE=DIR builds another tree than Debian's; PVM=1 adds what a PVM guest needs.
 kernel: packages
 	@resources/install-packages $(KERNEL_PACKAGES)
 	resources/kernel/build $(TARGET)/kernel$(if $(PVM),-pvm resources/kernel/pvm.config)
+
+# All that needs no emulated node.
+check: lint build s3-server
+	AENV_NATIVE_ONLY=1 cargo test $(CARGO_FLAGS) --no-fail-fast
+	$(VENV)/bin/pytest --native -m 'not full'
 
 test: lint test-rust $(SDKS)
 	$(call pytest-in-halves,-m 'not full')
@@ -68,7 +76,7 @@ test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar 
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
 	$(call pytest-in-halves,-m 'not soak')
 
-test-full: $(SOFTWARE_TASK)
+test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
 
 test-cluster: build s3-server $(VENV)/installed
 	@resources/install-packages chromium
@@ -81,10 +89,12 @@ soak: build $(VENV)/installed
 test-rust: build s3-server
 	cargo test $(CARGO_FLAGS) --no-fail-fast
 
-lint: test-packages $(VENV)/installed $(NODEJS)/installed
+lint: test-packages $(CARGO_DENY) $(VENV)/installed $(NODEJS)/installed
 	cargo fmt --all --check
-	cargo clippy $(CARGO_FLAGS) --all-targets --features aenv-fuzz/targets -- --deny warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets --features aenv-fuzz-kit/driver -- --deny warnings
 	$(VENV)/bin/python tests/check_dependencies.py
+	$(VENV)/bin/python tests/check_imports.py
+	$(CARGO_DENY) --locked check --hide-inclusion-graph bans licenses sources
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
@@ -112,6 +122,17 @@ $(TARGET)/buildah/bin/buildah:
 	@resources/install-packages netavark
 	micromamba create --yes --quiet --prefix $(abspath $(TARGET))/buildah --override-channels --channel conda-forge \
 		buildah=1.43
+
+# conda-forge's build saves compiling it.
+$(CARGO_DENY):
+	if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix $(abspath $(TARGET))/cargo-deny --override-channels --channel conda-forge \
+			cargo-deny=0.19; \
+	else cargo install --locked --debug --root $(TARGET)/cargo-deny cargo-deny@0.19.0; fi
+
+$(TARGET)/released/bin/aenv: | packages
+	cargo install --locked --git file://$(CURDIR) --rev $(RELEASED) aenv --root $(TARGET)/released \
+		--target-dir $(TARGET)/released/build
 
 $(TARGET)/harbor/installed: tests/e2e/install-harbor
 	$< $(abspath $(@D))

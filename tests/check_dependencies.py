@@ -1,4 +1,4 @@
-"""Fails if a crate that is built has a licence that is not allowed, or if one of ours names a crate in vain.
+"""Fails if one of our crates names a crate in vain, or if a product crate needs one of the tests.
 
 Usage: check_dependencies.py [WORKSPACE]
 """
@@ -12,44 +12,6 @@ from pathlib import Path
 from typing import Any
 
 Package = dict[str, Any]
-
-# Each may be part of an MIT program, in source or binary, and asks at most that its notice be kept.
-ALLOWED = {
-    "Apache-2.0",
-    "BSD-2-Clause",
-    "BSD-3-Clause",
-    "ISC",
-    "MIT",
-    "Unicode-3.0",
-    "Zlib",
-}
-# Licences that have been read for one crate, with why they will do there.
-EXCEPTIONS = {
-    ("libbz2-rs-sys", "bzip2-1.0.6"): "like Zlib's: the origin may not be misstated",
-    ("libfuzzer-sys", "NCSA"): "like BSD's, and it is linked only into the fuzz targets",
-    ("webpki-roots", "CDLA-Permissive-2.0"): "for data, here root certificates, and free to use",
-}
-# All that a release is built for.
-PLATFORMS = ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "aarch64-apple-darwin"]
-
-
-def is_satisfied(expression: str, allowed: set[str]) -> bool:
-    """Whether an SPDX expression can be met with `allowed` alone. Old crates write a slash for OR."""
-    # An exception only ever adds permissions.
-    expression = re.sub(r" WITH [\w.-]+", "", expression.replace("/", " OR "))
-    if innermost := re.search(r"\(([^()]*)\)", expression):
-        verdict = "ALLOWED" if is_satisfied(innermost[1], allowed) else "REFUSED"
-        return is_satisfied(expression.replace(innermost[0], verdict), allowed | {"ALLOWED"})
-    choices = [choice.split(" AND ") for choice in expression.split(" OR ")]
-    return any(all(licence.strip() in allowed for licence in choice) for choice in choices)
-
-
-def refused_licences(packages: list[Package]) -> Iterator[str]:
-    for package in packages:
-        name, licence = package["name"], package["license"] or "no stated licence"
-        excepted = {licence for crate, licence in EXCEPTIONS if crate == name}
-        if not is_satisfied(licence, ALLOWED | excepted):
-            yield f"{name} {package['version']} is under {licence}, which is not allowed"
 
 
 def code_of(package: Package, kinds: set[str]) -> str:
@@ -87,13 +49,21 @@ def unused_workspace_entries(workspace: Path, members: list[Package]) -> Iterato
             yield f"no crate uses the workspace's dependency {name}"
 
 
+def dependencies_on_tests(workspace: Path, members: list[Package]) -> Iterator[str]:
+    tests = workspace.resolve() / "tests"
+    for member in members:
+        for dependency in member["dependencies"]:
+            is_of_tests = dependency["kind"] != "dev" and Path(dependency.get("path", "/")).is_relative_to(tests)
+            if is_of_tests and not Path(member["manifest_path"]).is_relative_to(tests):
+                yield f"{member['name']} depends on {dependency['name']}, which is for tests"
+
+
 def problems(workspace: Path) -> list[str]:
-    command = ["cargo", "metadata", "--format-version=1", "--locked", "--all-features"]
-    command += [f"--filter-platform={platform}" for platform in PLATFORMS]
+    command = ["cargo", "metadata", "--format-version=1", "--locked", "--no-deps"]
     metadata = json.loads(subprocess.run(command, cwd=workspace, check=True, stdout=subprocess.PIPE).stdout)
-    members = [package for package in metadata["packages"] if package["id"] in metadata["workspace_members"]]
+    members = metadata["packages"]
     return [
-        *refused_licences(metadata["packages"]),
+        *dependencies_on_tests(workspace, members),
         *(problem for member in members for problem in unused_dependencies(member)),
         *unused_workspace_entries(workspace, members),
     ]

@@ -16,10 +16,23 @@ CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 LOOPBACK_UP = ["ip", "link", "set", "lo", "up"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--native", action="store_true", help="leave out the tests that start an emulated node")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_emulated(item):
+        return item.path.parent.name == "cli" or {"shared_node", "cluster"} & set(item.fixturenames)
+
+    if config.getoption("native"):
+        config.hook.pytest_deselected(items=[item for item in items if is_emulated(item)])
+        items[:] = [item for item in items if not is_emulated(item)]
+
+
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return
-    if AENV.exists():
+    if AENV.exists() and not config.getoption("native"):
         subprocess.run([AENV, "debug", "images", "--node"], stdout=subprocess.DEVNULL, check=True)
     for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("E2B_")]:
         del os.environ[name]

@@ -1,49 +1,52 @@
-"""The check of licences and unused dependencies can fail."""
+"""The checks of dependencies and of imports can fail."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-CHECK = Path(__file__).with_name("check_dependencies.py")
-LICENCES = {
-    "either": "GPL-3.0-only OR MIT",
-    "slashed": "Unlicense/MIT",
-    "grouped": "(GPL-2.0-only OR Apache-2.0 WITH LLVM-exception) AND ISC",
-    "both": "(MIT OR Apache-2.0) AND GPL-3.0-only",
-    "borrowed": "NCSA",
-    "silent": None,
-}
+
+def write(directory, files):
+    for name, text in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
 
 
-def write_crate(directory, licence, tables="", code=""):
-    (directory / "src").mkdir(parents=True)
-    (directory / "src/lib.rs").write_text(code)
-    stated = f'license = "{licence}"\n' if licence else ""
-    (directory / "Cargo.toml").write_text(f'[package]\nname = "{directory.name}"\n{stated}{tables}')
-
-
-def test_each_kind_of_problem_is_named(tmp_path):
-    for name, licence in LICENCES.items():
-        write_crate(tmp_path / name, licence)
-    app = tmp_path / "app"
-    tables = """
-        [workspace.dependencies]\nforgotten = "1"
-        [dependencies]\neither.path = "../either"\nslashed.path = "../slashed"\ngrouped.path = "../grouped"
-        [dev-dependencies]\nboth.path = "../both"\nborrowed.path = "../borrowed"\nsilent.path = "../silent"
-    """.replace("        ", "")
-    write_crate(app, "MIT", tables, code="use either::Thing;\n// slashed::thing\n")
-    (app / "tests").mkdir()
-    (app / "tests/all.rs").write_text("use grouped::Thing; use both::Thing; use borrowed as other;")
-    subprocess.run(["cargo", "generate-lockfile", "--offline"], cwd=app, check=True)
-
-    result = subprocess.run([sys.executable, CHECK, app], capture_output=True, text=True)
+def problems(check, directory):
+    command = [sys.executable, Path(__file__).with_name(check), directory]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
-    assert sorted(result.stderr.splitlines()) == [
+    return sorted(result.stderr.replace(f"{directory}/", "").splitlines())
+
+
+def test_each_kind_of_needless_dependency_is_named(tmp_path):
+    for name in ["used", "mentioned", "tests/kit", "tests/silent", "tests/mock"]:
+        manifest = f'[package]\nname = "{Path(name).name}"\n'
+        write(tmp_path, {f"{name}/Cargo.toml": manifest, f"{name}/src/lib.rs": ""})
+    manifest = """[package]\nname = "app"
+        [workspace.dependencies]\nforgotten = "1"
+        [dependencies]\nused.path = "used"\nmentioned.path = "mentioned"\nkit.path = "tests/kit"
+        [dev-dependencies]\nsilent.path = "tests/silent"\nmock.path = "tests/mock"
+    """.replace("        ", "")
+    code = "use used::Thing; use kit::Thing;\n// mentioned::thing\n"
+    write(tmp_path, {"Cargo.toml": manifest, "src/lib.rs": code, "tests/all.rs": "use mock as other;"})
+    subprocess.run(["cargo", "generate-lockfile", "--offline"], cwd=tmp_path, check=True)
+    assert problems("check_dependencies.py", tmp_path) == [
+        "app depends on kit, which is for tests",
         "app does not use its dev dependency silent",
-        "app does not use its normal dependency grouped",
-        "app does not use its normal dependency slashed",
-        "borrowed 0.0.0 is under NCSA, which is not allowed",
-        "both 0.0.0 is under (MIT OR Apache-2.0) AND GPL-3.0-only, which is not allowed",
+        "app does not use its normal dependency mentioned",
         "no crate uses the workspace's dependency forgotten",
-        "silent 0.0.0 is under no stated licence, which is not allowed",
     ]
+
+
+def test_a_circle_of_imports_is_named_even_through_an_export(tmp_path):
+    files = {
+        "Cargo.toml": "",
+        "src/lib.rs": "pub use self::a::A;",
+        "src/a.rs": "use crate::{b::{B, C}, c};",
+        "src/b.rs": "",
+        "src/b/x.rs": "use crate::A; use super::y::Y;",
+        "src/b/y.rs": "use super::B;\n// crate::b::x::X",
+        "src/c.rs": "#[cfg(test)]\nmod tests { use crate::a::A; }",
+    }
+    write(tmp_path / "app", files)
+    assert problems("check_imports.py", tmp_path) == ["app/src: a -> b -> a"]

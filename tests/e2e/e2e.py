@@ -54,13 +54,14 @@ def self_signed(directory):
 class Node:
     """An emulated node, started with `aenv up`. The SDKs find it through this process's variables."""
 
-    def __init__(self, directory, offline=True):
+    def __init__(self, directory, offline=True, program=AENV):
+        self.program = program
         self.directory = directory
         self.offline = offline
         self.settings = None
 
     def command(self, *arguments):
-        return [AENV, "--data-dir", self.directory, *arguments]
+        return [self.program, "--data-dir", self.directory, *arguments]
 
     def aenv(self, *arguments, check=True, **options):
         options.setdefault("input", "")

@@ -12,7 +12,7 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume
 from e2b.exceptions import SandboxNotRunningException, TimeoutException
-from e2e import DATA, TIMEOUT, ROOT, Node, ask, error_of, eventually, fork, run, serve
+from e2e import AENV, DATA, TIMEOUT, ROOT, Node, ask, error_of, eventually, fork, run, serve
 
 FAILPOINTS = "/dev/shm"
 
@@ -70,8 +70,8 @@ def new_node(s3, shared_node, tmp_path):
     shared_node.stop()
     nodes = []
 
-    def start(name, **settings):
-        nodes.append(Node(tmp_path / str(len(nodes)), offline=False))
+    def start(name, program=AENV, **settings):
+        nodes.append(Node(tmp_path / str(len(nodes)), offline=False, program=program))
         nodes[-1].use(
             {
                 "AENV_NODE_ID": name,

@@ -5,6 +5,8 @@
 //! is confined by its own seccomp list before the guest exists. Only the control thread starts and
 //! stops the others, so a frozen guest has no other thread touching its memory.
 
+mod prefetch;
+mod layout;
 mod arch;
 mod capture;
 mod control;
@@ -20,6 +22,4 @@ mod succession;
 mod vcpu;
 mod vm;
 
-#[cfg(feature = "fuzz")]
-pub use devices::fuzz;
 pub use program::main;

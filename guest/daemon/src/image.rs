@@ -51,3 +51,6 @@ fn keep_path() -> io::Result<()> {
     fs::create_dir_all("/etc/profile.d")?;
     fs::write(PATH_SCRIPT, format!("PATH=${{{GIVEN_PATH}:-$PATH}}\nunset {GIVEN_PATH}\n"))
 }
+
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+

@@ -6,6 +6,8 @@
 //! `aenv-guest --hosted` serves the same protocols as an ordinary process, on loopback ports that it
 //! prints, and changes nothing about the machine.
 
+mod router;
+mod identity;
 mod accounts;
 mod control;
 mod error;
@@ -27,7 +29,7 @@ use anyhow::{Context, Result, bail};
 use tokio::net::UnixStream;
 use tokio::task::{LocalSet, spawn_local};
 
-use crate::control::Identity;
+use crate::identity::Identity;
 use crate::system::page_cache::PageCache;
 use crate::system::socket::{self, Listener};
 use crate::system::{Balloon, Cgroup, Drives, MUCH_BYTES, Machine};
@@ -108,10 +110,10 @@ async fn serve(machine: Option<Machine>, cgroup: Option<Cgroup>) -> Result<()> {
 }
 
 fn listen_in_guest(daemon: &Rc<Daemon>) -> Result<()> {
-    accept(daemon, Listener::vsock(ENVD_PORT)?, http::serve);
+    accept(daemon, Listener::vsock(ENVD_PORT)?, router::serve);
     accept(daemon, Listener::vsock(CONTROL_PORT)?, control::serve);
     accept(daemon, Listener::vsock(TUNNEL_PORT)?, tunnel::serve);
-    accept(daemon, Listener::tcp(TcpListener::bind((Ipv4Addr::LOCALHOST, ENVD_PORT as u16))?)?, http::serve);
+    accept(daemon, Listener::tcp(TcpListener::bind((Ipv4Addr::LOCALHOST, ENVD_PORT as u16))?)?, router::serve);
     Ok(())
 }
 
@@ -122,7 +124,7 @@ fn listen_hosted(daemon: &Rc<Daemon>) -> Result<()> {
     };
     let (envd, control, tunnel) = (bind()?, bind()?, bind()?);
     println!("{}", serde_json::json!({ "envd": envd.0, "control": control.0, "tunnel": tunnel.0 }));
-    accept(daemon, envd.1, http::serve);
+    accept(daemon, envd.1, router::serve);
     accept(daemon, control.1, control::serve);
     accept(daemon, tunnel.1, tunnel::serve);
     Ok(())

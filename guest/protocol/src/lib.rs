@@ -5,6 +5,7 @@
 
 pub mod boot;
 pub mod build;
+pub mod connect;
 
 use std::collections::BTreeMap;
 

@@ -43,8 +43,6 @@ pub use extract::{Query, authority, parse_json, parse_request};
 pub use keys::{Key, Keys};
 pub use listen::{Client, Front, GatewayTls, bind, serve};
 pub use paging::Paging;
-#[cfg(feature = "fuzz")]
-pub use proxy::fuzz;
 pub use proxy::{Refusal, Route, pass_upgrade, route, strip_hop_by_hop};
 pub use recents::affinity;
 pub use routes::{

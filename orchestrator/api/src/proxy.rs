@@ -5,8 +5,8 @@
 
 mod access;
 mod frames;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod headers;
 mod refusal;
 mod signature;

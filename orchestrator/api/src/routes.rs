@@ -2,6 +2,7 @@
 //!
 //! Tests keep the table of routes, each handler's description and the tables of the manual the same.
 
+mod cold;
 mod build_start;
 mod builds;
 mod cluster;
@@ -107,7 +108,7 @@ routes! {
     GET "/snapshots" => snapshots::list_snapshots,
     GET "/snapshots/{snapshotID}" => snapshots::snapshot,
     DELETE "/templates/{templateID}" => snapshots::delete_snapshot,
-    POST "/sandboxes-cold" => images::create_cold,
+    POST "/sandboxes-cold" => cold::create_cold,
     POST "/snapshots/{snapshotID}/export" => images::export,
     POST "/v3/templates" => builds::register,
     GET "/templates/{templateID}/files/{hash}" => builds::upload_link,

@@ -15,10 +15,10 @@ use aenv_types::{Name, Size, SizeRequest, Time, new_id, now};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
+use aenv_image::Hasher;
 use crate::Result;
 use crate::build_log::{Log, MAX_MESSAGE_BYTES};
 use crate::redact::without_accounts;
-use crate::templates::{BuildInfo, uuid_of};
 
 const QUOTED_LINES: usize = 10;
 const LOG_PAGE: usize = 500;
@@ -309,6 +309,39 @@ impl Build {
         self.save(progress);
         self.ended.cancel();
     }
+}
+
+
+/// One build of a template.
+#[derive(Clone)]
+pub struct BuildInfo {
+    /// A UUID.
+    pub id: String,
+    /// How far it has come.
+    pub status: Status,
+    /// When it was asked for.
+    pub created_at: Time,
+    /// When it ended, if it has.
+    pub updated_at: Time,
+    /// Its sandboxes' size.
+    pub size: Size,
+    /// Their disk's.
+    pub disk_bytes: u64,
+    /// The tags that point at it, or will if it succeeds, each with when it was given.
+    pub tags: Vec<(String, Time)>,
+}
+
+impl BuildInfo {
+    /// Whether `tag` is among its tags.
+    pub fn has_tag(&self, tag: &str) -> bool {
+        self.tags.iter().any(|(own, _)| own == tag)
+    }
+}
+
+/// A UUID that stands for `id`.
+pub(crate) fn uuid_of(id: &str) -> String {
+    let hex = Hasher::default().add(id).hex();
+    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use aenv_types::{Startup, check_variables};
 
 pub(crate) use self::model::{Model, Recipe, Work};
-use crate::plan::Step;
+use crate::plan::Project;
 use crate::{Dockerfile, Plan, Result, invalid};
 
 /// The script that does the guest's part.
@@ -40,19 +40,6 @@ pub struct Compose {
     pub arguments: BTreeMap<String, String>,
     /// The image to put Docker on, in place of Debian's.
     pub image: Option<String>,
-}
-
-/// What a build does once it has the disk with Docker.
-pub(crate) struct Project {
-    /// Where the upload goes in the guest.
-    pub root: String,
-    /// The first file's directory, from which relative paths count.
-    pub workdir: String,
-    /// The template's variables.
-    pub variables: BTreeMap<String, String>,
-    pub arguments: BTreeMap<String, String>,
-    /// They copy the upload into the present directory.
-    pub copy: Vec<Step>,
 }
 
 /// Whether it can be one part of a path in `COMPOSE_FILE`, which a colon would end.

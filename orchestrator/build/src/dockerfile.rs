@@ -11,6 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::actions::{Interpreter, read_trigger};
 use self::lines::{Instruction, Reader};
+use crate::plan::NamedContext;
+use crate::plan::Scope;
 use crate::plan::{Action, Base, Copy, Dialect, MAX_STEPS, Origin, Plan, Stage, Step, label};
 use crate::word::{Budget, Syntax, Word};
 use crate::{Result, invalid};
@@ -38,15 +40,6 @@ pub struct Dockerfile {
     pub image: Option<String>,
 }
 
-/// What a name in FROM or `--from` is made to mean.
-#[derive(Clone)]
-pub enum NamedContext {
-    /// An image or a template.
-    Image(String),
-    /// The upload with this hash.
-    Files(String),
-}
-
 /// What is wrong, without its line.
 type Parsed<T> = std::result::Result<T, String>;
 
@@ -56,18 +49,6 @@ fn at_most(max: usize, what: &str, count: usize) -> Parsed<()> {
 
 fn at_line(number: usize) -> impl Fn(String) -> crate::Error {
     move |problem| invalid(format!("Dockerfile line {number}: {problem}"))
-}
-
-/// What the names in a Dockerfile's instructions mean.
-pub(crate) struct Scope {
-    /// Those that the client gave.
-    arguments: BTreeMap<String, String>,
-    /// The ARGs before the first stage.
-    globals: BTreeMap<String, String>,
-    /// Of every stage, in lower case.
-    stage_names: Vec<Option<String>>,
-    context: Option<String>,
-    named_contexts: BTreeMap<String, NamedContext>,
 }
 
 /// An image's name without what Docker would add to it.

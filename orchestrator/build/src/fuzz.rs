@@ -86,6 +86,6 @@ fn run(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    DOCKERFILES.check(2000);
+fn seeded_dockerfile() {
+    aenv_fuzz_kit::target(&[(DOCKERFILES, 2000)]);
 }

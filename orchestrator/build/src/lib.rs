@@ -5,14 +5,15 @@
 //! what went into it. Kept apart, each within a bound, are builds' statuses and logs, uploads, and what
 //! the images that creates name were found to be.
 
+mod origin;
 mod build;
 mod build_log;
 mod compose;
 mod copy;
 mod dockerfile;
 mod export;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod image_cache;
 mod image_index;
 mod images;
@@ -46,14 +47,16 @@ use tokio::sync::{OwnedMutexGuard, Semaphore};
 use self::build::BuildDir;
 pub use self::build::{Build, Failure, NewBuild, Status};
 pub use self::compose::Compose;
-pub use self::dockerfile::{Dockerfile, NamedContext};
+pub use self::dockerfile::Dockerfile;
 use self::image_cache::ImageCache;
 pub use self::image_cache::ImageCacheConfig;
 pub use self::image_index::Image;
 pub use self::init::Init;
 pub use self::plan::Plan;
 pub use self::secrets::Secrets;
-pub use self::templates::{BuildInfo, Template};
+pub use self::templates::Template;
+pub use self::build::BuildInfo;
+pub use self::plan::NamedContext;
 use self::threads::Threads;
 pub use self::uploads::Uploads;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use aenv_guest_protocol::build::Access;
 
-use crate::plan::Origin;
+use crate::origin::Origin;
 use crate::word::Word;
 
 /// A mount as it is written.
@@ -176,6 +176,7 @@ impl Mount {
 
 pub(crate) const NO_AGENT: &str = "RUN --mount=type=ssh,required is not supported: a build runs on the node, \
     which cannot reach your SSH agent; mount a key with type=secret";
+
 
 #[cfg(test)]
 mod tests {

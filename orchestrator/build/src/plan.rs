@@ -3,15 +3,12 @@
 use aenv_image::{Credentials, Healthcheck};
 use aenv_types::Startup;
 
-use crate::dockerfile::Scope;
 use crate::mount::Mount;
+pub(crate) use crate::origin::{Base, Origin};
+use std::collections::BTreeMap;
 use crate::word::{Syntax, Word};
 use crate::{Init, Result, Secrets, invalid};
 
-/// E2B's default image, which is our `base`.
-const E2B_BASE: [&str; 4] =
-    ["e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base", "docker.io/e2bdev/base:latest"];
-const TEMPLATE_SCHEME: &str = "template://";
 const MAX_LABEL_CHARS: usize = 200;
 /// A Dockerfile's instructions, or E2B's steps.
 pub(crate) const MAX_STEPS: usize = 4096;
@@ -25,38 +22,11 @@ pub(crate) enum Dialect {
     Docker,
 }
 
-/// Where a stage, or files to copy, come from.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Base {
-    Image(String),
-    Template(String),
-    /// An earlier stage.
-    Stage(usize),
-}
-
-impl Base {
-    pub fn named(name: &str) -> Base {
-        match name.trim() {
-            name if E2B_BASE.contains(&name) => Base::Template("base".into()),
-            name => name
-                .strip_prefix(TEMPLATE_SCHEME)
-                .map_or(Base::Image(name.into()), |name| Base::Template(name.into())),
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Command {
     /// For the shell.
     Line(String),
     Argv(Vec<String>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Origin {
-    /// By its hash, which is empty if the client sent no context.
-    Upload(String),
-    Disk(Base),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -204,7 +174,7 @@ pub struct Plan {
     pub(crate) scope: Option<Scope>,
     pub(crate) startup: Startup,
     /// What is put on the last stage's disk, which has Docker.
-    pub(crate) compose: Option<crate::compose::Project>,
+    pub(crate) compose: Option<Project>,
 }
 
 pub(crate) fn in_login_shell(line: &str) -> Vec<String> {
@@ -300,3 +270,39 @@ impl Plan {
         };
     }
 }
+
+/// What the names in a Dockerfile's instructions mean.
+pub(crate) struct Scope {
+    /// Those that the client gave.
+    pub arguments: BTreeMap<String, String>,
+    /// The ARGs before the first stage.
+    pub globals: BTreeMap<String, String>,
+    /// Of every stage, in lower case.
+    pub stage_names: Vec<Option<String>>,
+    pub context: Option<String>,
+    pub named_contexts: BTreeMap<String, NamedContext>,
+}
+
+/// What a build does once it has the disk with Docker.
+pub(crate) struct Project {
+    /// Where the upload goes in the guest.
+    pub root: String,
+    /// The first file's directory, from which relative paths count.
+    pub workdir: String,
+    /// The template's variables.
+    pub variables: BTreeMap<String, String>,
+    pub arguments: BTreeMap<String, String>,
+    /// They copy the upload into the present directory.
+    pub copy: Vec<Step>,
+}
+
+
+/// What a name in FROM or `--from` is made to mean.
+#[derive(Clone)]
+pub enum NamedContext {
+    /// An image or a template.
+    Image(String),
+    /// The upload with this hash.
+    Files(String),
+}
+

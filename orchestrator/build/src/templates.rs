@@ -5,38 +5,12 @@ use std::sync::Arc;
 
 use aenv_catalog::{Entry, Kind, SnapshotRecord};
 use aenv_common::lock;
-use aenv_image::Hasher;
-use aenv_types::{Name, Size, Time, now};
+use aenv_types::{Name, Time, now};
 
+use crate::build::{BuildInfo, uuid_of};
 use crate::{Builder, Result, Status, invalid};
 
 const MAX_TAGS: usize = 100;
-
-/// One build of a template.
-#[derive(Clone)]
-pub struct BuildInfo {
-    /// A UUID.
-    pub id: String,
-    /// How far it has come.
-    pub status: Status,
-    /// When it was asked for.
-    pub created_at: Time,
-    /// When it ended, if it has.
-    pub updated_at: Time,
-    /// Its sandboxes' size.
-    pub size: Size,
-    /// Their disk's.
-    pub disk_bytes: u64,
-    /// The tags that point at it, or will if it succeeds, each with when it was given.
-    pub tags: Vec<(String, Time)>,
-}
-
-impl BuildInfo {
-    /// Whether `tag` is among its tags.
-    pub fn has_tag(&self, tag: &str) -> bool {
-        self.tags.iter().any(|(own, _)| own == tag)
-    }
-}
 
 /// A name and its builds.
 pub struct Template {
@@ -53,12 +27,6 @@ impl Template {
     pub fn exists(&self) -> bool {
         self.builds.iter().any(|build| matches!(build.status, Status::Ready | Status::Building))
     }
-}
-
-/// A UUID that stands for `id`.
-pub(crate) fn uuid_of(id: &str) -> String {
-    let hex = Hasher::default().add(id).hex();
-    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
 }
 
 fn build_of(record: &SnapshotRecord) -> (String, Time) {

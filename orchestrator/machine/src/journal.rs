@@ -7,24 +7,21 @@
 
 use std::sync::{Arc, Mutex};
 
-use aenv_common::lock;
-use aenv_store::{Layer, LayerId, LayerNote, Stack, Store};
+use aenv_store::{Layer, LayerId, LayerNote, Stack};
 use aenv_vmm_protocol::Shape;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::error::Context;
-use crate::fork_point::MemoryCopy;
-use crate::machine::{OpenUpper, Unsettled};
 use crate::vmm_files::Log;
-use crate::{Error, Machine, blocking};
+use crate::Error;
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 
 /// One line of a log. Fields are never removed or renamed, and a new one has a default.
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
-    version: u32,
+    pub version: u32,
     pub shape: Shape,
     pub ram_address: u64,
     /// The memory stack that the VMM mapped when it started.
@@ -67,17 +64,17 @@ impl Entry {
     }
 }
 
-fn notes(layers: &[Layer]) -> Vec<LayerNote> {
+pub fn notes(layers: &[Layer]) -> Vec<LayerNote> {
     layers.iter().map(Layer::note).collect()
 }
 
 pub struct Journal {
     log: Log,
-    entry: Entry,
+    pub entry: Entry,
     /// The layers of `entry`, and those of any earlier one that may still be the log's last.
-    memory: Stack,
-    disks: Vec<Layer>,
-    superseded: Vec<Layer>,
+    pub memory: Stack,
+    pub disks: Vec<Layer>,
+    pub superseded: Vec<Layer>,
 }
 
 pub type SharedJournal = Arc<Mutex<Journal>>;
@@ -87,7 +84,7 @@ impl Journal {
         Arc::new(Mutex::new(Self { log, entry, memory, disks, superseded: Vec::new() }))
     }
 
-    fn write(&mut self) -> Result<(), Error> {
+    pub fn write(&mut self) -> Result<(), Error> {
         let mut line = Vec::with_capacity(4096);
         line.push(b'\n');
         serde_json::to_writer(&mut line, &self.entry)
@@ -98,90 +95,10 @@ impl Journal {
         Ok(())
     }
 
-    fn set_memory(&mut self, stack: Stack) {
+    pub fn set_memory(&mut self, stack: Stack) {
         (self.entry.memory, self.entry.inherits) = (notes(&stack), false);
         self.superseded.extend(std::mem::replace(&mut self.memory, stack));
     }
-}
-
-impl Machine {
-    /// Leaves the machine to the next server, should this one die, with `owner` for that to find. Call it
-    /// before the first capture, and whenever `owner` changes. It does nothing unless the host is lasting.
-    pub fn make_adoptable(&mut self, owner: &impl Serialize) -> Result<(), Error> {
-        let owner = serde_json::value::to_raw_value(owner).context("keep the journal of a running guest")?;
-        if let Some(journal) = &self.journal {
-            let mut journal = lock(journal);
-            let old = std::mem::replace(&mut journal.entry.owner, owner);
-            return journal.write().inspect_err(|_| journal.entry.owner = old);
-        }
-        let Some(log) = self.vmm.log.take() else { return Ok(()) };
-        let (memory, (disks, lowers)) = (self.memory.sealed().to_vec(), self.disk_entries(&[]));
-        let entry = Entry {
-            version: VERSION,
-            shape: self.vmm.shape,
-            ram_address: self.vmm.ram_address,
-            mapped: notes(&memory),
-            memory: notes(&memory),
-            inherits: self.unsettled.is_some(),
-            disks,
-            modules: self.modules.as_ref().map(Layer::note),
-            owner,
-        };
-        let journal = self.journal.insert(Journal::share(log, entry, memory, lowers));
-        if let Some(Unsettled::Inherited(copy)) = &self.unsettled {
-            tokio::spawn(journal_inherited(
-                Arc::downgrade(journal),
-                copy.clone(),
-                self.store.clone(),
-                self.vmm.shape,
-            ));
-        }
-        lock(journal).write()
-    }
-
-    fn disk_entries(&self, next: &[OpenUpper]) -> (Vec<DiskEntry>, Vec<Layer>) {
-        let entries = self.disks.iter().enumerate().map(|(drive, disk)| DiskEntry {
-            lowers: notes(disk.lowers.sealed()),
-            upper: disk.upper.layer.id(),
-            next: next.get(drive).map(|upper| upper.layer.id()),
-            seals: disk.seals,
-        });
-        (entries.collect(), self.disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect())
-    }
-
-    /// Writes the journal around a capture. No layer of the disks may be loose, nor `with_memory` of that.
-    pub(crate) fn write_journal(&self, next: &[OpenUpper], with_memory: bool) -> Result<(), Error> {
-        let Some(journal) = &self.journal else { return Ok(()) };
-        let (journal, (disks, lowers)) = (&mut *lock(journal), self.disk_entries(next));
-        journal.entry.disks = disks;
-        journal.superseded.extend(std::mem::replace(&mut journal.disks, lowers));
-        if with_memory {
-            journal.set_memory(self.memory.sealed().to_vec());
-        }
-        journal.write()
-    }
-}
-
-/// Puts the layer that a child started on before it was whole on its journal, once it is in the store.
-async fn journal_inherited(
-    journal: std::sync::Weak<Mutex<Journal>>,
-    copy: MemoryCopy,
-    store: Store,
-    shape: Shape,
-) -> Result<(), Error> {
-    let addition = copy.finished().await?;
-    blocking(move || {
-        let layers = addition.layers(&store, shape.memory_bytes)?;
-        let Some(journal) = journal.upgrade() else { return Ok(()) };
-        let mut journal = lock(&journal);
-        if journal.entry.inherits {
-            let stack = [journal.memory.clone(), layers].concat();
-            journal.set_memory(stack);
-            journal.write()?;
-        }
-        Ok(())
-    })
-    .await
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 //! taken over by its guest: all that it says is bounded and checked, and it is never waited for
 //! without a deadline.
 
+mod adoptable;
 mod adoption;
 mod capture;
 mod console;

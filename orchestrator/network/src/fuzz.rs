@@ -120,6 +120,6 @@ fn policy(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    [QUERIES, OPENINGS, POLICIES].iter().for_each(|harness| harness.check(3000));
+fn seeded_egress() {
+    aenv_fuzz_kit::target(&[(QUERIES, 3000), (OPENINGS, 3000), (POLICIES, 3000)]);
 }

@@ -11,8 +11,8 @@
 //! The link carries IPv4 only.
 
 mod dns;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod gate;
 mod host;
 mod namespace;

@@ -1,5 +1,6 @@
 //! Running a command of the node's own in a guest that is nobody's, and so has no token.
 
+use aenv_guest_protocol::connect;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, BytesMut};
 use http_body_util::{BodyExt, Full};
@@ -11,7 +12,6 @@ use crate::guest_client::GuestClient;
 use crate::http::BoxError;
 use aenv_types::GuestSetup;
 
-const FRAME_HEADER_BYTES: usize = 5;
 const MAX_FRAME_BYTES: usize = 4 << 20;
 /// A longer line of output is given in parts.
 const MAX_LINE_BYTES: usize = 4096;
@@ -33,9 +33,9 @@ pub(crate) async fn run(
     let user = BASE64_STANDARD.encode(format!("{}:", setup.default_user.as_deref().unwrap_or_default()));
     let request = hyper::Request::post("/process.Process/Start")
         .header(HOST, "localhost")
-        .header(CONTENT_TYPE, "application/connect+json")
+        .header(CONTENT_TYPE, connect::STREAM_TYPE)
         .header(AUTHORIZATION, format!("Basic {user}"))
-        .body(Full::from([&[0][..], &(start.len() as u32).to_be_bytes(), start.as_bytes()].concat()))?;
+        .body(Full::from(connect::frame(&[&start])))?;
     follow(client.send(aenv_guest_protocol::ENVD_PORT as u16, request).await?.into_body(), output).await
 }
 
@@ -44,14 +44,13 @@ pub(crate) async fn follow(mut body: Incoming, output: Output<'_>) -> Result<(),
     let (mut received, mut unfinished) = (BytesMut::new(), [("stdout", Vec::new()), ("stderr", Vec::new())]);
     let emit = |line: &mut Vec<u8>| output(String::from_utf8_lossy(&std::mem::take(line)).trim_end());
     loop {
-        let length = received.get(1..FRAME_HEADER_BYTES).map(|mut length| length.get_u32() as usize);
-        let Some(length) = length.filter(|length| received.len() >= FRAME_HEADER_BYTES + length) else {
+        let Some((message, rest)) = connect::split(&received) else {
             let frame = body.frame().await.filter(|_| received.len() < MAX_FRAME_BYTES);
             received.extend(frame.ok_or("the guest stopped answering")??.into_data());
             continue;
         };
-        let message: Value =
-            serde_json::from_slice(&received.split_to(FRAME_HEADER_BYTES + length)[FRAME_HEADER_BYTES..])?;
+        let message: Value = serde_json::from_slice(message)?;
+        received.advance(received.len() - rest.len());
         let (event, text) =
             (&message["event"], |value: &Value| format!("{:.1000}", value.as_str().unwrap_or_default()));
         for (stream, line) in &mut unfinished {

@@ -127,6 +127,6 @@ fn metrics(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    [CONTROL, COMMANDS, METRICS].iter().for_each(|harness| harness.check(1000));
+fn seeded_guest_replies() {
+    aenv_fuzz_kit::target(&[(CONTROL, 1000), (COMMANDS, 1000), (METRICS, 1000)]);
 }

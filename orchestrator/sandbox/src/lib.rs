@@ -17,8 +17,8 @@ mod control;
 mod disk_reserve;
 mod driver;
 mod error;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod guest_client;
 mod helper_vm;
 mod hooks;

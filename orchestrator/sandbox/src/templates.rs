@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use aenv_catalog::{BASE, Entry, Kind, SnapshotRecord, Snapshots};
 use aenv_common::{KeyedMutex, blocking, describe, to_the_end};
-use aenv_guest_protocol::Request;
+use aenv_guest_protocol::{Request, connect};
 use aenv_store::{Scope, Snapshot, Store, WorkingSet};
 use aenv_types::{Egress, GuestSetup, Name, Size, Startup, now};
 use http_body_util::Full;
@@ -244,11 +244,10 @@ pub(crate) async fn written_back(
 /// Runs a shell and Python once. Their pages are then in the template's memory, which all its sandboxes
 /// share, and none has to read them from its disk.
 async fn warm_up(client: &GuestClient) -> Result<()> {
-    let start = br#"{"process":{"cmd":"/bin/bash","args":["-l","-c","python3 -c pass"]},"stdin":false}"#;
-    let frame = [&[0][..], &(start.len() as u32).to_be_bytes(), start].concat();
+    let start = r#"{"process":{"cmd":"/bin/bash","args":["-l","-c","python3 -c pass"]},"stdin":false}"#;
     let request = hyper::Request::post("/process.Process/Start")
-        .header(CONTENT_TYPE, "application/connect+json")
-        .body(Full::from(frame))
+        .header(CONTENT_TYPE, connect::STREAM_TYPE)
+        .body(Full::from(connect::frame(&[start])))
         .expect("the request is constant");
     client.ask_daemon(request, None).await.map(drop)
 }

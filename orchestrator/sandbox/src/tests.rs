@@ -5,6 +5,7 @@ mod cluster;
 mod images;
 mod limits;
 mod races;
+mod released;
 mod safety;
 mod volumes;
 
@@ -84,7 +85,15 @@ impl Rig {
         member: Option<Arc<aenv_cluster::Member>>,
         host: Host,
     ) -> Rig {
-        let dir = tempfile::tempdir().unwrap();
+        Rig::in_dir(tempfile::tempdir().unwrap(), remote, member, host).await
+    }
+
+    async fn in_dir(
+        dir: tempfile::TempDir,
+        remote: Option<RemoteConfig>,
+        member: Option<Arc<aenv_cluster::Member>>,
+        host: Host,
+    ) -> Rig {
         let (raw, base_disk) = (dir.path().join("raw"), dir.path().join("disk"));
         fs::write(&raw, [1; 4096]).unwrap();
         let layer = fs::File::options().read(true).write(true).create_new(true).open(&base_disk).unwrap();
@@ -113,7 +122,7 @@ impl Rig {
             memory_backing: MemoryBacking::Files,
             storage_binary: "".into(),
         };
-        let store = Store::open_with(store, remote).unwrap();
+        let store = Store::open_unswept(store, remote).unwrap();
         let node = Node::open(config.clone(), store.clone(), host.clone()).await.unwrap();
         Rig { node, host, store, config, _dir: dir }
     }

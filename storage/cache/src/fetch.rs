@@ -28,8 +28,8 @@ pub fn fetch_run(
     let range = chunks.start * CHUNK..size.min(chunks.end * CHUNK);
     let deadline = Instant::now() + time_limit;
     let mut results: Vec<_> = chunks.clone().map(|_| Err(String::new())).collect();
-    let (mut pause, mut refusals) = (FIRST_PAUSE, 0);
-    loop {
+    let mut refusals = 0;
+    for pause in aenv_common::backoff(FIRST_PAUSE, LONGEST_PAUSE) {
         let fetched = origin.fetch(range.clone()).and_then(|bytes| match bytes.len() as u64 {
             len if len == range.end - range.start => Ok(bytes),
             len => Err(io::Error::other(format!("{len} bytes came for the range {range:?}"))),
@@ -52,11 +52,11 @@ pub fn fetch_run(
             || refusals == STUBBORN_ATTEMPTS
             || Instant::now() + pause > deadline
         {
-            return results;
+            break;
         }
         thread::sleep(pause);
-        pause = (pause * 2).min(LONGEST_PAUSE);
     }
+    results
 }
 
 /// Fetches a whole layer of `size` bytes, past the cache, into `out`.

@@ -76,6 +76,8 @@ pub struct Head {
     pub sent: Option<Version>,
     /// Whether the repository is known to have this version.
     pub is_stored: bool,
+    /// Whether this version only edits one that the repository had.
+    pub is_edit: bool,
 }
 
 /// One record.

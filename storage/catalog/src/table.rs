@@ -90,7 +90,7 @@ struct Inner {
     backing: Arc<Backing>,
     dir: DirSync,
     rows: Mutex<HashMap<String, Row>>,
-    /// The latest version of each removed record that the repository may have.
+    /// For each removed record, the latest version that is to leave the repository with it.
     tombstones: Mutex<HashMap<String, Version>>,
     /// Held while the files of an ID are read or changed.
     locks: KeyedMutex<String, Mutex<()>>,
@@ -164,7 +164,7 @@ impl Table {
     ) -> Result<()> {
         let record = self.0.encode(id, record)?;
         let put = move |inner: &Inner, id: &str| {
-            let head = inner.revised(id, Head { replication, ..inner.head(id).unwrap_or_default() });
+            let head = inner.revised(id, Head { replication, is_edit: false, ..inner.head(id).unwrap_or_default() });
             inner.write_new(id, head, record, &snapshot)
         };
         self.local(id, put).await?;
@@ -209,6 +209,7 @@ impl Table {
             change(&mut record);
             file.record = inner.encode(id, &record)?;
             if is_news {
+                file.head.is_edit |= file.head.is_stored;
                 file.head = inner.revised(id, file.head);
             }
             inner.rewrite(id, file).map(|()| Some(record))

@@ -10,6 +10,7 @@ pub mod units;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use sha2::{Digest, Sha256};
 
 pub use self::files::{
@@ -35,6 +36,11 @@ pub fn random_hex<const N: usize>() -> String {
 /// The SHA-256 of `bytes`, in hexadecimal.
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     format!("{:x}", Sha256::digest(bytes))
+}
+
+/// The pauses between attempts, without end. They double from `first` up to `longest`.
+pub fn backoff(first: Duration, longest: Duration) -> impl Iterator<Item = Duration> {
+    ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest).without_max_times().build()
 }
 
 /// The time on the wall clock.

@@ -11,8 +11,6 @@ mod unpack;
 
 pub use self::error::{Error, Result};
 pub use self::ext4::{Attributes, DiskSize, MAX_DISK_BYTES, UNSIZED_BYTES, empty_disk, finish_disk};
-#[cfg(feature = "fuzz")]
-pub use self::oci::fuzz;
 pub use self::oci::{
     Credentials, Hasher, Healthcheck, Image, Layer, Present, Registries, RemoteBlob, RunConfig, push,
 };

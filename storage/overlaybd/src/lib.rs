@@ -7,6 +7,7 @@
 //! All offsets and lengths are in bytes. Every file is untrusted: a malformed one gives an
 //! [`Error`], never a panic or an allocation of a size that it chose.
 
+mod extent;
 mod checksums;
 mod disk;
 mod disk_map;
@@ -29,7 +30,8 @@ pub use disk::WritableDisk;
 pub use disk_map::DiskMap;
 pub use error::Error;
 pub use flush_log::{FlushLog, replay_flushes};
-pub use index::{Extent, LayerIndex};
+pub use extent::Extent;
+pub use index::LayerIndex;
 pub use layer::{Layer, Wrapping};
 pub use lsmt::{DATA_START, MAX_ENTRIES, MAX_LAYERS, PAGE, SECTOR, write_header, write_index};
 pub use piece::{Piece, Place, flatten};

@@ -17,8 +17,8 @@ mod check;
 mod collect;
 mod directory;
 mod error;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod holds;
 mod layers;
 mod manifest;

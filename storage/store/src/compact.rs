@@ -9,7 +9,7 @@ use aenv_common::lock;
 
 use crate::error::in_layer;
 use crate::layer::{WeakLayer, ids};
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Layer, LayerId, PendingLayer, Result, Stack};
 
 /// The depth at which a stack is compacted.
@@ -18,7 +18,7 @@ const DEEP: usize = 16;
 const MAX_KEPT: usize = 8;
 
 /// A merge that siblings can share, for as long as one of them uses it.
-pub struct Cached {
+struct Cached {
     of: Vec<LayerId>,
     merged: Vec<WeakLayer>,
 }
@@ -35,10 +35,10 @@ pub fn compact(root: &Arc<StoreDir>, stack: &[Layer]) -> Result<Option<Stack>> {
     }
     let (kept, rest) = stack.split_at(shared + layers_to_keep(&sizes));
     let mut cached = lock(&top.derived().compacted);
-    let shared = (cached.as_ref().filter(|cached| cached.of == ids(rest)))
+    let shared = (cached.as_ref().and_then(|cached| cached.downcast_ref::<Cached>()).filter(|cached| cached.of == ids(rest)))
         .and_then(|cached| cached.merged.iter().map(WeakLayer::upgrade).collect());
     let merged = shared.map_or_else(|| merge(root, rest), Ok)?;
-    *cached = Some(Cached { of: ids(rest), merged: merged.iter().map(Layer::downgrade).collect() });
+    *cached = Some(Box::new(Cached { of: ids(rest), merged: merged.iter().map(Layer::downgrade).collect() }));
     Ok(Some([kept, &merged].concat()))
 }
 

@@ -43,6 +43,6 @@ fn run(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    MANIFESTS.check(3000);
+fn seeded_manifests() {
+    aenv_fuzz_kit::target(&[(MANIFESTS, 3000)]);
 }

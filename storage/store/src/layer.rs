@@ -4,10 +4,15 @@
 //! names the layer, not as a fault in a guest. If the layer is stored, that copy is used instead. Damage
 //! that leaves no such trace is found by whoever reads the page.
 
+mod dir;
 mod files;
+mod lease;
+mod note;
+mod pending;
 mod remote;
 mod verify;
 
+use std::any::Any;
 use std::fmt;
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -16,74 +21,21 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
-use aenv_common::{lock, random_bytes};
+use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, Source, Window};
-use serde::{Deserialize, Serialize};
 
 use self::files::Files;
 use crate::error::{failed, in_layer};
-use crate::store_dir::StoreDir;
-use crate::{Error, LayerNote, Result, compact, memory};
+pub(crate) use self::dir::StoreDir;
+pub use self::note::LayerNote;
+pub use self::pending::PendingLayer;
+use crate::{Error, LayerId, Result};
 
 /// A larger layer is not read whole at its first use: that would hold up a start for too long.
 const LARGEST_VERIFIED_AHEAD: u64 = 256 << 20;
 
 /// Layers, lowest first.
 pub type Stack = Vec<Layer>;
-
-/// A layer's random name, written as 32 hexadecimal digits.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct LayerId(u128);
-
-impl LayerId {
-    pub(crate) fn random() -> Self {
-        Self(u128::from_le_bytes(random_bytes()))
-    }
-
-    pub(crate) fn of_digest(hex: &str) -> Self {
-        Self(hex.get(..32).and_then(|half| u128::from_str_radix(half, 16).ok()).unwrap_or_default())
-    }
-
-    /// As a layer's checksums hold it.
-    pub fn from_bytes(bytes: [u8; 16]) -> Self {
-        Self(u128::from_le_bytes(bytes))
-    }
-
-    pub(crate) fn to_bytes(self) -> [u8; 16] {
-        self.0.to_le_bytes()
-    }
-
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        u128::from_str_radix(text, 16).ok().map(Self).filter(|id| id.to_string() == text)
-    }
-}
-
-impl fmt::Display for LayerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
-
-impl fmt::Debug for LayerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl From<LayerId> for String {
-    fn from(id: LayerId) -> Self {
-        id.to_string()
-    }
-}
-
-impl TryFrom<String> for LayerId {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        Self::parse(&text).ok_or("a layer's ID is 32 hexadecimal digits")
-    }
-}
 
 /// What a layer was when it was sealed. Manifests record it, since LSMT has no checksums of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -144,9 +96,9 @@ struct Inner {
 /// so that siblings who ask at once do it once.
 #[derive(Default)]
 pub(crate) struct Derived {
-    pub memory: Mutex<Option<memory::Cached>>,
+    pub memory: Mutex<Option<Box<dyn Any + Send>>>,
     pub device: Mutex<Weak<aenv_ublk::Device>>,
-    pub compacted: Mutex<Option<compact::Cached>>,
+    pub compacted: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Layer {

@@ -13,28 +13,28 @@
 mod background;
 mod compact;
 mod error;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod layer;
-mod lease;
+mod config;
+mod layer_id;
 mod manifest;
 mod memory;
-mod pending;
 mod pins;
 mod recover;
 mod store;
-mod store_dir;
 mod upper_chain;
 mod upstream;
 
 pub use aenv_cache::{CacheConfig, Remote};
 pub use error::Error;
-pub use layer::{Layer, LayerId, Stack};
-pub use manifest::{LayerNote, Scope, Snapshot, WorkingSet};
-pub use memory::{Mapping, MemoryBacking, MemoryMap};
-pub use pending::PendingLayer;
+pub use layer::{Layer, LayerNote, PendingLayer, Stack};
+pub use layer_id::LayerId;
+pub use manifest::{Scope, Snapshot, WorkingSet};
+pub use memory::{Mapping, MemoryMap};
+pub use config::{MemoryBacking, StoreConfig};
 pub use pins::Pins;
-pub use store::{Store, StoreConfig};
+pub use store::Store;
 pub use upper_chain::UpperChain;
 pub use upstream::RemoteConfig;
 

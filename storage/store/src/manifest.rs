@@ -8,8 +8,8 @@ use std::sync::Arc;
 use aenv_common::check_version;
 use serde::{Deserialize, Serialize};
 
-use crate::layer::Summary;
-use crate::{Layer, LayerId, Stack};
+use crate::LayerNote;
+use crate::{Layer, Stack};
 
 const MAGIC: &[u8; 8] = b"AENVSNAP";
 const VERSION: u32 = 1;
@@ -98,26 +98,6 @@ pub(crate) struct Manifest {
     working_set: WorkingSet,
     #[serde(skip)]
     machine_state: Arc<[u8]>,
-}
-
-/// A layer as it is recorded.
-#[derive(Serialize, Deserialize)]
-pub struct LayerNote {
-    pub(crate) id: LayerId,
-    virtual_size: u64,
-    data_bytes: u64,
-    index_crc32c: u32,
-}
-
-impl LayerNote {
-    pub(crate) fn of(layer: &Layer) -> Self {
-        let Summary { virtual_size, data_bytes, index_crc } = layer.summary();
-        Self { id: layer.id(), virtual_size, data_bytes, index_crc32c: index_crc }
-    }
-
-    pub(crate) fn summary(&self) -> Summary {
-        Summary { virtual_size: self.virtual_size, data_bytes: self.data_bytes, index_crc: self.index_crc32c }
-    }
 }
 
 impl Manifest {

@@ -9,7 +9,7 @@ use aenv_cache::Stub;
 use aenv_common::lock;
 
 use crate::error::failed;
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Layer, LayerId, Pins, Result};
 
 /// Every sealed layer.

@@ -8,33 +8,23 @@ mod shared;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Seek};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use self::leftovers::Leftovers;
 use aenv_common::lock;
 
+use crate::StoreConfig;
 use crate::error::{failed, in_layer};
 use crate::layer::{Stamp, WeakLayer};
 use crate::manifest::Manifest;
 use crate::memory::Mapper;
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{
-    Error, Layer, LayerId, LayerNote, MemoryBacking, MemoryMap, PendingLayer, Pins, RemoteConfig, Result,
+    Error, Layer, LayerId, LayerNote, MemoryMap, PendingLayer, Pins, RemoteConfig, Result,
     Stack, UpperChain,
 };
-
-/// Where a store keeps its files, and how it serves guest memory.
-#[derive(Clone, Debug)]
-pub struct StoreConfig {
-    /// The store's own directory; created if missing.
-    pub dir: PathBuf,
-    /// What guest memory is mapped from.
-    pub memory_backing: MemoryBacking,
-    /// The `aenv-storage` program, which is run only where ublk is used.
-    pub storage_binary: PathBuf,
-}
 
 /// A node's layers. Clones are cheap, and share everything.
 #[derive(Clone)]

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use aenv_common::{lock, sync_path};
 
 use crate::error::{failed, in_layer};
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Layer, LayerId, PendingLayer, Result};
 
 /// One volume's chain. Clones share it.

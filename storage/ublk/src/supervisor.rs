@@ -82,14 +82,13 @@ fn watch(spawner: &Spawner, mut child: Child, lifeline: &Lifeline) {
     let lifeline = || lock(lifeline);
     loop {
         let mut cause = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
-        let mut pause = SHORTEST_PAUSE;
+        let mut pauses = aenv_common::backoff(SHORTEST_PAUSE, LONGEST_PAUSE);
         child = loop {
             if lifeline().is_none() {
                 return;
             }
             tracing::warn!("the storage process is down ({cause}); guests stall until it is back");
-            thread::sleep(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            thread::sleep(pauses.next().unwrap_or(LONGEST_PAUSE));
             match spawner.launch() {
                 Ok((child, socket)) => {
                     // If we were told to stop meanwhile, dropping the socket passes that on.

@@ -10,7 +10,7 @@ use aenv_store::{CacheConfig, MemoryBacking, RemoteConfig, Scope, Snapshot, Stor
 use aenv_types::{GuestSetup, Name, Size, new_id};
 use anyhow::Result;
 
-use crate::images::in_turns;
+use crate::sampling::in_turns;
 
 const COUNTS: [usize; 2] = [100_000, 10_000];
 

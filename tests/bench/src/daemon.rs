@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use aenv_guest_protocol::{CONTROL_PORT, ENVD_PORT, Init, Reply, Request};
+use aenv_guest_protocol::{connect, CONTROL_PORT, ENVD_PORT, Init, Reply, Request};
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -26,15 +26,13 @@ pub async fn greet(guest: &impl Guest) -> Result<()> {
 /// Runs a program to its successful end, and returns its output, trimmed.
 pub async fn run(guest: &impl Guest, program: &str, args: &[&str]) -> Result<String> {
     let start = json!({"process": {"cmd": program, "args": args}, "stdin": false}).to_string();
-    let frame = [&[0][..], &(start.len() as u32).to_be_bytes(), start.as_bytes()].concat();
+    let frame = connect::frame(&[&start]);
     let mut client = Client::over(guest.connect(ENVD_PORT).await?).await?;
     let body =
-        client.call("POST", "/process.Process/Start", "application/connect+json", frame.into()).await?;
+        client.call("POST", "/process.Process/Start", connect::STREAM_TYPE, frame.into()).await?;
     let (mut rest, mut output) = (&body[..], Vec::new());
-    while let Some(([_, length @ ..], after)) = rest.split_first_chunk::<5>() {
-        let message;
-        (message, rest) =
-            after.split_at_checked(u32::from_be_bytes(*length) as usize).context("a short frame")?;
+    while let Some((message, after)) = connect::split(rest) {
+        rest = after;
         let event = &serde_json::from_slice::<Value>(message)?["event"];
         for text in ["stdout", "stderr"].iter().filter_map(|stream| event["data"][stream].as_str()) {
             output.extend(BASE64_STANDARD.decode(text)?);

@@ -12,7 +12,7 @@ use aenv_baremetal::built_binary;
 use aenv_test_support::s3::{Fault, KEY, Server};
 use anyhow::{Context, Result, ensure};
 
-use crate::rows::Row;
+use crate::row::Row;
 use crate::{Options, network, report};
 
 const LATENCY: Duration = Duration::from_millis(20);

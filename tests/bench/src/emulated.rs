@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::Options;
-use crate::rows::Row;
+use crate::row::Row;
 use crate::vmm::Images;
 
 /// What Linux guests boot from, unless they cannot on this host.

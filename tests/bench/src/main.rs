@@ -1,5 +1,7 @@
 //! `aenv-bench`: measures aenv's VMM beside Firecracker, on the same guests in the same run.
 
+mod sampling;
+mod row;
 mod catalog;
 mod cluster;
 mod daemon;

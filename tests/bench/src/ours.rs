@@ -9,20 +9,9 @@ use aenv_store::{Layer, MemoryBacking, Snapshot, Stack};
 use anyhow::Result;
 use tokio::net::UnixStream;
 
+use crate::row::Setup;
 use crate::network;
 use crate::vmm::{CaptureTimes, Guest, Images, SCRATCH_DISK_BYTES, Vmm};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Setup {
-    /// Jailed, with memory mapped from the layers' files.
-    Usual,
-    Unjailed,
-    Ublk,
-    /// Even the bare-metal guest gets the disk of modules.
-    WithModules,
-    /// Not even Linux does.
-    WithoutModules,
-}
 
 pub struct Ours {
     rig: Rig,

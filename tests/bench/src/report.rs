@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::Options;
-use crate::rows::{Against, Row, Target};
+use crate::row::{Against, Row, Target};
 use crate::scenario::Scenario;
 
 /// By nearest rank, so with fewer than 100 samples the 99th percentile is the largest.

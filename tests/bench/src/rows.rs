@@ -2,39 +2,13 @@
 
 use anyhow::{Result, ensure};
 
-use crate::cluster::ClusterRow;
-use crate::growth::{Growth, work};
-use crate::images::ImageRow;
-use crate::ours::Setup;
+use crate::scenario::ClusterRow;
+use crate::growth::work;
+use crate::row::{Against, Row, Target};
+use crate::scenario::Growth;
+use crate::scenario::ImageRow;
+use crate::row::Setup;
 use crate::scenario::{Dirty, Scenario, Stage, Transfer};
-
-pub struct Row {
-    pub name: &'static str,
-    pub scenario: Scenario,
-    pub setup: Setup,
-    pub against: Against,
-    pub target: Target,
-    pub samples: u32,
-    /// How many templates each side makes, to take that many samples from each.
-    pub templates: u32,
-}
-
-#[derive(Clone, Copy)]
-pub enum Against {
-    Firecracker,
-    /// Our own VMM in another case, which the label names.
-    Baseline(&'static str, Scenario),
-    Nothing,
-}
-
-#[derive(Clone, Copy)]
-pub enum Target {
-    /// Ours over the other's.
-    RatioAtMost(f64),
-    AtMost(f64),
-    AtLeast(f64),
-    Reported,
-}
 
 const fn versus(name: &'static str, scenario: Scenario, target: Target, samples: u32) -> Row {
     Row { name, scenario, setup: Setup::Usual, against: Against::Firecracker, target, samples, templates: 1 }

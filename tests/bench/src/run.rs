@@ -5,9 +5,10 @@ use anyhow::{Context, Result};
 
 use crate::Options;
 use crate::firecracker::Firecracker;
-use crate::ours::{Ours, Setup};
+use crate::ours::Ours;
+use crate::row::Setup;
 use crate::report;
-use crate::rows::{Against, Row};
+use crate::row::{Against, Row};
 use crate::scenario::{Prepared, Scenario};
 use crate::vmm::{Images, Vmm};
 

@@ -152,7 +152,6 @@ fn receive<T: Serialize + DeserializeOwned + Debug>(input: &[u8], put_to_use: fn
 }
 
 #[test]
-fn seeded() {
-    REQUESTS.check(1000);
-    REPLIES.check(1000);
+fn seeded_control() {
+    aenv_fuzz_kit::target(&[(REQUESTS, 1000), (REPLIES, 1000)]);
 }

@@ -11,7 +11,7 @@ use ext4_view::{Ext4, Ext4Error, Ext4Read};
 use tar::EntryType;
 
 use crate::lsmt::{check_index, read};
-use crate::tar::Tar;
+use crate::tar_writer::Tar;
 
 /// Layers of entries whose few names keep meeting one another.
 pub const IMAGES: Harness = Harness::scripted(images);
@@ -159,6 +159,6 @@ fn check_last_file(disk: Stack, archive: &Archive) {
 }
 
 #[test]
-fn seeded() {
-    IMAGES.check(200);
+fn seeded_ext4() {
+    aenv_fuzz_kit::target(&[(IMAGES, 200)]);
 }

@@ -91,6 +91,6 @@ fn check_readers_agree(layers: &[Layer]) {
 }
 
 #[test]
-fn seeded() {
-    LAYERS.check(500);
+fn seeded_lsmt() {
+    aenv_fuzz_kit::target(&[(LAYERS, 500)]);
 }

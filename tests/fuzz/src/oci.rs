@@ -61,6 +61,6 @@ fn run(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    DOCUMENTS.check(1000);
+fn seeded_manifests() {
+    aenv_fuzz_kit::target(&[(DOCUMENTS, 1000)]);
 }

@@ -112,6 +112,6 @@ fn files(script: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    FILES.check(300);
+fn seeded_zfile() {
+    aenv_fuzz_kit::target(&[(FILES, 300)]);
 }

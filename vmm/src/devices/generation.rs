@@ -4,7 +4,7 @@
 use vm_memory::{Bytes, GuestAddress};
 
 use super::interrupt::Line;
-use crate::arch::layout;
+use crate::layout;
 use crate::error::{Context, Error};
 use crate::memory::Ram;
 

@@ -25,14 +25,12 @@ pub use self::thread::DeviceThread;
 pub use self::virtio::Windows;
 use self::virtio::balloon::Balloon;
 pub use self::virtio::block::{Block, DriveFiles, LowerFiles, UpperFiles};
-#[cfg(feature = "fuzz")]
-pub use self::virtio::fuzz;
 use self::virtio::net::Net;
 use self::virtio::rng::Rng;
 use self::virtio::vsock::{Vsock, VsockState};
 use self::virtio::{Device, Mmio, TransportState};
 pub use self::wiring::Wiring;
-use crate::arch::layout::{self, MODULES_SLOT};
+use crate::layout::{self, MODULES_SLOT};
 use crate::error::{Context, Error};
 use crate::memory::Ram;
 

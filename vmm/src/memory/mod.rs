@@ -3,12 +3,10 @@
 mod changes;
 mod copy;
 mod huge_pages;
-mod prefetch;
 mod ram;
 mod writer;
 
 pub use changes::Changes;
 pub use copy::{LayerCopy, Paging};
-pub use prefetch::Prefetch;
 pub use ram::{GuestMemory, Ram};
 pub use writer::{Writer, new_userfaultfd};

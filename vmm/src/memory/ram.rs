@@ -22,7 +22,7 @@ use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
 
 use super::huge_pages::HUGE_PAGE;
-use crate::arch;
+use crate::layout;
 use crate::error::{Context, Error};
 
 /// Guest memory as devices see it. Their writes through it are tracked, since KVM's log misses them.
@@ -73,7 +73,7 @@ impl Ram {
             reserved.context("reserve the guest's memory")?.expose_provenance().next_multiple_of(HUGE_PAGE);
         let mut regions = Vec::new();
         let mut start = address;
-        for (guest_address, len) in arch::ram_ranges(bytes) {
+        for (guest_address, len) in layout::ram_ranges(bytes) {
             let builder = MmapRegionBuilder::new_with_bitmap(len as usize, page_bitmap(len as usize));
             // SAFETY: the region lies in the reservation, which is never unmapped.
             let builder =
@@ -112,7 +112,7 @@ impl Ram {
     }
 
     /// Gives advice that leaves the range's contents as they are.
-    pub(super) fn advise(&self, offset: u64, len: u64, advice: Advice) -> io::Result<()> {
+    pub fn advise(&self, offset: u64, len: u64, advice: Advice) -> io::Result<()> {
         // SAFETY: the range is guest RAM, which holds no Rust values.
         Ok(unsafe { madvise(self.pointer(offset, len)?, len as usize, advice) }?)
     }

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use super::upload::decoded_body;
 use super::{Walk, blocking, ensure_directory, require_directory};
 use crate::accounts::Account;
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Request, Response};
 

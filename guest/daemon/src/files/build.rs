@@ -18,7 +18,7 @@ use super::archive::receive;
 use super::blocking;
 use crate::Daemon;
 use crate::accounts::{Account, Accounts};
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Query, Request, Response};
 

@@ -29,7 +29,7 @@ pub use self::volume::content;
 pub use self::watch::Watchers;
 use crate::Daemon;
 use crate::accounts::{Account, Accounts};
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::connect::{self, Timing};
 use crate::http::{Request, Response};

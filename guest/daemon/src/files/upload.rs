@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::entry::{self, Metadata};
 use super::{blocking, ensure_parent, form};
 use crate::accounts::Account;
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Request, Response, broken_body};
 

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::{Query, Request, header};
-use crate::control::Identity;
+use crate::identity::Identity;
 use crate::error::{Code, Result};
 
 const TOKEN_HEADER: &str = "x-access-token";

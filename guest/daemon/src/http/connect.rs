@@ -1,11 +1,12 @@
 //! Connect RPC as the SDKs speak it: proto3 JSON, uncompressed.
 //!
-//! A unary call is a bare message each way. A stream is frames of a flag byte, a big-endian length and
-//! JSON; its status is always 200, and its last frame holds the error if there was one.
+//! A unary call is a bare message each way. A stream's status is always 200, and its last frame holds the error
+//! if there was one.
 
 use std::future::pending;
 use std::time::Duration;
 
+use aenv_guest_protocol::connect::{self, HEADER_BYTES, Header, STREAM_TYPE};
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::stream::{self, StreamExt};
 use http_body_util::{BodyExt, Limited};
@@ -18,9 +19,6 @@ use tokio::time::Instant;
 use super::{Request, Response, broken_body, header};
 use crate::error::{Code, Error, Result};
 
-const STREAM_TYPE: &str = "application/connect+json";
-const HEADER_BYTES: usize = 5;
-const END_OF_STREAM: u8 = 2;
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 const DEFAULT_KEEPALIVE_SECONDS: u32 = 90;
 
@@ -71,14 +69,15 @@ impl<'a> Messages<'a> {
     }
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        if !self.fill(HEADER_BYTES).await? {
+        self.fill(HEADER_BYTES).await?;
+        let Some(Header { is_end, length }) = Header::parse(&self.buffer) else {
             return if self.buffer.is_empty() {
                 Ok(None)
             } else {
                 Err(broken_body("it ends within a frame"))
             };
-        }
-        let (flags, length) = (self.buffer.get_u8(), self.buffer.get_u32() as usize);
+        };
+        self.buffer.advance(HEADER_BYTES);
         if length > MAX_MESSAGE_BYTES {
             return Err(broken_body(format_args!("a message may have at most {MAX_MESSAGE_BYTES} bytes")));
         }
@@ -86,7 +85,7 @@ impl<'a> Messages<'a> {
             return Err(broken_body("it ends within a frame"));
         }
         let message = self.buffer.split_to(length);
-        if flags & END_OF_STREAM == 0 { parse(&message).map(Some) } else { Ok(None) }
+        if is_end { Ok(None) } else { parse(&message).map(Some) }
     }
 
     async fn fill(&mut self, length: usize) -> Result<bool> {
@@ -121,20 +120,11 @@ pub fn frame(message: &serde_json::Value) -> Bytes {
 
 /// A frame whose JSON is these pieces in a row.
 pub fn frame_of_text(pieces: &[&str]) -> Bytes {
-    flagged_frame(0, pieces)
-}
-
-fn flagged_frame(flags: u8, pieces: &[&str]) -> Bytes {
-    let length: usize = pieces.iter().map(|piece| piece.len()).sum();
-    let mut frame = Vec::with_capacity(HEADER_BYTES + length);
-    frame.push(flags);
-    frame.extend((length as u32).to_be_bytes());
-    pieces.iter().for_each(|piece| frame.extend_from_slice(piece.as_bytes()));
-    frame.into()
+    connect::frame(pieces).into()
 }
 
 fn end_frame(error: Option<Error>) -> Bytes {
-    flagged_frame(END_OF_STREAM, &[&error.map_or(json!({}), |error| json!({ "error": error })).to_string()])
+    connect::end_frame(&error.map_or(json!({}), |error| json!({ "error": error })).to_string()).into()
 }
 
 /// The times that a call's headers ask for.

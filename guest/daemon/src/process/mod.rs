@@ -15,10 +15,9 @@ use serde_json::json;
 
 use self::messages::{InputMessage, Selected, SendInput, SendSignal, Start, Update};
 use self::run::Process;
-pub use self::spawn::DEFAULT_PATH;
 pub use self::table::Table;
 use crate::Daemon;
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{Code, Result};
 use crate::http::connect::{self, Messages, Timing, message};
 use crate::http::{Request, Response};

@@ -14,14 +14,13 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use tokio::io::unix::AsyncFd;
 
+use crate::image::DEFAULT_PATH;
 use super::messages::{Size, Start};
 use crate::accounts::Account;
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{Code, Result};
 use crate::image::{GIVEN_PATH, PATH_SCRIPT};
 use crate::system::{Cgroup, HOSTNAME, watch_readiness};
-
-pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Our end of a pipe or a terminal.
 pub type Channel = Rc<AsyncFd<OwnedFd>>;

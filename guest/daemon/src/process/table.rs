@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::messages::{Selector, Start};
 use super::run::{Exit, Process};
 use super::spawn::spawn;
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{Code, Result};
 use crate::system::Cgroup;
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use aenv_guest_protocol::boot::{InitProgram, SYSTEMD_PATHS};
 use anyhow::{Context, Result};
 
-use crate::process::DEFAULT_PATH;
+use crate::image::DEFAULT_PATH;
 
 const CGROUP: &str = "/sys/fs/cgroup/daemon";
 const MASKED: [&str; 10] = [

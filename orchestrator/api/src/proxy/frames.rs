@@ -1,10 +1,10 @@
 //! Ends a Connect stream properly when its guest goes away in the middle.
 //!
-//! A stream is a run of frames: a flag byte, a big-endian length, a message. The SDKs raise a useful
-//! error only from a well-formed last frame, so a frame is passed on only once it is whole.
+//! The SDKs raise a useful error only from a well-formed last frame, so a frame is passed on only once it is whole.
 
 use std::io;
 
+use aenv_guest_protocol::connect::{self, Header};
 use aenv_sandbox::GuestClient;
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
@@ -14,8 +14,6 @@ use serde_json::json;
 
 use super::refusal::stream_error;
 
-const HEADER_BYTES: usize = 5;
-const END_OF_STREAM: u8 = 0x02;
 /// A longer frame is passed on in pieces, so that a guest cannot make the server hold it.
 const MAX_HELD_BYTES: usize = 256 << 10;
 
@@ -34,13 +32,12 @@ impl Framer {
         self.held.extend_from_slice(bytes);
         let mut ready = self.owed.min(self.held.len());
         self.owed -= ready;
-        while let Some([flags, length @ ..]) = self.held[ready..].first_chunk::<HEADER_BYTES>() {
-            let (whole, present) =
-                (HEADER_BYTES + u32::from_be_bytes(*length) as usize, self.held.len() - ready);
+        while let Some(header) = Header::parse(&self.held[ready..]) {
+            let (whole, present) = (header.frame_bytes(), self.held.len() - ready);
             if present < whole && whole <= MAX_HELD_BYTES {
                 break;
             }
-            self.has_ended |= flags & END_OF_STREAM != 0;
+            self.has_ended |= header.is_end;
             self.owed = whole.saturating_sub(present);
             ready += whole.min(present);
         }
@@ -50,7 +47,7 @@ impl Framer {
 
 fn end_frame(message: &str) -> Bytes {
     let json = json!({ "error": { "code": "unavailable", "message": message } }).to_string();
-    [&[END_OF_STREAM][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
+    connect::end_frame(&json).into()
 }
 
 /// The guest's stream, with a last frame of ours if it breaks off without one.
@@ -85,7 +82,7 @@ mod tests {
         ) {
             let (mut stream, mut boundaries) = (Vec::new(), vec![0]);
             for length in lengths {
-                stream.extend([&[0][..], &(length as u32).to_be_bytes(), &vec![END_OF_STREAM; length]].concat());
+                stream.extend(connect::frame(&[&"\x02".repeat(length)]));
                 boundaries.push(stream.len());
             }
             let mut cuts: Vec<usize> = cuts.iter().map(|cut| cut.index(stream.len())).chain([0, stream.len()]).collect();

@@ -131,7 +131,11 @@ fn stream(script: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    REQUESTS.check(3000);
-    STREAMS.check(300);
+fn seeded_proxy() {
+    aenv_fuzz_kit::target(&[(REQUESTS, 3000)]);
+}
+
+#[test]
+fn seeded_guest_replies() {
+    aenv_fuzz_kit::target(&[(STREAMS, 300)]);
 }

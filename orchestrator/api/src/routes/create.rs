@@ -91,7 +91,7 @@ pub struct CreateRequest {
 pub(super) enum Generation {
     Current,
     /// `/sandboxes`, which keeps AgentENV's defaults.
-    AdoptionRecord,
+    Legacy,
     /// The same route, called by one of E2B's SDKs, whose documentation has other defaults.
     LegacySdk,
 }
@@ -101,7 +101,7 @@ impl Generation {
         if headers.get("publisher").is_some_and(|name| name == "e2b") {
             Self::LegacySdk
         } else {
-            Self::AdoptionRecord
+            Self::Legacy
         }
     }
 }
@@ -141,7 +141,7 @@ impl CreateRequest {
         let pauses = self
             .auto_pause
             .or(context.config.pause_on_timeout)
-            .unwrap_or(generation == Generation::AdoptionRecord);
+            .unwrap_or(generation == Generation::Legacy);
         let access_token = (self.secure != Some(false)).then(Secret::generate);
         // Those SDKs send true whenever their caller says nothing, which must not open a closed snapshot.
         let allow_internet =

@@ -1,20 +1,15 @@
-//! Images: naming one in a create, attaching one as a drive, booting one, and pushing a snapshot as one.
+//! Images: naming one in a create, attaching one as a drive, and pushing a snapshot as one.
 
 use aenv_build::Credentials;
-use aenv_sandbox::Timings;
 use aenv_types::{Drive, MAX_MOUNTS};
 use axum::Json;
 use axum::extract::State;
-use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::create::{CreateRequest, Generation, created};
-use super::wire::{SandboxInfo, mebibytes};
+use super::wire::mebibytes;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Domain, OpenBody, PathId, Shared, parse_json};
-use crate::fields::check_fields;
+use crate::extract::{Body, PathId, Shared};
 
 const IMAGE_SCHEME: &str = "docker://";
 
@@ -106,60 +101,6 @@ impl AttachedDrive {
         };
         drives.into_iter().map(check).collect()
     }
-}
-
-/// It also takes all the fields of `POST /sandboxes` but `templateID`.
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ColdRequest {
-    image: String,
-    /// By default the disk has 16 GiB to spare.
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: Option<u32>,
-    /// Refused unless empty.
-    extra_boot_args: Option<String>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-struct ColdFields {
-    #[serde(flatten)]
-    own: ColdRequest,
-    #[serde(flatten)]
-    shared: CreateRequest,
-}
-
-/// Boot an image
-///
-/// By default it lives for 15 seconds, and is then paused.
-#[utoipa::path(post, path = "/sandboxes-cold", request_body = ColdRequest,
-    responses((status = 201, description = "Its guest is ready", body = SandboxInfo)))]
-pub async fn create_cold(
-    State(context): Shared,
-    Domain(domain): Domain,
-    OpenBody(mut fields): OpenBody<Map<String, Value>>,
-) -> ApiResult<Response> {
-    let mut timings = Timings::start();
-    if fields.insert("templateID".into(), "".into()).is_some_and(|id| crate::fields::has_content(&id)) {
-        return Err(ApiError::invalid("a cold start has an image, and no templateID"));
-    }
-    let fields = Value::from(fields);
-    check_fields::<ColdFields>(&fields)?;
-    let json = fields.to_string();
-    let (cold, request): (ColdRequest, CreateRequest) =
-        (parse_json(json.as_bytes())?, parse_json(json.as_bytes())?);
-    if cold.extra_boot_args.is_some_and(|arguments| !arguments.trim().is_empty()) {
-        return Err(ApiError::unsupported("extraBootArgs"));
-    }
-    let (mut new, drives) = request.check(&context, Generation::AdoptionRecord)?;
-    for ImageDrive { drive, image, disk_bytes } in drives {
-        new.drives.push((drive, context.builder.disk(&image, disk_bytes).await?));
-    }
-    new.template = context.builder.bootable(&cold.image, mebibytes(cold.disk_size_mb)).await?;
-    timings.lap("image");
-    let sandbox = context.node.create(new, &mut timings).await?;
-    context.recents.note(crate::affinity(&cold.image));
-    Ok(created(SandboxInfo::new(&context, &sandbox.record(), &domain), &timings))
 }
 
 #[derive(Deserialize, ToSchema)]

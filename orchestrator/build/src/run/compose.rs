@@ -17,7 +17,8 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::{Run, call, target};
 use crate::build::Failure;
-use crate::compose::{Model, PROGRAM, Project, Recipe, Work};
+use crate::compose::{Model, PROGRAM, Recipe, Work};
+use crate::plan::Project;
 use crate::{Result, invalid};
 
 const MODEL_PATH: &str = "/dev/shm/compose.json";

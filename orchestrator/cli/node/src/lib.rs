@@ -4,6 +4,7 @@
 //! `aenv-server` either natively or inside a machine that QEMU emulates. The server is the same
 //! program with the same settings in both.
 
+mod job;
 mod cache;
 mod cpio;
 mod data_dir;

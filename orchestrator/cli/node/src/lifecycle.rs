@@ -3,13 +3,15 @@
 use std::cmp::Ordering;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::Signal;
 
+use crate::programs::settings_file;
+use crate::supervisor::bind_pair;
 use crate::error::{Context, Error, Result, log_tail};
 use crate::images::{GuestImages, NodeImages};
 use crate::supervisor::{Plan, READY, SERVER_ENDED, answers};
@@ -122,26 +124,6 @@ fn choose_mode(directory: &DataDir, options: &UpOptions) -> Result<Mode> {
             Ok(Mode::Emulated)
         }
     }
-}
-
-/// Listeners on `port` and the next one; for 0, on any two free ports in a row.
-pub(crate) fn bind_pair(address: Ipv4Addr, port: u16) -> Result<(u16, [TcpListener; 2])> {
-    let bind = |port| TcpListener::bind((address, port)).map_err(|cause| Error::Port { port, cause });
-    let mut attempts_left = if port == 0 { 100 } else { 0 };
-    loop {
-        let first = bind(port)?;
-        let first_port = first.local_addr().context("read a listener's address")?.port();
-        match bind(first_port.saturating_add(1)) {
-            Ok(second) => return Ok((first_port, [first, second])),
-            Err(error) if attempts_left == 0 => return Err(error),
-            Err(_) => attempts_left -= 1,
-        }
-    }
-}
-
-/// The file that a server on this machine would read, if there is one.
-pub(crate) fn settings_file() -> Option<std::path::PathBuf> {
-    fs::canonicalize(std::env::var_os("AENV_CONFIG").unwrap_or("/etc/aenv/aenv.toml".into())).ok()
 }
 
 /// Starts the supervisor, and shows its progress until it is ready or has given up.

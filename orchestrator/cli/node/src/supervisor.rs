@@ -15,11 +15,12 @@ use tokio::net::TcpStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use std::net::TcpListener;
 use crate::emulated::{self, Emulator};
 use crate::error::{Context, Error, Result};
-use crate::host::{Host, Job};
+use crate::host::Host;
+use crate::job::Job;
 use crate::images::GuestImages;
-use crate::lifecycle::bind_pair;
 use crate::{DataDir, Mode, RunningNode, programs};
 
 /// The last line of progress that the supervisor prints.
@@ -228,3 +229,19 @@ pub(crate) async fn answers(port: u16) -> std::io::Result<bool> {
     stream.read_exact(&mut status).await?;
     Ok(status.ends_with(b" 204"))
 }
+
+/// Listeners on `port` and the next one; for 0, on any two free ports in a row.
+pub(crate) fn bind_pair(address: Ipv4Addr, port: u16) -> Result<(u16, [TcpListener; 2])> {
+    let bind = |port| TcpListener::bind((address, port)).map_err(|cause| Error::Port { port, cause });
+    let mut attempts_left = if port == 0 { 100 } else { 0 };
+    loop {
+        let first = bind(port)?;
+        let first_port = first.local_addr().context("read a listener's address")?.port();
+        match bind(first_port.saturating_add(1)) {
+            Ok(second) => return Ok((first_port, [first, second])),
+            Err(error) if attempts_left == 0 => return Err(error),
+            Err(_) => attempts_left -= 1,
+        }
+    }
+}
+

@@ -10,38 +10,9 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
+use super::sandbox::Sandbox;
 use super::http::{Http, Refusal, read_json, streamed_body, whole_body};
 use super::{Credentials, Guest};
-
-/// What the commands use of the API's various descriptions of a sandbox.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Sandbox {
-    #[serde(rename = "sandboxID")]
-    pub id: String,
-    #[serde(rename = "templateID")]
-    pub template_id: String,
-    pub alias: Option<String>,
-    pub envd_access_token: Option<String>,
-    pub state: String,
-    pub cpu_count: u32,
-    #[serde(rename = "memoryMB")]
-    pub memory_mb: u64,
-    pub started_at: String,
-    pub end_at: String,
-    pub metadata: BTreeMap<String, String>,
-}
-
-impl Sandbox {
-    pub fn is_paused(&self) -> bool {
-        self.state == "paused"
-    }
-
-    /// The path of one of its routes: `rest` is empty or starts with a slash.
-    pub fn path(&self, rest: &str) -> String {
-        format!("/sandboxes/{}{rest}", Api::segment(&self.id))
-    }
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

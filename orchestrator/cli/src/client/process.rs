@@ -1,7 +1,8 @@
-//! A process in a sandbox, over Connect's streams: frames of a flag byte, a length and JSON.
+//! A process in a sandbox, over Connect's streams.
 
 use std::collections::BTreeMap;
 
+use aenv_guest_protocol::connect::{self, HEADER_BYTES, Header};
 use aenv_guest_protocol::signal_status;
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -19,8 +20,7 @@ use super::guest::reader;
 use super::http::{streamed_body, whole_body};
 use super::{Guest, Refusal};
 
-const END_OF_STREAM: u8 = 2;
-const MAX_FRAME_BYTES: u32 = 32 << 20;
+const MAX_FRAME_BYTES: usize = 32 << 20;
 const INPUT_CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Serialize)]
@@ -48,8 +48,7 @@ pub enum Event {
 }
 
 fn frame(message: &Value) -> Bytes {
-    let text = message.to_string();
-    [&[0][..], &(text.len() as u32).to_be_bytes(), text.as_bytes()].concat().into()
+    connect::frame(&[&message.to_string()]).into()
 }
 
 pub struct Events(Box<dyn AsyncRead + Unpin>);
@@ -62,12 +61,14 @@ impl Events {
     /// None at the stream's end.
     async fn message(&mut self) -> Result<Option<Value>> {
         const LOST: &str = "the connection to the sandbox was lost";
-        let (flags, length) = (self.0.read_u8().await.context(LOST)?, self.0.read_u32().await.context(LOST)?);
+        let mut header = [0; HEADER_BYTES];
+        self.0.read_exact(&mut header).await.context(LOST)?;
+        let Header { is_end, length } = Header::parse(&header).context(LOST)?;
         ensure!(length <= MAX_FRAME_BYTES, "the sandbox sent a message of {length} bytes");
-        let mut text = vec![0; length as usize];
+        let mut text = vec![0; length];
         self.0.read_exact(&mut text).await.context(LOST)?;
         let message: Value = serde_json::from_slice(&text).context("the sandbox sent a malformed message")?;
-        if flags & END_OF_STREAM == 0 {
+        if !is_end {
             return Ok(Some(message));
         }
         message.get("error").map_or(Ok(None), |error| Err(Refusal::new(StatusCode::OK, error).into()))

@@ -12,19 +12,12 @@ use sha2::{Digest, Sha256};
 /// A text file as an editor saved it.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes[2..].as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] => wide(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] => wide(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let line =
-                error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
-            anyhow::anyhow!("{} line {line}: this is not UTF-8; save the file as that", path.display())
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count();
+        anyhow::bail!("{} line {line}: this is not {}; save the file as UTF-8", path.display(), encoding.name());
+    }
+    Ok(text.into())
 }
 
 fn parse_ignored(text: &str) -> Result<Ignored> {

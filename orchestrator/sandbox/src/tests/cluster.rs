@@ -430,3 +430,22 @@ async fn no_node_lets_a_name_go_back_to_an_older_snapshot() {
         .await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn edits_of_one_snapshot_on_two_nodes_neither_block_each_other_nor_undo_its_deletion() {
+    for deletes in [false, true] {
+        let site = Site::new();
+        let (mut a, b) = site.pair().await;
+        let (sandbox, name) = (a.holding(1).await, || Name::parse("step").ok());
+        let first = a.node.snapshot(&sandbox, name(), Scope::Full).await.unwrap().0.record.id.clone();
+        let copy = b.node.snapshots().find(&first).await.unwrap();
+        a.cut_off().await;
+        // This marks the first as superseded, which waits out the upload delay.
+        a.node.snapshot(&sandbox, name(), Scope::Full).await.unwrap();
+        if deletes { b.node.delete_snapshot(&first).await } else { b.node.unname(vec![copy]).await }.unwrap();
+        a.node.catalog().wait_all_stored().await.unwrap();
+        assert_eq!(site.repository().manifest("snapshots", &first).unwrap().is_none(), deletes);
+        a.join().await;
+        eventually(|| a.node.snapshots().get(&first).is_none() == deletes).await;
+    }
+}

@@ -12,7 +12,6 @@ use tokio::time::{Instant, timeout};
 use super::Snapshots;
 use crate::error::Result;
 use crate::snapshot_record::{BASE, Entry, SnapshotRecord};
-use crate::table::Durability;
 
 /// How long a look-up that has an answer here waits for the repository's.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -41,7 +40,7 @@ impl Snapshots {
         }
         for entry in named.into_iter().chain(self.get(id_or_stem)) {
             let id = &entry.record.id;
-            if self.durability(id) != Durability::Stored {
+            if self.table.is_pending(id) {
                 continue;
             }
             if let Some(SnapshotRecord { name, is_superseded, lineage, .. }) =
@@ -50,7 +49,7 @@ impl Snapshots {
                 let own = &entry.record;
                 let is_same = (&own.name, own.is_superseded, &own.lineage.ancestors)
                     == (&name, is_superseded, &lineage.ancestors);
-                if !is_same && self.durability(id) == Durability::Stored {
+                if !is_same && !self.table.is_pending(id) {
                     let copy = move |own: &mut SnapshotRecord| {
                         own.name = own.name.take().and(name);
                         own.is_superseded |= is_superseded;

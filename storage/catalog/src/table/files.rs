@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 
 use super::{Durability, Inner, Row};
 use crate::error::{Error, Result};
-use crate::record_file::{Head, RecordFile, Replication, Version};
+use crate::record_file::{Head, RecordFile, RecordKind, Replication, Version};
 
 pub const RECORD: &str = "record";
 pub const TOMBSTONE: &str = "deleted";
@@ -147,11 +147,19 @@ impl Inner {
             if sent.is_some() { fs::rename(&path, self.path(id, TOMBSTONE)) } else { fs::remove_file(&path) };
         unless_missing(removed).map_err(Error::file(path))?;
         reach("catalog.write");
-        lock(&self.tombstones).extend(sent.map(|sent| (id.to_owned(), sent)));
+        sent.inspect(|sent| self.note_tombstone(id, *sent, self.backing.next_revision()));
         lock(&self.acquired).remove(id);
         let row = lock(&self.rows).remove(id);
         row.into_iter().for_each(|row| row.pins.release());
         Ok(())
+    }
+
+    /// Any node of a cluster may edit a snapshot. Its removal, at the time `removed`, wins over all earlier edits.
+    pub(super) fn note_tombstone(&self, id: &str, mut sent: Version, removed: u64) {
+        if self.kind == RecordKind::Snapshot {
+            sent.revision = sent.revision.max(removed);
+        }
+        lock(&self.tombstones).insert(id.to_owned(), sent);
     }
 
     pub(super) fn remove_tombstone(&self, id: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A record that cannot be read stays until it is removed, and keeps every layer that it might name.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -94,7 +95,9 @@ impl Inner {
         let file = fs::read(self.path(id, TOMBSTONE)).and_then(|bytes| RecordFile::decode(&bytes));
         let sent = file.ok().and_then(|file| file.head.sent);
         self.backing.last_revision.fetch_max(sent.unwrap_or_default().revision, Ordering::SeqCst);
-        lock(&self.tombstones).insert(id.to_owned(), sent.unwrap_or(Version::UNKNOWN));
+        // The rename that made it a tombstone has set this time.
+        let renamed = fs::metadata(self.path(id, TOMBSTONE)).map(|file| file.ctime() * 1_000_000 + file.ctime_nsec() / 1000);
+        self.note_tombstone(id, sent.unwrap_or(Version::UNKNOWN), renamed.unwrap_or(0).unsigned_abs());
     }
 
     /// Fetches what a node of this name stored, once. Other nodes' records are fetched only when asked for,

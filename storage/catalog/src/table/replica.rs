@@ -4,6 +4,8 @@
 //! stays as a tombstone, until the repository has dropped it, and meanwhile hides the repository's copy. So after
 //! any crash the files alone say what is left to do.
 
+use std::sync::atomic::Ordering;
+
 use aenv_common::failpoint::reach;
 use aenv_common::{in_parallel, lock};
 use aenv_repo::{Manifest, is_name};
@@ -121,8 +123,11 @@ impl Inner {
     fn upload(&self, id: &str, manifest: Manifest, snapshot: &Snapshot) -> Result<()> {
         let (sent, label) =
             (Version { epoch: manifest.epoch, revision: manifest.revision }, manifest.label.clone());
-        self.backing.store.publish(self.kind.folder(), id, manifest, snapshot)?;
-        label.map_or(Ok(()), |label| self.announce(&label))?;
+        let is_deleted = self.is_deleted_elsewhere(id, sent)?;
+        if !is_deleted {
+            self.backing.store.publish(self.kind.folder(), id, manifest, snapshot)?;
+            label.map_or(Ok(()), |label| self.announce(&label))?;
+        }
         // What is called stored must also come back after a power cut.
         self.sync(id)?;
         self.locked(id, || match self.head(id) {
@@ -133,7 +138,22 @@ impl Inner {
         })?;
         self.retire_recovery(id, &Head { version: sent, ..Head::default() }, Durability::Stored);
         self.backing.store.evict_if_due();
-        Ok(())
+        // This node hears that too, and then drops its copy.
+        if is_deleted { self.announce(id) } else { Ok(()) }
+    }
+
+    /// Any node of a cluster may edit or delete a snapshot. An edit must not bring it back, and one that has been
+    /// overtaken by another node's goes again with a later revision.
+    fn is_deleted_elsewhere(&self, id: &str, sent: Version) -> Result<bool> {
+        let is_shared_edit = self.backing.coordinator.is_some() && self.head(id).is_some_and(|head| head.is_edit);
+        let Some(repository) = self.backing.store.repository()?.filter(|_| is_shared_edit) else { return Ok(false) };
+        let Some(stored) = repository.manifest(self.kind.folder(), id)? else { return Ok(true) };
+        if stored.revision <= sent.revision {
+            return Ok(false);
+        }
+        self.backing.last_revision.fetch_max(stored.revision, Ordering::SeqCst);
+        self.locked(id, || self.change_head(id, |head| head.version.revision = self.backing.next_revision()))?;
+        Err(Error::NotStored("another node has changed it meanwhile".into()))
     }
 
     fn withdraw(&self, id: &str) -> Result<()> {
@@ -191,9 +211,9 @@ impl Inner {
         }
         let version =
             Version { epoch: grant.map_or(manifest.epoch, |grant| grant.epoch), revision: manifest.revision };
-        self.backing.last_revision.fetch_max(version.revision, std::sync::atomic::Ordering::SeqCst);
+        self.backing.last_revision.fetch_max(version.revision, Ordering::SeqCst);
         let replication = manifest.label.map_or(Replication::Stored, Replication::Labelled);
-        let head = Head { version, replication, sent: Some(version), is_stored: true };
+        let head = Head { version, replication, sent: Some(version), is_stored: true, is_edit: false };
         if !self.is_current(&head) {
             self.queue_upload(id, &head);
         }

@@ -42,6 +42,11 @@ impl Table {
         self.0.backing.coordinator.is_some()
     }
 
+    /// Whether a record has a change that the repository is not known to have, or is not for the repository.
+    pub(crate) fn is_pending(&self, id: &str) -> bool {
+        !self.0.head(id).is_some_and(|head| head.is_stored)
+    }
+
     /// The epoch of a record; 0 if there is none, or it has not been released.
     pub fn epoch(&self, id: &str) -> u64 {
         self.0.head(id).map_or(0, |head| head.version.epoch)

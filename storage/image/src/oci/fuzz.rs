@@ -32,6 +32,6 @@ fn run(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded() {
-    REFERENCES.check(3000);
+fn seeded_manifests() {
+    aenv_fuzz_kit::target(&[(REFERENCES, 3000)]);
 }

@@ -4,8 +4,8 @@ mod bounded;
 mod config;
 mod digest;
 mod files;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod manifest;
 mod push;
 mod reference;

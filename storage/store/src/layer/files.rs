@@ -15,7 +15,7 @@ use aenv_common::{lock, sync_path};
 use aenv_overlaybd::Checksums;
 
 use crate::error::{failed, in_layer};
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Error, LayerId, Result};
 
 /// The children of a fork start first. Meanwhile the layer is still in the page cache.

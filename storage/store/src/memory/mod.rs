@@ -12,35 +12,11 @@ use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 
 use self::plan::{BUDGET, Plan};
 use self::sources::{Devices, Sources};
+use crate::MemoryBacking;
 use crate::error::in_layer;
 use crate::layer::ids;
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Layer, LayerId, Result, Stack, StoreConfig};
-
-/// What guest memory is mapped from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MemoryBacking {
-    /// ublk where the host has it, else files.
-    #[default]
-    Auto,
-    /// Read-only ublk devices, which the storage process serves.
-    Ublk,
-    /// The layers' own files.
-    Files,
-}
-
-impl std::str::FromStr for MemoryBacking {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "ublk" => Ok(Self::Ublk),
-            "files" => Ok(Self::Files),
-            _ => Err(format!("{text:?} is not one of auto, ublk and files")),
-        }
-    }
-}
 
 /// One range of guest memory. Everything is page-aligned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,16 +62,14 @@ impl Mapper {
         let Some(top) = stack.last() else { return Ok(Arc::default()) };
         let indexes = stack.iter().map(Layer::index).collect::<Result<Vec<_>>>()?;
         let mut slot = lock(&top.derived().memory);
-        let cached = match slot.take().filter(|cached| cached.of == ids(stack)) {
+        let earlier = slot.take().and_then(|cached| cached.downcast::<Cached>().ok());
+        let mut cached = match earlier.filter(|cached| cached.of == ids(stack)) {
             Some(cached) => cached,
-            None => Cached { of: ids(stack), plan: plan(stack, &indexes)?, map: Weak::new() },
+            None => Box::new(Cached { of: ids(stack), plan: plan(stack, &indexes)?, map: Weak::new() }),
         };
-        let cached = slot.insert(cached);
-        if let Some(map) = cached.map.upgrade() {
-            return Ok(map);
-        }
-        let map = Arc::new(self.open(stack, &cached.plan)?);
+        let map = cached.map.upgrade().map_or_else(|| self.open(stack, &cached.plan).map(Arc::new), Ok)?;
         cached.map = Arc::downgrade(&map);
+        *slot = Some(cached);
         Ok(map)
     }
 

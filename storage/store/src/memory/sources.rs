@@ -9,7 +9,7 @@ use aenv_ublk::{Content, Device, Spec, Storage};
 
 use super::{MemoryBacking, view_file};
 use crate::error::failed;
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Layer, Result, StoreConfig};
 
 const CHECKED_AHEAD_BYTES: u64 = 256 << 20;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use aenv_overlaybd::{Piece, Place};
 
 use crate::error::{failed, in_layer};
-use crate::store_dir::StoreDir;
+use crate::layer::StoreDir;
 use crate::{Layer, PendingLayer, Result};
 
 const CHUNK: u64 = 1 << 20;

@@ -10,7 +10,8 @@ use aenv_repo::{Collected, Repository};
 
 use super::Store;
 use crate::error::failed;
-use crate::manifest::{LayerNote, Manifest};
+use crate::LayerNote;
+use crate::manifest::Manifest;
 use crate::{Error, Layer, RemoteConfig, Result, Snapshot};
 
 /// A stack of any depth is opened in one round trip.

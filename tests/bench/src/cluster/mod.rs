@@ -7,34 +7,9 @@ mod simulated;
 use anyhow::{Context, Result};
 
 use self::scale::Figures;
-use crate::rows::Row;
+use crate::scenario::ClusterRow;
+use crate::row::Row;
 use crate::{Options, report};
-
-#[derive(Clone, Copy)]
-pub enum ClusterRow {
-    Placements,
-    Routing,
-    Listing,
-    Memory,
-    IdleLoad,
-    PlainWrites,
-    StoredWrites,
-    StoredCycles,
-    RepositoryReads,
-}
-
-impl ClusterRow {
-    pub fn unit(self) -> &'static str {
-        match self {
-            Self::Placements | Self::StoredCycles => "a second",
-            Self::Routing | Self::Listing => "ms",
-            Self::Memory => "MiB",
-            Self::IdleLoad => "% CPU",
-            Self::PlainWrites | Self::StoredWrites => "writes",
-            Self::RepositoryReads => "copies",
-        }
-    }
-}
 
 /// One run at each size gives all but the last row, and is kept in `scales`.
 pub fn measure(

@@ -8,19 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::images::in_turns;
-use crate::rows::Row;
+use crate::scenario::{Growth, Work};
+use crate::sampling::in_turns;
+use crate::row::Row;
 use crate::{Options, report};
-
-/// Does the work once, and checks what came of it.
-type Work = Box<dyn Fn() -> Result<()>>;
-
-#[derive(Clone, Copy)]
-pub struct Growth {
-    /// Makes the input of a size, in a directory.
-    pub prepare: fn(&Path, usize) -> Result<Work>,
-    pub usual: usize,
-}
 
 /// Prints one line for time and one for memory.
 pub fn measure(row: &Row, Growth { prepare, usual }: Growth, options: &Options) -> Result<()> {

@@ -9,7 +9,7 @@ use aenv_store::Snapshot;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::in_turns;
+use crate::sampling::in_turns;
 
 const COUNTS: [u32; 2] = [100_000, 1_000];
 

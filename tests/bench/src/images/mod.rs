@@ -10,28 +10,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 pub use self::conversion::convert;
-use crate::rows::Row;
+use crate::scenario::ImageRow;
+use crate::row::Row;
 use crate::{Options, report};
-
-#[derive(Clone, Copy)]
-pub enum ImageRow {
-    ConversionTime,
-    ConversionMemory,
-    Lookup,
-    CatalogChange,
-    FetchedShare,
-    CacheShare,
-}
-
-impl ImageRow {
-    pub fn unit(self) -> &'static str {
-        match self {
-            Self::ConversionTime | Self::Lookup | Self::CatalogChange => "ms",
-            Self::ConversionMemory => "MiB",
-            Self::FetchedShare | Self::CacheShare => "%",
-        }
-    }
-}
 
 pub fn measure(row: &Row, kind: ImageRow, options: &Options) -> Result<()> {
     let (rounds, mut emulated) = (options.samples.unwrap_or(row.samples), false);
@@ -47,17 +28,6 @@ pub fn measure(row: &Row, kind: ImageRow, options: &Options) -> Result<()> {
     };
     report::print_row(row, &samples, &Options { emulated, ..options.clone() });
     Ok(())
-}
-
-/// Samples of two sides, which take turns. A first round is thrown away.
-pub fn in_turns<T>(rounds: u32, mut sample: impl FnMut(usize, u32) -> Result<T>) -> Result<[Vec<T>; 2]> {
-    let mut samples = [Vec::new(), Vec::new()];
-    for round in 0..=rounds {
-        for side in [round as usize % 2, 1 - round as usize % 2] {
-            samples[side].extend(Some(sample(side, round)?).filter(|_| round > 0));
-        }
-    }
-    Ok(samples)
 }
 
 fn shell(directory: &Path, script: &str) -> Result<String> {

@@ -3,9 +3,11 @@
 mod bare_metal;
 mod footprint;
 mod linux;
+mod others;
 
 use anyhow::Result;
 
+pub use self::others::{ClusterRow, Growth, ImageRow, Work};
 use crate::vmm::Vmm;
 
 /// Pages that the bare-metal guest writes: so many MiB, every `stride`th page.
@@ -59,9 +61,9 @@ pub enum Scenario {
     IdleWakeups,
     Reclaim,
     ResumeOnEmptyDisk,
-    Image(crate::images::ImageRow),
-    Cluster(crate::cluster::ClusterRow),
-    Growth(crate::growth::Growth),
+    Image(ImageRow),
+    Cluster(ClusterRow),
+    Growth(Growth),
 }
 
 impl Scenario {

@@ -5,6 +5,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod choices;
+#[cfg(feature = "driver")]
+mod driver;
 mod meter;
 mod mutation;
 
@@ -16,6 +18,7 @@ pub use self::meter::{allocating_at_most, with_peak_bytes};
 pub use self::mutation::Random;
 
 /// One parser, with its properties.
+#[derive(Clone, Copy)]
 pub struct Harness {
     /// Valid inputs. A harness that reads a script has none: any bytes will do.
     pub seeds: fn() -> Vec<Vec<u8>>,
@@ -48,6 +51,14 @@ impl Harness {
         let deep = (0..cases).filter(|_| run(&random.mutation_of(&corpus))).count();
         assert!(20 * deep >= cases, "only {deep} of {cases} inputs got past the checks");
     }
+}
+
+/// The body of a test named `seeded_TARGET`: checks each harness with its number of cases. In a program that
+/// `make fuzz` has built, it hands them all to libFuzzer instead.
+pub fn target(harnesses: &[(Harness, usize)]) {
+    #[cfg(feature = "driver")]
+    driver::fuzz_if_asked(harnesses.iter().map(|(harness, _)| *harness).collect());
+    harnesses.iter().for_each(|(harness, cases)| harness.check(*cases));
 }
 
 /// A file in memory that holds `bytes`.

@@ -10,7 +10,7 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
-use super::layout;
+use crate::layout;
 
 const OEM: [u8; 6] = *b"AENV  ";
 const TABLE: [u8; 8] = *b"AENVVMM ";

@@ -9,7 +9,8 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{acpi, layout};
+use super::{acpi};
+use crate::layout;
 use crate::error::{Context, Error};
 use crate::memory::GuestMemory;
 

@@ -5,13 +5,11 @@
 mod acpi;
 mod boot;
 mod cpuid;
-pub mod layout;
 mod msr;
 mod platform;
 mod premap;
 mod vcpu_state;
 
 pub use boot::{BootImages, load};
-pub use layout::ram_ranges;
 pub use platform::{Platform, PlatformState};
 pub use vcpu_state::VcpuState;

@@ -17,7 +17,8 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::msr::{self, Msr};
 use super::premap::Premapper;
-use super::{VcpuState, boot, cpuid, layout};
+use super::{VcpuState, boot, cpuid};
+use crate::layout;
 use crate::devices::Windows;
 use crate::error::{Context, Error};
 use crate::memory::Ram;

@@ -11,7 +11,7 @@ use aenv_vmm_protocol::PageRun;
 use kvm_bindings::{CpuId, KVM_CAP_PRE_FAULT_MEMORY, kvm_pre_fault_memory};
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::layout;
+use crate::layout;
 
 const KVM_PRE_FAULT_MEMORY: libc::Ioctl = 0xC040_AED5;
 

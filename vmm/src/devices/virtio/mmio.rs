@@ -110,7 +110,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
     }
 
-    #[cfg(any(test, feature = "fuzz"))]
+    #[cfg(test)]
     pub fn status(&self) -> u32 {
         self.window.register(VIRTIO_MMIO_STATUS).load(Ordering::SeqCst)
     }

@@ -7,10 +7,10 @@
 pub mod balloon;
 pub mod block;
 mod buffers;
-#[cfg(any(test, feature = "fuzz"))]
+#[cfg(test)]
 mod driver;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod mmio;
 pub mod net;
 mod queue;

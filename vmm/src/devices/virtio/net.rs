@@ -60,7 +60,7 @@ impl Net {
     }
 
     /// With a datagram socket in the tap's place, for a driver that takes `features`.
-    #[cfg(any(test, feature = "fuzz"))]
+    #[cfg(test)]
     pub fn on_socket(self, socket: impl Into<std::os::fd::OwnedFd>, features: u64) -> Self {
         Self { tap: Some(socket.into().into()), tap_features: Some(features), ..self }
     }

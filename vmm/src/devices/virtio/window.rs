@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_INTERRUPT_STATUS};
 
-use crate::arch::layout::VIRTIO_STRIDE;
+use crate::layout::VIRTIO_STRIDE;
 
 const WORDS: usize = VIRTIO_STRIDE as usize / 4;
 /// Whole pages' worth, and more than a guest can have devices.

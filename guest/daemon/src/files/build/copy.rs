@@ -14,7 +14,7 @@ use tar::{Entry, EntryType};
 
 use super::{account, resolve};
 use crate::accounts::Accounts;
-use crate::control::Caller;
+use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::Query;
 

@@ -15,7 +15,7 @@ use super::Settings;
 use crate::cpio::Archive;
 use crate::error::{Context, Result};
 use crate::images::GuestImages;
-use crate::lifecycle::settings_file;
+use crate::programs::settings_file;
 use crate::programs::{self, Linkage};
 
 pub(super) const GUEST_INITRAMFS: &str = "/opt/aenv/initramfs";

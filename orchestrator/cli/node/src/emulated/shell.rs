@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::DataDir;
 use crate::error::{Context, Result};
-use crate::host::{Job, exit_code, pid_of};
+use crate::job::{Job, exit_code, pid_of};
 
 const JOB: u8 = 0;
 /// An empty one closes the stream.

@@ -39,16 +39,16 @@ fn machine(memory_bytes: u64) -> (Ram, &'static Window) {
 }
 
 #[test]
-fn seeded_queues() {
-    [BALLOON, BLOCK, NET, RNG, VSOCK].iter().for_each(|harness| harness.check(200));
+fn seeded_virtio() {
+    aenv_fuzz_kit::target(&[(BALLOON, 200), (BLOCK, 200), (NET, 200), (RNG, 200), (VSOCK, 200)]);
 }
 
 #[test]
-fn seeded_multiplexer() {
-    MULTIPLEXER.check(200);
+fn seeded_vsock() {
+    aenv_fuzz_kit::target(&[(MULTIPLEXER, 200)]);
 }
 
 #[test]
 fn seeded_saved_state() {
-    SAVED_STATE.check(500);
+    aenv_fuzz_kit::target(&[(SAVED_STATE, 500)]);
 }

@@ -98,3 +98,40 @@ pub fn run(input: &[u8]) -> bool {
         & resume::<Pages>(saved(3), fresh)
         & resume::<Drive>(saved(4), fresh)
 }
+
+/// Every later release must restore these, which release 0.1.0 wrote: one for each device, each with the serial
+/// port, and one with a vCPU.
+#[test]
+fn each_device_of_version_1_is_restored() {
+    for (slot, name) in ["rng", "vsock", "net", "balloon", "block", "vcpu"].into_iter().enumerate() {
+        let bytes = fixture(name);
+        let state = MachineState::decode(&bytes).unwrap();
+        assert!(state.devices.transports.get(slot).is_some_and(Option::is_some) || state.vcpus.len() == 1, "{name}");
+        assert!(run(&bytes), "{name}");
+    }
+}
+
+/// That release's state of a Linux guest with a network and a volume.
+#[test]
+fn nothing_of_a_linux_guests_state_of_version_1_is_dropped() {
+    fn assert_within(old: &ciborium::Value, new: &ciborium::Value) {
+        use ciborium::Value::{Array, Map};
+        match (old, new) {
+            (Map(old), Map(new)) => old.iter().for_each(|(name, value)| {
+                assert_within(value, &new.iter().find(|(other, _)| other == name).unwrap().1);
+            }),
+            (Array(old), Array(new)) if old.len() == new.len() => {
+                old.iter().zip(new).for_each(|(old, new)| assert_within(old, new));
+            }
+            _ => assert_eq!(old, new),
+        }
+    }
+    let (bytes, body) = (fixture("linux"), |bytes: &[u8]| ciborium::from_reader(&bytes[16..]).unwrap());
+    let state = MachineState::decode(&bytes).unwrap();
+    assert_eq!(state.devices.transports.iter().flatten().count(), 6);
+    assert_within(&body(&bytes), &body(&state.encode().unwrap()));
+}
+
+fn fixture(name: &str) -> Vec<u8> {
+    std::fs::read(format!("{}/fixtures/{name}-v1.state", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_common::lock;
+use aenv_common::{backoff, lock};
 use aenv_overlaybd::{LayerIndex, LayerWriter, MAX_ENTRIES};
 
 use crate::error::{failed, in_layer};
-use crate::store_dir::StoreDir;
-use crate::{Error, Layer, LayerId, Result, lease};
+use crate::layer::StoreDir;
+use crate::{Error, Layer, LayerId, Result};
+use super::lease;
 
 /// Enough for every other page of 128 GiB, and a bound on the memory that a hostile index can take.
 const MAX_PENDING_ENTRIES: u64 = 16 << 20;
@@ -107,13 +108,10 @@ impl PendingLayer {
 
     fn wait_for_writers(&self, file: &File) -> Result<()> {
         let deadline = Instant::now() + WRITER_GRACE;
-        let mut pause = Duration::from_micros(50);
+        let pauses = backoff(Duration::from_micros(50), Duration::from_millis(10));
+        let mut pauses = pauses.take_while(|_| Instant::now() <= deadline);
         while lease::has_writer(file).map_err(failed("take a lease on", &self.path))? {
-            if Instant::now() > deadline {
-                return Err(Error::StillWritable(self.path.clone()));
-            }
-            std::thread::sleep(pause);
-            pause = (pause * 2).min(Duration::from_millis(10));
+            std::thread::sleep(pauses.next().ok_or_else(|| Error::StillWritable(self.path.clone()))?);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use aenv_vmm_protocol::PageRun;
 use rustix::mm::Advice;
 
-use super::Ram;
+use crate::memory::Ram;
 use crate::arch::Platform;
 
 /// Pages in one step. A request from the server waits for one step at most.

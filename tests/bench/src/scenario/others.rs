@@ -1,0 +1,62 @@
+//! The scenarios that compare no VMMs.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+#[derive(Clone, Copy)]
+pub enum ImageRow {
+    ConversionTime,
+    ConversionMemory,
+    Lookup,
+    CatalogChange,
+    FetchedShare,
+    CacheShare,
+}
+
+impl ImageRow {
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::ConversionTime | Self::Lookup | Self::CatalogChange => "ms",
+            Self::ConversionMemory => "MiB",
+            Self::FetchedShare | Self::CacheShare => "%",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum ClusterRow {
+    Placements,
+    Routing,
+    Listing,
+    Memory,
+    IdleLoad,
+    PlainWrites,
+    StoredWrites,
+    StoredCycles,
+    RepositoryReads,
+}
+
+impl ClusterRow {
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Placements | Self::StoredCycles => "a second",
+            Self::Routing | Self::Listing => "ms",
+            Self::Memory => "MiB",
+            Self::IdleLoad => "% CPU",
+            Self::PlainWrites | Self::StoredWrites => "writes",
+            Self::RepositoryReads => "copies",
+        }
+    }
+}
+
+/// Does the work once, and checks what came of it.
+pub type Work = Box<dyn Fn() -> Result<()>>;
+
+#[derive(Clone, Copy)]
+pub struct Growth {
+    /// Makes the input of a size, in a directory.
+    pub prepare: fn(&Path, usize) -> Result<Work>,
+    pub usual: usize,
+}
+

@@ -1,4 +1,0 @@
-//! Layers and their stacks.
-#![no_main]
-
-aenv_fuzz::target!(aenv_fuzz::lsmt::LAYERS);

@@ -1,4 +1,0 @@
-//! The vsock multiplexer.
-#![no_main]
-
-aenv_fuzz::target!(aenv_vmm::fuzz::MULTIPLEXER);

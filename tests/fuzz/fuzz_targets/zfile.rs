@@ -1,4 +1,0 @@
-//! Compressed layers.
-#![no_main]
-
-aenv_fuzz::target!(aenv_fuzz::zfile::FILES);
