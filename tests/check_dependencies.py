@@ -53,7 +53,9 @@ def dependencies_on_tests(workspace: Path, members: list[Package]) -> Iterator[s
     tests = workspace.resolve() / "tests"
     for member in members:
         for dependency in member["dependencies"]:
-            is_of_tests = dependency["kind"] != "dev" and Path(dependency.get("path", "/")).is_relative_to(tests)
+            is_of_tests = dependency["kind"] != "dev" and Path(dependency.get("path", "/")).is_relative_to(
+                tests
+            )
             if is_of_tests and not Path(member["manifest_path"]).is_relative_to(tests):
                 yield f"{member['name']} depends on {dependency['name']}, which is for tests"
 

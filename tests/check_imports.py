@@ -50,7 +50,9 @@ def imports(modules: dict[Module, str]) -> Iterator[tuple[Module, Module]]:
                 if path[: len(module) + 1] in modules and path[: len(module)] == module:
                     exported[(*module, path[-1])] = path
     for module, code in modules.items():
-        trees = re.findall(r"\buse ((?:crate|super)::[^;]*);", code) + re.findall(r"\b(?:crate|super)(?:::\w+)+", code)
+        trees = re.findall(r"\buse ((?:crate|super)::[^;]*);", code) + re.findall(
+            r"\b(?:crate|super)(?:::\w+)+", code
+        )
         for path in (absolute(path, module) for tree in trees for path in paths_in(tree)):
             starts = (path[:length] for length in range(len(path), 0, -1))
             yield module, next((exported[start] for start in starts if start in exported), path)
@@ -60,7 +62,9 @@ def circles(source: Path) -> Iterator[str]:
     modules = read_modules(source)
     siblings: dict[Module, dict[str, set[str]]] = {}
     for user, used in imports(modules):
-        depth = next((at for at, (one, other) in enumerate(zip(user, used, strict=False)) if one != other), None)
+        depth = next(
+            (at for at, (one, other) in enumerate(zip(user, used, strict=False)) if one != other), None
+        )
         if depth is not None and used[: depth + 1] in modules:
             siblings.setdefault(user[:depth], {}).setdefault(user[depth], set()).add(used[depth])
     for parent, graph in siblings.items():

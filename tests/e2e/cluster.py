@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
 import httpx
-from e2e import AENV, TIMEOUT, ROOT, Node, eventually
+from e2e import AENV, ROOT, TIMEOUT, Node, eventually
 from oci import PORT
 
 HUB, BRIDGE = "10.9.0.1", "aenv-hub"

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from e2b import Sandbox
-from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, TIMEOUT, PROGRAMS, Node, self_signed, serve
+from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PROGRAMS, TIMEOUT, Node, self_signed, serve
 from oci import FROM_NODE
 
 PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted"]

@@ -59,10 +59,12 @@ def test_one_sandboxs_tokens_are_refused_by_another(node, create, template):
 
 
 def test_only_the_older_route_leaves_a_daemon_open_and_only_if_asked(node):
+    refusal = node.api.post("/v2/sandboxes", json={"templateID": "base", "secure": False})
+    assert "always has a token" in error_of(refusal, 400)
     for path, body, status in [
         ("/sandboxes", {"secure": False}, 200),
         ("/sandboxes", {}, 401),
-        ("/v2/sandboxes", {"secure": False}, 401),
+        ("/v2/sandboxes", {}, 401),
     ]:
         created = node.post(path, 201, templateID="base", timeout=600, **body)
         assert ("envdAccessToken" in created) == (status == 401)

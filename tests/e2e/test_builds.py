@@ -6,7 +6,7 @@ import tarfile
 import e2b_code_interpreter
 import pytest
 from e2b import BuildException, Template, wait_for_port
-from e2e import TIMEOUT, ROOT, error_of, eventually, fork, run
+from e2e import ROOT, TIMEOUT, error_of, eventually, fork, run
 from oci import Layout, like_alpine, sh, write
 
 pytestmark = pytest.mark.usefixtures("no_templates_left")

@@ -10,7 +10,7 @@ import time
 
 import httpx
 import pytest
-from cluster import HUB, KEY, CAPACITY, Cluster
+from cluster import CAPACITY, HUB, KEY, Cluster
 from e2b import RateLimitException, Sandbox, SandboxException, Template, Volume
 from e2e import AENV, DATA, TIMEOUT, error_of, eventually, fork, routing, run, serve
 from oci import Layout, Registry, like_alpine

@@ -129,7 +129,9 @@ def test_malformed_requests_are_refused_by_name(node, neighbour):
 
 def test_a_full_disk_fails_a_pause_and_leaves_the_sandbox_running(node, sandbox):
     sandbox.files.write("/dev/shm/mark", "kept")
-    node.shell(f"mount -t tmpfs -o size=4k full {DATA}/catalog/paused; head -c 4096 /dev/zero >{DATA}/catalog/paused/filler")
+    node.shell(
+        f"mount -t tmpfs -o size=4k full {DATA}/catalog/paused; head -c 4096 /dev/zero >{DATA}/catalog/paused/filler"
+    )
     try:
         assert "No space left" in error_of(node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause"), 500)
     finally:

@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from e2e import TIMEOUT, ROOT, ask, fork, run
+from e2e import ROOT, TIMEOUT, ask, fork, run
 
 
 def state(memory=(), disk=()):

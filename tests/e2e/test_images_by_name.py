@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox, SandboxException
-from e2e import AENV, DATA, MIB, TIMEOUT, ROOT, error_of, eventually, fork, run
+from e2e import AENV, DATA, MIB, ROOT, TIMEOUT, error_of, eventually, fork, run
 from leaks import at_rest, held
 from oci import FROM_NODE, LOCAL, Layout, Registry, like_alpine, sh, write
 

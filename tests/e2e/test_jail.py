@@ -29,7 +29,7 @@ def test_each_vmm_is_confined_alone(node, create):
         assert (vmm["root"], vmm["interfaces"], vmm["environment"]) == ([], ["lo"], "")
         assert len(vmm["mounts"]) == 1 and " / tmpfs ro," in vmm["mounts"][0]
         assert vmm["members"] == [pid] and all(limit[0].isdigit() for limit in vmm["cgroup"].values())
-        # Lower layers are mapped, or registered with its ring; it keeps no descriptor to them.
+        # Of the store it can write its own upper layer alone. It reads lower ones, and their checksums.
         stored = {name for name, _ in vmm["files"] if name.startswith((DATA, "/dev/ublk"))}
         assert stored and all(name.startswith(f"{DATA}/store/") for name in stored)
         (upper,) = {name for name, writable in vmm["files"] if writable and name in stored}
@@ -37,7 +37,8 @@ def test_each_vmm_is_confined_alone(node, create):
         assert "unlimited" not in node.shell(f"grep 'file size' /proc/{pid}/limits")
         uids.append(int(uid))
         namespaces += vmm["namespaces"]
-        layers.append(stored)
+        assert all(name.endswith((".lsmt", ".sums")) for name in stored if "/layers/" in name)
+        layers.append({name for name in stored if "/layers/" not in name})
 
     assert 0 not in uids and len(set(uids)) == 2
     assert len(set(namespaces)) == len(namespaces)

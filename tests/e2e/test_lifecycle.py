@@ -1,5 +1,6 @@
 """Lifetimes, lists, snapshots, rewind and the rest of the control plane."""
 
+import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -204,7 +205,8 @@ def test_logs_tell_events_and_the_console_also_afterwards(node, sandbox):
         "it was killed",
     ]
     cursor = int(seconds(events[1]["timestamp"]) * 1000) + 1
-    assert [entry["line"] for entry in node.get(path[3:], start=cursor)["logs"]] == ["it was killed"]
+    (entry,) = node.get(path[3:], start=cursor)["logs"]
+    assert json.loads(entry["line"]) == {"level": "info", "logger": "node", "message": "it was killed"}
 
 
 def test_an_idle_sandbox_is_paused_until_it_is_needed(node):

@@ -48,7 +48,8 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         if "security" not in operation:
             error_of(node.anonymous.request(method, url), 401)
         body = bodies.get(path.rpartition("/")[2], {}) if "requestBody" in operation else None
-        response = node.api.request(method, url, json=body, params={"sandbox_ids": sandbox.sandbox_id})
+        params = {"sandbox_ids": sandbox.sandbox_id} if path == "/sandboxes/metrics" else {}
+        response = node.api.request(method, url, json=body, params=params)
         expected = "default" if (method, path) in refused else str(response.status_code)
         assert response.is_error == (expected == "default") and expected in operation["responses"], (
             url,

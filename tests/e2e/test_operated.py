@@ -86,7 +86,8 @@ def test_a_node_that_is_short_of_memory_answers_429_and_its_sandboxes_run_on(
     try:
         fork = f"/sandboxes/{sandbox.sandbox_id}/fork"
         for path in ["/v2/sandboxes", fork, f"/sandboxes/{paused.sandbox_id}/connect"]:
-            message = error_of(node.api.post(path, json={"templateID": "base"}), 429)
+            body = {"templateID": "base"} if path == "/v2/sandboxes" else {}
+            message = error_of(node.api.post(path, json=body), 429)
             assert "maximum number of concurrent" in message and "MiB of memory" in message
         assert sandbox.commands.run("echo fine").stdout == "fine\n"
     finally:

@@ -12,7 +12,7 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume
 from e2b.exceptions import SandboxNotRunningException, TimeoutException
-from e2e import AENV, DATA, TIMEOUT, ROOT, Node, ask, error_of, eventually, fork, run, serve
+from e2e import AENV, DATA, ROOT, TIMEOUT, Node, ask, error_of, eventually, fork, run, serve
 
 FAILPOINTS = "/dev/shm"
 
@@ -59,7 +59,9 @@ def test_a_capture_is_local_then_stored_and_is_checked_and_collected(node, sandb
 
 @pytest.fixture(scope="module")
 def s3():
-    with subprocess.Popen([ROOT / "tests/support/s3/serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+    with subprocess.Popen(
+        [ROOT / "tests/support/s3/serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as script:
         script.port, script.server = map(int, script.stdout.readline().split())
         yield script
 

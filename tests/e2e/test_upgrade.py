@@ -18,12 +18,20 @@ def replace_programs(node, scratch):
     for name in ["aenv-server", "aenv-storage", "aenv-vmm"]:
         program = AENV.with_name(name)
         if name != "aenv-vmm":
-            relink = ["--set-interpreter", "/opt/aenv/lib/ld.so", "--force-rpath", "--set-rpath", "/opt/aenv/lib"]
+            relink = [
+                "--set-interpreter",
+                "/opt/aenv/lib/ld.so",
+                "--force-rpath",
+                "--set-rpath",
+                "/opt/aenv/lib",
+            ]
             subprocess.run(["patchelf", *relink, "--output", scratch / name, program], check=True)
             program = scratch / name
         install = f"cd {BINARIES}; cat >new; chmod +x new; mv new {name}"
         with program.open("rb") as contents:
-            subprocess.run(node.command("debug", "shell", "--", "sh", "-ec", install), stdin=contents, check=True)
+            subprocess.run(
+                node.command("debug", "shell", "--", "sh", "-ec", install), stdin=contents, check=True
+            )
 
 
 def create(template, **options):
@@ -64,7 +72,10 @@ def test_a_node_of_the_last_release_is_upgraded_while_its_guests_run(new_node, t
     node.restart_server()
     node.shell(f"test -e {FAILPOINTS}/catalog.write.held -a -f {DATA}/store/snapshots -a ! -e {DATA}/paused")
     assert (node.vmm_of(running), marked(node, running)) == (vmm, 3)
-    assert [node.get(f"/sandboxes/{s.sandbox_id}")["storage"] for s in [paused, unsent]] == ["stored", "local"]
+    assert [node.get(f"/sandboxes/{s.sandbox_id}")["storage"] for s in [paused, unsent]] == [
+        "stored",
+        "local",
+    ]
     assert marked(node, fork(running, 1)[0]) == 3 and marked(node, connect(unsent.sandbox_id)) == 1
     paused = assert_whole(node, paused, 2)
     mark(node, paused, 4)
@@ -73,7 +84,9 @@ def test_a_node_of_the_last_release_is_upgraded_while_its_guests_run(new_node, t
     settings = node.settings
     node.stop()
     refused = node.aenv("up", "--offline", "--port", "0", check=False)
-    assert refused.returncode == 1 and "store/snapshots" in refused.stderr, "the older release would delete every layer"
+    assert refused.returncode == 1 and "store/snapshots" in refused.stderr, (
+        "the older release would delete every layer"
+    )
     # With S3, a node with an empty disk takes its place.
     node.program = AENV
     if repository:

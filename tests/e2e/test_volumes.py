@@ -88,7 +88,7 @@ def test_forks_and_snapshots_copy_an_exclusive_volume_and_share_a_read_only_one(
 def test_what_a_guest_has_flushed_survives_a_rewind_and_its_vmms_death(node, create):
     volume = Volume.create("work")
     sandbox = create(volume_mounts={"/data": volume})
-    run(sandbox, "echo early >/data/early; echo old >/data/f; cat /data/*")
+    run(sandbox, "echo early >/data/early; echo old >/data/f; cat /data/early /data/f")
     snapshot = sandbox.create_snapshot().snapshot_id
     assert node.get("/volumes/work", wait="stored")["storage"] == "stored"
     run(sandbox, "echo result >/data/f; rm /data/early; echo later >later; sync")

@@ -5,15 +5,15 @@
 //! is confined by its own seccomp list before the guest exists. Only the control thread starts and
 //! stops the others, so a frozen guest has no other thread touching its memory.
 
-mod prefetch;
-mod layout;
 mod arch;
 mod capture;
 mod control;
 mod devices;
 mod error;
+mod layout;
 mod memory;
 mod notice;
+mod prefetch;
 mod process;
 mod program;
 mod standalone;

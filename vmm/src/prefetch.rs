@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use aenv_vmm_protocol::PageRun;
 use rustix::mm::Advice;
 
-use crate::memory::Ram;
 use crate::arch::Platform;
+use crate::memory::Ram;
 
 /// Pages in one step. A request from the server waits for one step at most.
 const STEP_PAGES: u32 = 256;

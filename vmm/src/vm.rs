@@ -11,8 +11,8 @@ use crate::arch::{self, Platform};
 use crate::devices::{Block, DeviceThread, Devices, Windows, Wiring};
 use crate::error::{Context, Error};
 use crate::memory::Ram;
-use crate::prefetch::Prefetch;
 use crate::notice::Notices;
+use crate::prefetch::Prefetch;
 use crate::state::MachineState;
 use crate::vcpu::Vcpus;
 

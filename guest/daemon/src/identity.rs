@@ -1,11 +1,11 @@
 //! Who the sandbox is, as the server says after each boot and restore, and who a request is made as.
 
+use crate::accounts::{Account, Accounts};
+use crate::error::{Code, Result};
+use aenv_guest_protocol::Init;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
-use aenv_guest_protocol::Init;
-use crate::accounts::{Account, Accounts};
-use crate::error::{Code, Result};
 
 /// Who this sandbox is.
 pub struct Identity {
@@ -55,4 +55,3 @@ impl Caller {
         self.account.resolve(if path.is_empty() { workdir } else { path })
     }
 }
-

@@ -53,4 +53,3 @@ fn keep_path() -> io::Result<()> {
 }
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-

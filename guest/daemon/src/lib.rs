@@ -6,16 +6,16 @@
 //! `aenv-guest --hosted` serves the same protocols as an ordinary process, on loopback ports that it
 //! prints, and changes nothing about the machine.
 
-mod router;
-mod identity;
 mod accounts;
 mod control;
 mod error;
 mod files;
 mod http;
+mod identity;
 mod image;
 mod metrics;
 mod process;
+mod router;
 mod system;
 mod tunnel;
 
@@ -113,7 +113,11 @@ fn listen_in_guest(daemon: &Rc<Daemon>) -> Result<()> {
     accept(daemon, Listener::vsock(ENVD_PORT)?, router::serve);
     accept(daemon, Listener::vsock(CONTROL_PORT)?, control::serve);
     accept(daemon, Listener::vsock(TUNNEL_PORT)?, tunnel::serve);
-    accept(daemon, Listener::tcp(TcpListener::bind((Ipv4Addr::LOCALHOST, ENVD_PORT as u16))?)?, router::serve);
+    accept(
+        daemon,
+        Listener::tcp(TcpListener::bind((Ipv4Addr::LOCALHOST, ENVD_PORT as u16))?)?,
+        router::serve,
+    );
     Ok(())
 }
 

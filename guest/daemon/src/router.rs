@@ -1,17 +1,17 @@
 //! envd's HTTP/1.1 port: checks a request's credentials, and routes it.
 
-use std::convert::Infallible;
-use std::rc::Rc;
+use crate::error::{Code, Result};
+use crate::http::{Query, Request, Response, auth, connect, json, no_content};
+use crate::identity::{Caller, Identity};
+use crate::{Daemon, files, metrics, process};
 use futures_util::stream::TryStreamExt;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, StatusCode};
 use hyper_util::rt::TokioIo;
+use std::convert::Infallible;
+use std::rc::Rc;
 use tokio::net::UnixStream;
-use crate::http::{Query, Request, Response, auth, connect, json, no_content};
-use crate::identity::{Caller, Identity};
-use crate::error::{Code, Result};
-use crate::{Daemon, files, metrics, process};
 
 pub async fn serve(daemon: Rc<Daemon>, stream: UnixStream) -> hyper::Result<()> {
     let service =
@@ -104,4 +104,3 @@ fn discard(mut body: Incoming) {
         tokio::task::spawn_local(async move { while let Some(Ok(_)) = body.frame().await {} });
     }
 }
-

@@ -2,10 +2,10 @@
 //!
 //! Tests keep the table of routes, each handler's description and the tables of the manual the same.
 
-mod cold;
 mod build_start;
 mod builds;
 mod cluster;
+mod cold;
 mod compose;
 mod create;
 mod extension;

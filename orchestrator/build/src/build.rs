@@ -15,10 +15,10 @@ use aenv_types::{Name, Size, SizeRequest, Time, new_id, now};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use aenv_image::Hasher;
 use crate::Result;
 use crate::build_log::{Log, MAX_MESSAGE_BYTES};
 use crate::redact::without_accounts;
+use aenv_image::Hasher;
 
 const QUOTED_LINES: usize = 10;
 const LOG_PAGE: usize = 500;
@@ -310,7 +310,6 @@ impl Build {
         self.ended.cancel();
     }
 }
-
 
 /// One build of a template.
 #[derive(Clone)]

@@ -5,7 +5,6 @@
 //! what went into it. Kept apart, each within a bound, are builds' statuses and logs, uploads, and what
 //! the images that creates name were found to be.
 
-mod origin;
 mod build;
 mod build_log;
 mod compose;
@@ -21,6 +20,7 @@ mod init;
 mod lifecycle;
 mod mode;
 mod mount;
+mod origin;
 mod plan;
 mod redact;
 mod remote;
@@ -45,6 +45,7 @@ use aenv_types::Time;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use self::build::BuildDir;
+pub use self::build::BuildInfo;
 pub use self::build::{Build, Failure, NewBuild, Status};
 pub use self::compose::Compose;
 pub use self::dockerfile::Dockerfile;
@@ -52,11 +53,10 @@ use self::image_cache::ImageCache;
 pub use self::image_cache::ImageCacheConfig;
 pub use self::image_index::Image;
 pub use self::init::Init;
+pub use self::plan::NamedContext;
 pub use self::plan::Plan;
 pub use self::secrets::Secrets;
 pub use self::templates::Template;
-pub use self::build::BuildInfo;
-pub use self::plan::NamedContext;
 use self::threads::Threads;
 pub use self::uploads::Uploads;
 

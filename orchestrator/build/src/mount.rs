@@ -177,7 +177,6 @@ impl Mount {
 pub(crate) const NO_AGENT: &str = "RUN --mount=type=ssh,required is not supported: a build runs on the node, \
     which cannot reach your SSH agent; mount a key with type=secret";
 
-
 #[cfg(test)]
 mod tests {
     use super::*;

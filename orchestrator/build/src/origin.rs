@@ -31,4 +31,3 @@ pub(crate) enum Origin {
     Upload(String),
     Disk(Base),
 }
-

@@ -5,9 +5,9 @@ use aenv_types::Startup;
 
 use crate::mount::Mount;
 pub(crate) use crate::origin::{Base, Origin};
-use std::collections::BTreeMap;
 use crate::word::{Syntax, Word};
 use crate::{Init, Result, Secrets, invalid};
+use std::collections::BTreeMap;
 
 const MAX_LABEL_CHARS: usize = 200;
 /// A Dockerfile's instructions, or E2B's steps.
@@ -296,7 +296,6 @@ pub(crate) struct Project {
     pub copy: Vec<Step>,
 }
 
-
 /// What a name in FROM or `--from` is made to mean.
 #[derive(Clone)]
 pub enum NamedContext {
@@ -305,4 +304,3 @@ pub enum NamedContext {
     /// The upload with this hash.
     Files(String),
 }
-

@@ -1,15 +1,15 @@
 //! Keeping a machine's recovery journal up to date, so that the next server can adopt it.
 
-use std::sync::{Arc, Mutex};
+use crate::error::Context;
+use crate::fork_point::MemoryCopy;
+use crate::journal::{DiskEntry, Entry, Journal, VERSION, notes};
+use crate::machine::{OpenUpper, Unsettled};
+use crate::{Error, Machine, blocking};
 use aenv_common::lock;
 use aenv_store::{Layer, Store};
 use aenv_vmm_protocol::Shape;
 use serde::Serialize;
-use crate::journal::{DiskEntry, Entry, Journal, VERSION, notes};
-use crate::error::Context;
-use crate::fork_point::MemoryCopy;
-use crate::machine::{OpenUpper, Unsettled};
-use crate::{Error, Machine, blocking};
+use std::sync::{Arc, Mutex};
 
 impl Machine {
     /// Leaves the machine to the next server, should this one die, with `owner` for that to find. Call it
@@ -90,4 +90,3 @@ async fn journal_inherited(
     })
     .await
 }
-

@@ -12,9 +12,9 @@ use aenv_vmm_protocol::Shape;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::Error;
 use crate::error::Context;
 use crate::vmm_files::Log;
-use crate::Error;
 
 pub const VERSION: u32 = 1;
 

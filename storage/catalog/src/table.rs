@@ -164,7 +164,8 @@ impl Table {
     ) -> Result<()> {
         let record = self.0.encode(id, record)?;
         let put = move |inner: &Inner, id: &str| {
-            let head = inner.revised(id, Head { replication, is_edit: false, ..inner.head(id).unwrap_or_default() });
+            let head =
+                inner.revised(id, Head { replication, is_edit: false, ..inner.head(id).unwrap_or_default() });
             inner.write_new(id, head, record, &snapshot)
         };
         self.local(id, put).await?;

@@ -7,11 +7,11 @@
 //! All offsets and lengths are in bytes. Every file is untrusted: a malformed one gives an
 //! [`Error`], never a panic or an allocation of a size that it chose.
 
-mod extent;
 mod checksums;
 mod disk;
 mod disk_map;
 mod error;
+mod extent;
 mod flush_log;
 mod index;
 mod layer;
@@ -29,8 +29,8 @@ pub use checksums::{Checked, Checksums};
 pub use disk::WritableDisk;
 pub use disk_map::DiskMap;
 pub use error::Error;
-pub use flush_log::{FlushLog, replay_flushes};
 pub use extent::Extent;
+pub use flush_log::{FlushLog, replay_flushes};
 pub use index::LayerIndex;
 pub use layer::{Layer, Wrapping};
 pub use lsmt::{DATA_START, MAX_ENTRIES, MAX_LAYERS, PAGE, SECTOR, write_header, write_index};

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use aenv_common::lock;
 
 use crate::error::in_layer;
-use crate::layer::{WeakLayer, ids};
 use crate::layer::StoreDir;
+use crate::layer::{WeakLayer, ids};
 use crate::{Layer, LayerId, PendingLayer, Result, Stack};
 
 /// The depth at which a stack is compacted.
@@ -35,8 +35,11 @@ pub fn compact(root: &Arc<StoreDir>, stack: &[Layer]) -> Result<Option<Stack>> {
     }
     let (kept, rest) = stack.split_at(shared + layers_to_keep(&sizes));
     let mut cached = lock(&top.derived().compacted);
-    let shared = (cached.as_ref().and_then(|cached| cached.downcast_ref::<Cached>()).filter(|cached| cached.of == ids(rest)))
-        .and_then(|cached| cached.merged.iter().map(WeakLayer::upgrade).collect());
+    let shared = (cached
+        .as_ref()
+        .and_then(|cached| cached.downcast_ref::<Cached>())
+        .filter(|cached| cached.of == ids(rest)))
+    .and_then(|cached| cached.merged.iter().map(WeakLayer::upgrade).collect());
     let merged = shared.map_or_else(|| merge(root, rest), Ok)?;
     *cached = Some(Box::new(Cached { of: ids(rest), merged: merged.iter().map(Layer::downgrade).collect() }));
     Ok(Some([kept, &merged].concat()))

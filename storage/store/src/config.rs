@@ -37,4 +37,3 @@ impl std::str::FromStr for MemoryBacking {
         }
     }
 }
-

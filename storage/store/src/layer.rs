@@ -24,11 +24,11 @@ use std::time::Instant;
 use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, Source, Window};
 
-use self::files::Files;
-use crate::error::{failed, in_layer};
 pub(crate) use self::dir::StoreDir;
+use self::files::Files;
 pub use self::note::LayerNote;
 pub use self::pending::PendingLayer;
+use crate::error::{failed, in_layer};
 use crate::{Error, LayerId, Result};
 
 /// A larger layer is not read whole at its first use: that would hold up a start for too long.

@@ -58,4 +58,3 @@ impl TryFrom<String> for LayerId {
         Self::parse(&text).ok_or("a layer's ID is 32 hexadecimal digits")
     }
 }
-

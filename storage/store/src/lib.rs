@@ -12,11 +12,11 @@
 
 mod background;
 mod compact;
+mod config;
 mod error;
 #[cfg(test)]
 mod fuzz;
 mod layer;
-mod config;
 mod layer_id;
 mod manifest;
 mod memory;
@@ -27,12 +27,12 @@ mod upper_chain;
 mod upstream;
 
 pub use aenv_cache::{CacheConfig, Remote};
+pub use config::{MemoryBacking, StoreConfig};
 pub use error::Error;
 pub use layer::{Layer, LayerNote, PendingLayer, Stack};
 pub use layer_id::LayerId;
 pub use manifest::{Scope, Snapshot, WorkingSet};
 pub use memory::{Mapping, MemoryMap};
-pub use config::{MemoryBacking, StoreConfig};
 pub use pins::Pins;
 pub use store::Store;
 pub use upper_chain::UpperChain;

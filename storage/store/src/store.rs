@@ -17,13 +17,12 @@ use aenv_common::lock;
 
 use crate::StoreConfig;
 use crate::error::{failed, in_layer};
+use crate::layer::StoreDir;
 use crate::layer::{Stamp, WeakLayer};
 use crate::manifest::Manifest;
 use crate::memory::Mapper;
-use crate::layer::StoreDir;
 use crate::{
-    Error, Layer, LayerId, LayerNote, MemoryMap, PendingLayer, Pins, RemoteConfig, Result,
-    Stack, UpperChain,
+    Error, Layer, LayerId, LayerNote, MemoryMap, PendingLayer, Pins, RemoteConfig, Result, Stack, UpperChain,
 };
 
 /// A node's layers. Clones are cheap, and share everything.

@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use aenv_guest_protocol::{connect, CONTROL_PORT, ENVD_PORT, Init, Reply, Request};
+use aenv_guest_protocol::{CONTROL_PORT, ENVD_PORT, Init, Reply, Request, connect};
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -28,8 +28,7 @@ pub async fn run(guest: &impl Guest, program: &str, args: &[&str]) -> Result<Str
     let start = json!({"process": {"cmd": program, "args": args}, "stdin": false}).to_string();
     let frame = connect::frame(&[&start]);
     let mut client = Client::over(guest.connect(ENVD_PORT).await?).await?;
-    let body =
-        client.call("POST", "/process.Process/Start", connect::STREAM_TYPE, frame.into()).await?;
+    let body = client.call("POST", "/process.Process/Start", connect::STREAM_TYPE, frame.into()).await?;
     let (mut rest, mut output) = (&body[..], Vec::new());
     while let Some((message, after)) = connect::split(rest) {
         rest = after;

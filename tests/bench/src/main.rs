@@ -1,7 +1,5 @@
 //! `aenv-bench`: measures aenv's VMM beside Firecracker, on the same guests in the same run.
 
-mod sampling;
-mod row;
 mod catalog;
 mod cluster;
 mod daemon;
@@ -14,8 +12,10 @@ mod images;
 mod network;
 mod ours;
 mod report;
+mod row;
 mod rows;
 mod run;
+mod sampling;
 mod scenario;
 mod vmm;
 mod warm;
@@ -25,7 +25,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::rows::{ROWS, Row};
+use crate::row::Row;
+use crate::rows::ROWS;
 use crate::scenario::Scenario;
 
 /// Measures aenv's VMM beside Firecracker. Needs root.

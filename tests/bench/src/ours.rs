@@ -9,8 +9,8 @@ use aenv_store::{Layer, MemoryBacking, Snapshot, Stack};
 use anyhow::Result;
 use tokio::net::UnixStream;
 
-use crate::row::Setup;
 use crate::network;
+use crate::row::Setup;
 use crate::vmm::{CaptureTimes, Guest, Images, SCRATCH_DISK_BYTES, Vmm};
 
 pub struct Ours {

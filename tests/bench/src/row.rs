@@ -1,8 +1,6 @@
 //! What a row of the benchmark is made of.
 
-use anyhow::{Result, ensure};
-use crate::scenario::{Dirty, Scenario, Stage, Transfer};
-use Target::{AtLeast, AtMost, RatioAtMost, Reported};
+use crate::scenario::Scenario;
 
 pub struct Row {
     pub name: &'static str,
@@ -32,7 +30,6 @@ pub enum Target {
     Reported,
 }
 
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Setup {
     /// Jailed, with memory mapped from the layers' files.
@@ -44,4 +41,3 @@ pub enum Setup {
     /// Not even Linux does.
     WithoutModules,
 }
-

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 
-use crate::scenario::ClusterRow;
 use crate::growth::work;
+use crate::row::Setup;
 use crate::row::{Against, Row, Target};
+use crate::scenario::ClusterRow;
 use crate::scenario::Growth;
 use crate::scenario::ImageRow;
-use crate::row::Setup;
 use crate::scenario::{Dirty, Scenario, Stage, Transfer};
 
 const fn versus(name: &'static str, scenario: Scenario, target: Target, samples: u32) -> Row {

@@ -12,4 +12,3 @@ pub fn in_turns<T>(rounds: u32, mut sample: impl FnMut(usize, u32) -> Result<T>)
     }
     Ok(samples)
 }
-

@@ -6,7 +6,7 @@ use aenv_fuzz_kit::{Harness, allocating_at_most, file_of, texts};
 use aenv_image::{Archive, Hasher, Image};
 use tar::EntryType;
 
-use crate::tar::Tar;
+use crate::tar_writer::Tar;
 
 /// Each line is a file: the last is the listing, and the others are blobs. `@1` is the digest of the first.
 pub const DOCUMENTS: Harness = Harness { seeds, run };

@@ -8,8 +8,9 @@ use aenv_image::{Archive, Member, clean_path, decompressed};
 use aenv_overlaybd::Layer;
 use tar::{Builder, EntryType, Header};
 
-use crate::tar_writer::Tar;
 use crate::lsmt::{check_index, read, write_layer};
+use crate::tar_writer::BLOCK;
+use crate::tar_writer::Tar;
 
 /// Any archive that opens can be written out and read again as the same, and made into a layer.
 pub const ARCHIVES: Harness = Harness { seeds: archives, run: archive };
@@ -18,7 +19,6 @@ pub const COMPRESSED: Harness = Harness { seeds: compressed_archives, run: compr
 /// The input is what comes before a valid layer.
 pub const WRAPPERS: Harness = Harness { seeds: wrappers, run: wrapper };
 
-const BLOCK: usize = 512;
 /// The largest window that a decompressor may keep, and its buffers.
 const DECOMPRESSOR_BYTES: usize = 144 << 20;
 

@@ -1,12 +1,9 @@
 //! Writing tar archives, well-formed or not.
 
-use std::io::{Read, Write};
-use std::process::{Command, Stdio};
-use aenv_fuzz_kit::{Choices, Harness, allocating_at_most, file_of};
-use aenv_image::{Archive, Member, clean_path, decompressed};
-use aenv_overlaybd::Layer;
-use tar::{Builder, EntryType, Header};
-use crate::lsmt::{check_index, read, write_layer};
+use std::io::Read;
+use tar::{EntryType, Header};
+
+pub(crate) const BLOCK: usize = 512;
 
 /// An archive in which each member has PAX records, so that it can have any path.
 #[derive(Default)]
@@ -34,4 +31,3 @@ impl Tar {
         self.record(kind, contents);
     }
 }
-

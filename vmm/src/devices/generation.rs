@@ -4,8 +4,8 @@
 use vm_memory::{Bytes, GuestAddress};
 
 use super::interrupt::Line;
-use crate::layout;
 use crate::error::{Context, Error};
+use crate::layout;
 use crate::memory::Ram;
 
 pub struct Generation(Line);

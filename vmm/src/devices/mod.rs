@@ -30,8 +30,8 @@ use self::virtio::rng::Rng;
 use self::virtio::vsock::{Vsock, VsockState};
 use self::virtio::{Device, Mmio, TransportState};
 pub use self::wiring::Wiring;
-use crate::layout::{self, MODULES_SLOT};
 use crate::error::{Context, Error};
+use crate::layout::{self, MODULES_SLOT};
 use crate::memory::Ram;
 
 const RNG_SLOT: u8 = 0;

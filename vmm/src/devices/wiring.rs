@@ -17,8 +17,8 @@ use super::virtio::block::DriveWiring;
 use super::virtio::vsock::VsockWiring;
 use super::virtio::{Device, Mmio, TransportState, Windows};
 use super::{DRIVE_SLOTS, FIRST_DRIVE_SLOT};
-use crate::layout::{self, MODULES_SLOT};
 use crate::error::{Context, Error};
+use crate::layout::{self, MODULES_SLOT};
 use crate::memory::Ram;
 use crate::notice::Notices;
 

@@ -22,8 +22,8 @@ use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
 
 use super::huge_pages::HUGE_PAGE;
-use crate::layout;
 use crate::error::{Context, Error};
+use crate::layout;
 
 /// Guest memory as devices see it. Their writes through it are tracked, since KVM's log misses them.
 pub type GuestMemory = GuestMemoryMmap<AtomicBitmap>;

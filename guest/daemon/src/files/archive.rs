@@ -15,9 +15,9 @@ use tokio::sync::mpsc;
 use super::upload::decoded_body;
 use super::{Walk, blocking, ensure_directory, require_directory};
 use crate::accounts::Account;
-use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Request, Response};
+use crate::identity::Caller;
 
 const CHUNK_BYTES: usize = 128 << 10;
 

@@ -18,9 +18,9 @@ use super::archive::receive;
 use super::blocking;
 use crate::Daemon;
 use crate::accounts::{Account, Accounts};
-use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Query, Request, Response};
+use crate::identity::Caller;
 
 const MAX_PREPARATION_BYTES: usize = 16 << 20;
 /// As in Linux.

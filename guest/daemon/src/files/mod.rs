@@ -29,10 +29,10 @@ pub use self::volume::content;
 pub use self::watch::Watchers;
 use crate::Daemon;
 use crate::accounts::{Account, Accounts};
-use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::connect::{self, Timing};
 use crate::http::{Request, Response};
+use crate::identity::Caller;
 
 /// A listing is held whole, in memory that the sandbox's commands need.
 const MAX_LISTED: usize = 200_000;

@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 use super::entry::{self, Metadata};
 use super::{blocking, ensure_parent, form};
 use crate::accounts::Account;
-use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Request, Response, broken_body};
+use crate::identity::Caller;
 
 const METADATA_HEADER: &str = "x-metadata-";
 const MAX_METADATA_BYTES: usize = 4096;

@@ -8,8 +8,8 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::{Query, Request, header};
-use crate::identity::Identity;
 use crate::error::{Code, Result};
+use crate::identity::Identity;
 
 const TOKEN_HEADER: &str = "x-access-token";
 

@@ -17,10 +17,10 @@ use self::messages::{InputMessage, Selected, SendInput, SendSignal, Start, Updat
 use self::run::Process;
 pub use self::table::Table;
 use crate::Daemon;
-use crate::identity::Caller;
 use crate::error::{Code, Result};
 use crate::http::connect::{self, Messages, Timing, message};
 use crate::http::{Request, Response};
+use crate::identity::Caller;
 
 pub async fn call(
     daemon: &Rc<Daemon>,

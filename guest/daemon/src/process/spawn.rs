@@ -14,11 +14,11 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use tokio::io::unix::AsyncFd;
 
-use crate::image::DEFAULT_PATH;
 use super::messages::{Size, Start};
 use crate::accounts::Account;
-use crate::identity::Caller;
 use crate::error::{Code, Result};
+use crate::identity::Caller;
+use crate::image::DEFAULT_PATH;
 use crate::image::{GIVEN_PATH, PATH_SCRIPT};
 use crate::system::{Cgroup, HOSTNAME, watch_readiness};
 

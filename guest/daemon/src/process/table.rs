@@ -16,8 +16,8 @@ use tokio::time::Instant;
 use super::messages::{Selector, Start};
 use super::run::{Exit, Process};
 use super::spawn::spawn;
-use crate::identity::Caller;
 use crate::error::{Code, Result};
+use crate::identity::Caller;
 use crate::system::Cgroup;
 
 const REMEMBER_FOR: Duration = Duration::from_secs(15 * 60);

@@ -1,17 +1,17 @@
 //! Booting an image for one sandbox, with no template.
 
+use super::create::{CreateRequest, Generation, created};
+use super::images::ImageDrive;
+use super::wire::{SandboxInfo, mebibytes};
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{Domain, OpenBody, Shared, parse_json};
+use crate::fields::check_fields;
 use aenv_sandbox::Timings;
 use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
-use super::images::ImageDrive;
-use super::create::{CreateRequest, Generation, created};
-use super::wire::{SandboxInfo, mebibytes};
-use crate::error::{ApiError, ApiResult};
-use crate::extract::{Domain, OpenBody, Shared, parse_json};
-use crate::fields::check_fields;
 
 /// It also takes all the fields of `POST /sandboxes` but `templateID`.
 #[derive(Deserialize, ToSchema)]
@@ -66,4 +66,3 @@ pub async fn create_cold(
     context.recents.note(crate::affinity(&cold.image));
     Ok(created(SandboxInfo::new(&context, &sandbox.record(), &domain), &timings))
 }
-

@@ -138,10 +138,8 @@ impl CreateRequest {
                 "autoResume and idleTimeout need autoPauseMemory: traffic never causes a reboot",
             ));
         }
-        let pauses = self
-            .auto_pause
-            .or(context.config.pause_on_timeout)
-            .unwrap_or(generation == Generation::Legacy);
+        let pauses =
+            self.auto_pause.or(context.config.pause_on_timeout).unwrap_or(generation == Generation::Legacy);
         let access_token = (self.secure != Some(false)).then(Secret::generate);
         // Those SDKs send true whenever their caller says nothing, which must not open a closed snapshot.
         let allow_internet =

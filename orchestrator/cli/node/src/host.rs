@@ -8,9 +8,9 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use tokio::io::{empty, sink, stderr, stdin, stdout};
 
-use crate::job::{Job, exit_code, pid_of};
 use crate::emulated::{boot, shell};
 use crate::error::{Context, Error, Result};
+use crate::job::{Job, exit_code, pid_of};
 use crate::{DataDir, Mode};
 
 pub(crate) enum Host {

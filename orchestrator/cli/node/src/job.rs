@@ -1,11 +1,11 @@
 //! A command for a node's host, and how it ended.
 
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
-use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 /// A command, and the variables that it gets on top of its host's.
@@ -47,4 +47,3 @@ pub(crate) fn exit_code(status: ExitStatus) -> u8 {
 pub(crate) fn pid_of(child: &tokio::process::Child) -> Option<Pid> {
     Pid::from_raw(child.id()?.try_into().ok()?)
 }
-

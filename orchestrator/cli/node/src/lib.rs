@@ -4,7 +4,6 @@
 //! `aenv-server` either natively or inside a machine that QEMU emulates. The server is the same
 //! program with the same settings in both.
 
-mod job;
 mod cache;
 mod cpio;
 mod data_dir;
@@ -13,6 +12,7 @@ mod emulated;
 mod error;
 mod host;
 mod images;
+mod job;
 mod kvm;
 mod lifecycle;
 mod programs;

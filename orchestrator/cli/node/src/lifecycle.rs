@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::programs::settings_file;
-use crate::supervisor::bind_pair;
 use crate::error::{Context, Error, Result, log_tail};
 use crate::images::{GuestImages, NodeImages};
+use crate::programs::settings_file;
+use crate::supervisor::bind_pair;
 use crate::supervisor::{Plan, READY, SERVER_ENDED, answers};
 use crate::{DataDir, Mode, RunningNode, doctor, emulated, kvm, programs};
 

@@ -116,7 +116,6 @@ impl Linkage {
     }
 }
 
-
 /// The file that a server on this machine would read, if there is one.
 pub(crate) fn settings_file() -> Option<std::path::PathBuf> {
     fs::canonicalize(std::env::var_os("AENV_CONFIG").unwrap_or("/etc/aenv/aenv.toml".into())).ok()

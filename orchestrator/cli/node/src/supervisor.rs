@@ -15,13 +15,13 @@ use tokio::net::TcpStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use std::net::TcpListener;
 use crate::emulated::{self, Emulator};
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
-use crate::job::Job;
 use crate::images::GuestImages;
+use crate::job::Job;
 use crate::{DataDir, Mode, RunningNode, programs};
+use std::net::TcpListener;
 
 /// The last line of progress that the supervisor prints.
 pub(crate) const READY: &str = "ready";
@@ -244,4 +244,3 @@ pub(crate) fn bind_pair(address: Ipv4Addr, port: u16) -> Result<(u16, [TcpListen
         }
     }
 }
-

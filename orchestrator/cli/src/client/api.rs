@@ -1,7 +1,5 @@
 //! The node's API, and finding sandboxes and snapshots by the start of their IDs.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, anyhow, bail, ensure};
 use hyper::body::Incoming;
 use hyper::{Method, Response, StatusCode};
@@ -10,8 +8,9 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::sandbox::Sandbox;
+use super::http::segment;
 use super::http::{Http, Refusal, read_json, streamed_body, whole_body};
+use super::sandbox::Sandbox;
 use super::{Credentials, Guest};
 
 #[derive(Default, Deserialize)]
@@ -36,11 +35,6 @@ pub struct Api {
 impl Api {
     pub fn new(credentials: &Credentials) -> Result<Self> {
         Ok(Self { http: Http::new(&credentials.url)?, key: credentials.api_key.clone() })
-    }
-
-    /// `text` as one segment of a path.
-    pub fn segment(text: &str) -> String {
-        form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
     }
 
     async fn send(
@@ -145,7 +139,7 @@ impl Api {
         listing_command: &str,
     ) -> Result<T> {
         ensure!(!reference.is_empty(), "the {noun}'s ID is empty");
-        let fetch = async |id: &str| self.get(&format!("{route}/{}", Self::segment(id)), &[]).await;
+        let fetch = async |id: &str| self.get(&format!("{route}/{}", segment(id)), &[]).await;
         let mut refusal = match fetch(reference).await {
             Err(error) if Refusal::is_not_found(&error) => error.downcast::<Refusal>()?,
             found => return found,

@@ -145,3 +145,8 @@ pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Res
     serde_json::from_slice(if body.is_empty() { b"null" } else { &body })
         .context("the answer is not an aenv node's")
 }
+
+/// `text` as one segment of a path.
+pub fn segment(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}

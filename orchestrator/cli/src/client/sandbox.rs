@@ -1,13 +1,8 @@
 //! A sandbox, as the API describes it.
 
-use std::collections::BTreeMap;
-use anyhow::{Result, anyhow, bail, ensure};
-use hyper::body::Incoming;
-use hyper::{Method, Response, StatusCode};
+use super::http::segment;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde_json::{Value, json};
-use tokio_util::io::ReaderStream;
+use std::collections::BTreeMap;
 
 /// What the commands use of the API's various descriptions of a sandbox.
 #[derive(Default, Deserialize)]
@@ -35,7 +30,6 @@ impl Sandbox {
 
     /// The path of one of its routes: `rest` is empty or starts with a slash.
     pub fn path(&self, rest: &str) -> String {
-        format!("/sandboxes/{}{rest}", Api::segment(&self.id))
+        format!("/sandboxes/{}{rest}", segment(&self.id))
     }
 }
-

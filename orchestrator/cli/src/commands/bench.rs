@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use super::attach::Interruptions;
 use super::lifecycle::Child;
 use super::values;
+use crate::client::segment;
 use crate::client::{Api, Event, Invocation, Process, Sandbox, Snapshot};
 use crate::output::{self, Format};
 
@@ -106,7 +107,7 @@ impl Run<'_> {
 
         self.dirty(&sandbox).await?;
         let snapshot: Snapshot = self.time("snapshot", &sandbox.path("/snapshots"), json!({})).await?;
-        self.created.push(format!("/templates/{}", Api::segment(&snapshot.id)));
+        self.created.push(format!("/templates/{}", segment(&snapshot.id)));
 
         self.dirty(&sandbox).await?;
         let request = json!({ "count": forks, "timeout": LIFETIME_SECONDS });

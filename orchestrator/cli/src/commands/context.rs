@@ -15,7 +15,11 @@ pub fn read_text(path: &Path) -> Result<String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
         let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count();
-        anyhow::bail!("{} line {line}: this is not {}; save the file as UTF-8", path.display(), encoding.name());
+        anyhow::bail!(
+            "{} line {line}: this is not {}; save the file as UTF-8",
+            path.display(),
+            encoding.name()
+        );
     }
     Ok(text.into())
 }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::attach::Interruptions;
+use crate::client::segment;
 use crate::client::{Api, Refusal};
 use crate::output;
 
@@ -36,14 +37,14 @@ impl std::fmt::Display for BuildId {
 
 impl BuildId {
     fn path(&self) -> String {
-        format!("/templates/{}/builds/{}", Api::segment(&self.template), Api::segment(&self.id))
+        format!("/templates/{}/builds/{}", segment(&self.template), segment(&self.id))
     }
 
     /// The builds that `NAME`, `NAME:TAG` or `NAME:BUILD` means, latest first: at least one.
     pub async fn find(api: &Api, reference: &str, only_unfinished: bool) -> Result<Vec<BuildId>> {
         let reference = reference.trim().to_ascii_lowercase();
         let (name, tag) = reference.split_once(':').unwrap_or((&reference, ""));
-        let path = format!("/templates/{}/builds", Api::segment(name));
+        let path = format!("/templates/{}/builds", segment(name));
         let statuses = ("statuses", if only_unfinished { "waiting,building" } else { "" });
         let mut builds: Vec<BuildId> = api.list(&path, &[statuses]).await?;
         if !tag.is_empty() {

@@ -5,6 +5,7 @@ use clap::Args;
 use serde_json::Value;
 
 use super::values;
+use crate::client::segment;
 use crate::client::{Api, Sandbox};
 use crate::output::{self, Format};
 
@@ -26,7 +27,7 @@ pub struct List {
 impl List {
     pub async fn run(self, api: &Api) -> Result<()> {
         // E2B's filter has each side encoded twice, within a value that is encoded once more.
-        let encode = |text: &str| Api::segment(&Api::segment(text));
+        let encode = |text: &str| segment(&segment(text));
         let labels: Vec<_> =
             self.metadata.iter().map(|(name, value)| format!("{}={}", encode(name), encode(value))).collect();
         let (labels, state) = (labels.join("&"), self.state.unwrap_or_default().to_ascii_lowercase());

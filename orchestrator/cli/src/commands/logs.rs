@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::id_even_if_gone;
+use crate::client::segment;
 use crate::client::{Api, Refusal};
 use crate::output::{self, Format};
 
@@ -36,7 +37,7 @@ struct Page {
 
 impl Logs {
     pub async fn run(self, api: &Api) -> Result<()> {
-        let path = format!("/sandboxes/{}", Api::segment(&id_even_if_gone(api, self.sandbox.clone()).await?));
+        let path = format!("/sandboxes/{}", segment(&id_even_if_gone(api, self.sandbox.clone()).await?));
         // The cursor counts whole milliseconds, so each page repeats the entries of the last one.
         let (mut cursor, mut printed_at_cursor) = (0, 0);
         loop {

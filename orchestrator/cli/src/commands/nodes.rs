@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::client::Api;
+use crate::client::segment;
 use crate::output::{self, Format};
 
 #[derive(Subcommand)]
@@ -35,7 +36,7 @@ struct Drained {
 
 impl Command {
     pub async fn run(self, api: &Api) -> Result<ExitCode> {
-        let path = |name: &str| format!("/nodes/{}/drain", Api::segment(name.trim()));
+        let path = |name: &str| format!("/nodes/{}/drain", segment(name.trim()));
         match self {
             Self::List(format) => match api.get::<Vec<Value>>("/nodes", &[]).await? {
                 nodes if format.is_json() => output::json(&nodes)?,

@@ -7,6 +7,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::{for_each, id_even_if_gone, running_sandbox};
+use crate::client::segment;
 use crate::client::{Api, Snapshot};
 use crate::output::{self, Format};
 
@@ -61,14 +62,14 @@ impl Command {
             }
             Self::List { sandbox_id, format } => list(api, sandbox_id, &format).await?,
             Self::Export { snapshot, image } => {
-                let path = format!("/snapshots/{}/export", Api::segment(&api.snapshot(&snapshot).await?.id));
+                let path = format!("/snapshots/{}/export", segment(&api.snapshot(&snapshot).await?.id));
                 let exported: Value = api.post(&path, &json!({ "image": image })).await?;
                 output::line(output::inert(exported["imageRef"].as_str().unwrap_or_default()))?;
             }
             Self::Delete { snapshots } => {
                 let delete = async |reference: &str| {
                     let id = api.snapshot(reference).await?.id;
-                    api.delete(&format!("/templates/{}", Api::segment(&id)))
+                    api.delete(&format!("/templates/{}", segment(&id)))
                         .await
                         .map(|()| format!("Deleted {id}."))
                 };

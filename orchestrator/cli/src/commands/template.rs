@@ -13,6 +13,7 @@ use super::context::{self, Ignored};
 use super::follow::BuildId;
 use super::{for_each, values};
 use crate::client::Api;
+use crate::client::segment;
 use crate::output::{self, Format};
 
 const FILE_SCHEMES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
@@ -172,7 +173,7 @@ impl Command {
             }
             Self::Delete { templates } => {
                 let delete = async |name: &str| {
-                    api.delete(&format!("/templates/{}", Api::segment(name)))
+                    api.delete(&format!("/templates/{}", segment(name)))
                         .await
                         .map(|()| format!("Deleted {name}."))
                 };

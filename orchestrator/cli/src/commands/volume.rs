@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{for_each, values};
 use crate::client::Api;
+use crate::client::segment;
 use crate::output::{self, Format};
 
 #[derive(Subcommand)]
@@ -67,7 +68,7 @@ struct Volume {
 }
 
 fn path(volume: &str) -> String {
-    format!("/volumes/{}", Api::segment(volume.trim()))
+    format!("/volumes/{}", segment(volume.trim()))
 }
 
 impl Command {

@@ -12,8 +12,13 @@ use aenv_store::CacheConfig;
 use super::*;
 
 fn copy_of(part: &str) -> tempfile::TempDir {
-    let (dir, fixture) = (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/released"));
-    let copied = std::process::Command::new("cp").arg("-r").arg(format!("{fixture}/{part}/.")).arg(dir.path()).status();
+    let (dir, fixture) =
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/released"));
+    let copied = std::process::Command::new("cp")
+        .arg("-r")
+        .arg(format!("{fixture}/{part}/."))
+        .arg(dir.path())
+        .status();
     assert!(copied.unwrap().success());
     dir
 }
@@ -35,7 +40,9 @@ async fn open(data_dir: tempfile::TempDir, repository: &Path) -> Rig {
 #[tokio::test(flavor = "multi_thread")]
 async fn its_node_and_its_repository_alone_open_whole() {
     use Durability::{Local, Stored};
-    for (data_dir, expected) in [(copy_of("node"), &[(2, Stored), (3, Local)][..]), (tempfile::tempdir().unwrap(), &[(2, Stored)])] {
+    for (data_dir, expected) in
+        [(copy_of("node"), &[(2, Stored), (3, Local)][..]), (tempfile::tempdir().unwrap(), &[(2, Stored)])]
+    {
         let repository = copy_of("repository");
         let (rig, mut found) = (open(data_dir, repository.path()).await, Vec::new());
         for sandbox in rig.node.sandboxes() {

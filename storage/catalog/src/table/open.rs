@@ -96,7 +96,8 @@ impl Inner {
         let sent = file.ok().and_then(|file| file.head.sent);
         self.backing.last_revision.fetch_max(sent.unwrap_or_default().revision, Ordering::SeqCst);
         // The rename that made it a tombstone has set this time.
-        let renamed = fs::metadata(self.path(id, TOMBSTONE)).map(|file| file.ctime() * 1_000_000 + file.ctime_nsec() / 1000);
+        let renamed = fs::metadata(self.path(id, TOMBSTONE))
+            .map(|file| file.ctime() * 1_000_000 + file.ctime_nsec() / 1000);
         self.note_tombstone(id, sent.unwrap_or(Version::UNKNOWN), renamed.unwrap_or(0).unsigned_abs());
     }
 

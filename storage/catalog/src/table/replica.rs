@@ -145,14 +145,19 @@ impl Inner {
     /// Any node of a cluster may edit or delete a snapshot. An edit must not bring it back, and one that has been
     /// overtaken by another node's goes again with a later revision.
     fn is_deleted_elsewhere(&self, id: &str, sent: Version) -> Result<bool> {
-        let is_shared_edit = self.backing.coordinator.is_some() && self.head(id).is_some_and(|head| head.is_edit);
-        let Some(repository) = self.backing.store.repository()?.filter(|_| is_shared_edit) else { return Ok(false) };
+        let is_shared_edit =
+            self.backing.coordinator.is_some() && self.head(id).is_some_and(|head| head.is_edit);
+        let Some(repository) = self.backing.store.repository()?.filter(|_| is_shared_edit) else {
+            return Ok(false);
+        };
         let Some(stored) = repository.manifest(self.kind.folder(), id)? else { return Ok(true) };
         if stored.revision <= sent.revision {
             return Ok(false);
         }
         self.backing.last_revision.fetch_max(stored.revision, Ordering::SeqCst);
-        self.locked(id, || self.change_head(id, |head| head.version.revision = self.backing.next_revision()))?;
+        self.locked(id, || {
+            self.change_head(id, |head| head.version.revision = self.backing.next_revision())
+        })?;
         Err(Error::NotStored("another node has changed it meanwhile".into()))
     }
 

@@ -24,4 +24,3 @@ impl LayerNote {
         Summary { virtual_size: self.virtual_size, data_bytes: self.data_bytes, index_crc: self.index_crc32c }
     }
 }
-

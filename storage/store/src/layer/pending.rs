@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use aenv_common::{backoff, lock};
 use aenv_overlaybd::{LayerIndex, LayerWriter, MAX_ENTRIES};
 
+use super::lease;
 use crate::error::{failed, in_layer};
 use crate::layer::StoreDir;
 use crate::{Error, Layer, LayerId, Result};
-use super::lease;
 
 /// Enough for every other page of 128 GiB, and a bound on the memory that a hostile index can take.
 const MAX_PENDING_ENTRIES: u64 = 16 << 20;

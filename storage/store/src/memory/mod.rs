@@ -14,8 +14,8 @@ use self::plan::{BUDGET, Plan};
 use self::sources::{Devices, Sources};
 use crate::MemoryBacking;
 use crate::error::in_layer;
-use crate::layer::ids;
 use crate::layer::StoreDir;
+use crate::layer::ids;
 use crate::{Layer, LayerId, Result, Stack, StoreConfig};
 
 /// One range of guest memory. Everything is page-aligned.

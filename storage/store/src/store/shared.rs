@@ -9,8 +9,8 @@ use aenv_overlaybd::{PAGE, Place, flatten};
 use aenv_repo::{Collected, Repository};
 
 use super::Store;
-use crate::error::failed;
 use crate::LayerNote;
+use crate::error::failed;
 use crate::manifest::Manifest;
 use crate::{Error, Layer, RemoteConfig, Result, Snapshot};
 

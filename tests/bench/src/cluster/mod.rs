@@ -7,8 +7,8 @@ mod simulated;
 use anyhow::{Context, Result};
 
 use self::scale::Figures;
-use crate::scenario::ClusterRow;
 use crate::row::Row;
+use crate::scenario::ClusterRow;
 use crate::{Options, report};
 
 /// One run at each size gives all but the last row, and is kept in `scales`.

@@ -2,15 +2,14 @@
 
 pub mod work;
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::scenario::{Growth, Work};
-use crate::sampling::in_turns;
 use crate::row::Row;
+use crate::sampling::in_turns;
+use crate::scenario::{Growth, Work};
 use crate::{Options, report};
 
 /// Prints one line for time and one for memory.

@@ -7,7 +7,8 @@ use aenv_image::{DiskSize, Image, MAX_DISK_BYTES, Registries};
 use aenv_overlaybd::{Layer, Stack};
 use anyhow::{Context, Result};
 
-use super::{in_turns, shell};
+use super::shell;
+use crate::sampling::in_turns;
 
 const TO_LAYOUT: &str = "umoci init --layout layout; umoci new --image layout:app
     umoci raw add-layer --image layout:app files.tar; rm files.tar";

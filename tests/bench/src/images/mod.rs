@@ -10,8 +10,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 pub use self::conversion::convert;
-use crate::scenario::ImageRow;
 use crate::row::Row;
+use crate::scenario::ImageRow;
 use crate::{Options, report};
 
 pub fn measure(row: &Row, kind: ImageRow, options: &Options) -> Result<()> {

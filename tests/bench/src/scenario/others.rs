@@ -59,4 +59,3 @@ pub struct Growth {
     pub prepare: fn(&Path, usize) -> Result<Work>,
     pub usual: usize,
 }
-

@@ -31,10 +31,12 @@ pub fn fuzz_if_asked(harnesses: Vec<Harness>) {
     let corpus = Path::new(arguments.lines().next().unwrap());
     for (which, harness) in (0..).zip(HARNESSES.get_or_init(|| harnesses)).filter(|_| corpus.is_dir()) {
         for (number, seed) in harness.corpus().iter().enumerate() {
-            std::fs::write(corpus.join(format!("seed-{which}-{number}")), [&[which], &seed[..]].concat()).unwrap();
+            std::fs::write(corpus.join(format!("seed-{which}-{number}")), [&[which], &seed[..]].concat())
+                .unwrap();
         }
     }
-    let arguments = Vec::from_iter(["fuzz"].into_iter().chain(arguments.lines()).map(|word| CString::new(word).unwrap()));
+    let arguments =
+        Vec::from_iter(["fuzz"].into_iter().chain(arguments.lines()).map(|word| CString::new(word).unwrap()));
     let pointers = Vec::from_iter(arguments.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]));
     let (mut argc, mut argv) = (arguments.len() as c_int, pointers.as_ptr());
     // SAFETY: `argv` is `argc` strings and a null, which outlive the call; the callback is the one that libFuzzer's

@@ -9,9 +9,9 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{acpi};
-use crate::layout;
+use super::acpi;
 use crate::error::{Context, Error};
+use crate::layout;
 use crate::memory::GuestMemory;
 
 /// A panic resets the machine at once, which ends the VMM. Unless told to use the keyboard controller,

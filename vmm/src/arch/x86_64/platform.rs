@@ -18,9 +18,9 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use super::msr::{self, Msr};
 use super::premap::Premapper;
 use super::{VcpuState, boot, cpuid};
-use crate::layout;
 use crate::devices::Windows;
 use crate::error::{Context, Error};
+use crate::layout;
 use crate::memory::Ram;
 
 /// How a host runs guests. A guest kernel is built for one or the other.

@@ -14,9 +14,9 @@ use tar::{Entry, EntryType};
 
 use super::{account, resolve};
 use crate::accounts::Accounts;
-use crate::identity::Caller;
 use crate::error::{AtPath, Code, Result};
 use crate::http::Query;
+use crate::identity::Caller;
 
 /// A user's ID and a group's.
 type Owner = (u32, u32);

@@ -106,7 +106,10 @@ fn each_device_of_version_1_is_restored() {
     for (slot, name) in ["rng", "vsock", "net", "balloon", "block", "vcpu"].into_iter().enumerate() {
         let bytes = fixture(name);
         let state = MachineState::decode(&bytes).unwrap();
-        assert!(state.devices.transports.get(slot).is_some_and(Option::is_some) || state.vcpus.len() == 1, "{name}");
+        assert!(
+            state.devices.transports.get(slot).is_some_and(Option::is_some) || state.vcpus.len() == 1,
+            "{name}"
+        );
         assert!(run(&bytes), "{name}");
     }
 }
