@@ -32,7 +32,7 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: s3-server bench build check demo deploy-tools dist fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build check demo deploy-tools dist docs fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
@@ -47,6 +47,10 @@ demo: build $(VENV)/installed
 
 dist: build
 	resources/dist/build $(TARGET)/release $(TARGET)/dist
+
+# The pages of the reference that come from the API's description and from --help.
+docs: packages
+	UPDATE_EXPECT=1 cargo test $(CARGO_FLAGS) the_reference_is_up_to_date
 
 # For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
 bench: build s3-server

@@ -19,7 +19,7 @@ from e2b import Sandbox
 ROLLOUTS = 16
 LIFETIME_SECONDS = 900
 # An emulated node is slow enough to need more than the SDK's 60 seconds.
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 # It takes a move from one pipe, and answers on another with every move so far. They are in no file.
 GAME = """
@@ -43,7 +43,7 @@ def step(name: str) -> Iterator[None]:
 
 def play(sandbox: Sandbox, move: str) -> list[str]:
     result = sandbox.commands.run(
-        'echo "$MOVE" >move; echo "$MOVE" >>log.txt; cat moves', envs={"MOVE": move}, timeout=PATIENCE_SECONDS
+        'echo "$MOVE" >move; echo "$MOVE" >>log.txt; cat moves', envs={"MOVE": move}, timeout=TIMEOUT_SECONDS
     )
     moves: list[str] = json.loads(result.stdout)
     return moves
@@ -61,7 +61,7 @@ def main() -> None:
 
     with ExitStack() as cleanup, ThreadPoolExecutor(ROLLOUTS) as pool:
         with step("Create a sandbox"):
-            parent = Sandbox.create(timeout=LIFETIME_SECONDS, request_timeout=PATIENCE_SECONDS)
+            parent = Sandbox.create(timeout=LIFETIME_SECONDS, request_timeout=TIMEOUT_SECONDS)
         cleanup.callback(parent.kill)
 
         with step("Write files"):

@@ -23,7 +23,7 @@ from e2b import Sandbox
 
 LIFETIME_SECONDS = 3600
 # An emulated node is slow enough to need more than the SDK's 60 seconds.
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 LEARNING_RATE = 2.0
 
 # Stands for cloning a repository, installing its dependencies and loading its fixtures.
@@ -54,14 +54,14 @@ Group = Callable[[list[str]], list[float]]
 
 
 def prepare() -> Sandbox:
-    sandbox = Sandbox.create(timeout=LIFETIME_SECONDS, request_timeout=PATIENCE_SECONDS)
-    sandbox.commands.run('python3 -c "$CODE"', envs={"CODE": SET_UP}, timeout=PATIENCE_SECONDS)
+    sandbox = Sandbox.create(timeout=LIFETIME_SECONDS, request_timeout=TIMEOUT_SECONDS)
+    sandbox.commands.run('python3 -c "$CODE"', envs={"CODE": SET_UP}, timeout=TIMEOUT_SECONDS)
     return sandbox
 
 
 def roll_out(sandbox: Sandbox, edit: str) -> float:
     command = f'{edit}; python3 -c "$CODE" || echo 0'
-    return float(sandbox.commands.run(command, envs={"CODE": TESTS}, timeout=PATIENCE_SECONDS).stdout)
+    return float(sandbox.commands.run(command, envs={"CODE": TESTS}, timeout=TIMEOUT_SECONDS).stdout)
 
 
 def rewind(sandbox: Sandbox, snapshot_id: str) -> None:
@@ -70,7 +70,7 @@ def rewind(sandbox: Sandbox, snapshot_id: str) -> None:
         f"{os.environ['E2B_API_URL']}/sandboxes/{sandbox.sandbox_id}/rewind",
         json={"snapshotID": snapshot_id},
         headers={"X-API-Key": os.environ["E2B_API_KEY"]},
-        timeout=PATIENCE_SECONDS,
+        timeout=TIMEOUT_SECONDS,
     ).raise_for_status()
 
 

@@ -1,4 +1,4 @@
-"""A software task: mend a bug in a real project, cachetools, and be scored by the project's own tests.
+"""A software task: fix a bug in a real project, cachetools, and be scored by the project's own tests.
 
 The task's Dockerfile becomes a template. The bug is put into a sandbox, which is snapshotted and forked four
 ways. Each fork tries another patch, where an agent would write one, and runs the tests. A reward is 1 if all
@@ -26,7 +26,7 @@ SOURCE = TASK / "cachetools-5.5.2.tar.gz"
 TEMPLATE = "software-task-example"
 LIFETIME_SECONDS = 3600
 # An emulated node is slow enough to need more than the SDK's 60 seconds.
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 
 class Score(NamedTuple):
@@ -43,12 +43,12 @@ def build_template() -> None:
 
 def apply(sandbox: Sandbox, patch: Path) -> None:
     sandbox.files.write("/tmp/change.patch", patch.read_text())
-    sandbox.commands.run("git apply --unidiff-zero /tmp/change.patch", timeout=PATIENCE_SECONDS)
+    sandbox.commands.run("git apply --unidiff-zero /tmp/change.patch", timeout=TIMEOUT_SECONDS)
 
 
 def run_tests(sandbox: Sandbox) -> Score:
     # Failing tests are a result here, and not an error.
-    report = sandbox.commands.run("python3 -m unittest || true", timeout=PATIENCE_SECONDS).stderr
+    report = sandbox.commands.run("python3 -m unittest || true", timeout=TIMEOUT_SECONDS).stderr
     summary = re.search(r"^Ran (\d+) tests in .*\n\n(OK|FAILED.*)$", report, re.MULTILINE)
     if summary is None:
         sys.exit(f"The tests did not run:\n{report}")
@@ -70,7 +70,7 @@ def main() -> None:
         build_template()
         cleanup.callback(Template.delete, TEMPLATE)
         parent = cleanup.enter_context(
-            Sandbox.create(TEMPLATE, timeout=LIFETIME_SECONDS, request_timeout=PATIENCE_SECONDS)
+            Sandbox.create(TEMPLATE, timeout=LIFETIME_SECONDS, request_timeout=TIMEOUT_SECONDS)
         )
         broken = attempt(parent, TASK / "bug.patch")
         print(f"With the bug, {broken.passed} of {broken.total} tests pass.")

@@ -1,7 +1,7 @@
 """Fails if the modules of one crate import one another in a circle.
 
-A module counts as one with all the modules under it, and its children are then checked among themselves. A name
-that a parent exports from a child counts as that child's. Tests and fuzzing harnesses are left out.
+A module counts as one with all the modules under it, and its children are then checked among themselves.
+A name that a parent exports from a child counts as that child's. Tests and fuzzing harnesses are left out.
 
 Usage: check_imports.py [DIRECTORY]
 """

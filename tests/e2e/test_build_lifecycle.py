@@ -1,4 +1,4 @@
-"""Builds that are refused, cancelled, or cut off by a restart."""
+"""Builds that are refused, cancelled, or interrupted by a restart."""
 
 import signal
 import subprocess
@@ -101,7 +101,7 @@ def test_statuses_and_logs_outlive_a_restart_which_says_what_it_cut_off(node, tm
     log = messages(node, path)
 
     node.restart_server()
-    assert "cut off by a restart" in client.communicate(timeout=TIMEOUT)[1] and client.returncode == 1
+    assert "interrupted by a restart" in client.communicate(timeout=TIMEOUT)[1] and client.returncode == 1
     status, reason = outcome(node, path)
     assert status == "error" and messages(node, path) == [*log, reason] and not Template.exists("cut")
     assert (

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.fixture(scope="module")
-def whole_cluster(tmp_path_factory):
+def whole_cluster(shared_node, tmp_path_factory):
+    shared_node.stop()
     directory = tmp_path_factory.mktemp("cluster")
     with contextlib.ExitStack() as cleanup:
         yield Cluster(directory, cleanup)

@@ -129,9 +129,8 @@ def test_malformed_requests_are_refused_by_name(node, neighbour):
 
 def test_a_full_disk_fails_a_pause_and_leaves_the_sandbox_running(node, sandbox):
     sandbox.files.write("/dev/shm/mark", "kept")
-    node.shell(
-        f"mount -t tmpfs -o size=4k full {DATA}/catalog/paused; head -c 4096 /dev/zero >{DATA}/catalog/paused/filler"
-    )
+    folder = f"{DATA}/catalog/paused"
+    node.shell(f"mount -t tmpfs -o size=4k full {folder}; head -c 4096 /dev/zero >{folder}/filler")
     try:
         assert "No space left" in error_of(node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause"), 500)
     finally:

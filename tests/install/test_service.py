@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from e2e import AENV, TIMEOUT, Node, eventually
+from guides import Guide
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 TARGET = AENV.parents[1]
@@ -154,3 +155,9 @@ def test_the_gateway_serves_as_a_user_of_its_own(host):
     host.run("systemctl reload aenv-gateway")
     assert json.loads(host.run(f"E2B_API_URL=http://127.0.0.1:8080 E2B_API_KEY={key} aenv node list")) == []
     assert host.run(f"stat -c %u /proc/{host.show('aenv-gateway', 'MainPID')}") != "0\n"
+
+
+@pytest.mark.parametrize("name", ["node", "cluster"])
+def test_the_guide_works_as_it_is_written(host, name):
+    guide = Guide(name)
+    guide.assert_printed(host.run(f"cd /root\n{guide.script()}"))

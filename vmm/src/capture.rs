@@ -1,7 +1,7 @@
 //! A capture: freeze the guest, put what changed into new layers, and let it run on.
 //!
-//! No change is ever forgotten. Changed pages leave the books only when the next request says that
-//! the server kept the layer that holds them. A disk's sealed upper stays in its stack whatever
+//! No change is ever forgotten. A page counts as changed until the next request says that
+//! the server kept the layer that holds it. A disk's sealed upper stays in its stack whatever
 //! happens to the rest of the capture.
 
 use std::fs::File;

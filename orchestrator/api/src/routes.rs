@@ -1,6 +1,6 @@
 //! The API's routes, and the OpenAPI document that describes them.
 //!
-//! Tests keep the table of routes, each handler's description and the tables of the manual the same.
+//! Tests keep the table of routes and the handlers' descriptions the same, and generate the reference from them.
 
 mod build_start;
 mod builds;
@@ -17,6 +17,8 @@ mod metrics;
 mod network;
 mod nodes;
 mod observe;
+#[cfg(test)]
+mod reference;
 mod repository;
 mod snapshots;
 mod templates;
@@ -257,16 +259,6 @@ mod tests {
         for reference in document.to_string().split("#/components/schemas/").skip(1) {
             let name = reference.split('"').next().unwrap();
             assert!(document["components"]["schemas"].get(name).is_some(), "{name}");
-        }
-    }
-
-    #[test]
-    fn the_manual_lists_every_route() {
-        let manual =
-            [include_str!("../../../docs/api.md"), include_str!("../../../docs/templates.md")].concat();
-        for route in served() {
-            let shortened = route.replace("{sandboxID}", "{id}");
-            assert!(manual.contains(&format!("`{shortened}`")), "the manual lacks `{shortened}`");
         }
     }
 }

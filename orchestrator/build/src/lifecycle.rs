@@ -157,7 +157,8 @@ impl Builder {
     pub(crate) async fn recover(&self, builds: Vec<Build>) {
         for build in builds {
             if build.status().0 == Status::Building {
-                let cause = "the build was cut off by a restart of the server; its finished steps are cached";
+                let cause =
+                    "the build was interrupted by a restart of the server; its finished steps are cached";
                 self.conclude(&build, Some(stopped(cause))).await;
             }
             lock(&self.0.builds).insert(build.id.clone(), Arc::new(build));

@@ -48,3 +48,38 @@ fn main() -> ExitCode {
         }
     }
 }
+
+#[cfg(all(test, node))]
+mod tests {
+    use aenv_test_support::reference;
+    use clap::{Command, CommandFactory};
+
+    fn section(command: &Command) -> String {
+        if command.has_subcommands() {
+            let shown =
+                command.get_subcommands().filter(|one| !one.is_hide_set() && one.get_name() != "help");
+            return shown.map(section).collect();
+        }
+        let name = command.get_bin_name().unwrap();
+        let about = command.get_long_about().or(command.get_about()).unwrap().to_string();
+        let aliases = command.get_visible_aliases().map(|alias| format!(" Also called `{alias}`."));
+        let arguments = reference::arguments(command, |arg| !arg.is_global_set());
+        format!(
+            "\n## `{name}`\n\n{}.{}\n{arguments}",
+            about.trim_end_matches('.'),
+            String::from_iter(aliases)
+        )
+    }
+
+    #[test]
+    fn the_reference_is_up_to_date() {
+        let mut aenv = super::Arguments::command();
+        aenv.build();
+        let globals = reference::arguments(&aenv, |_| true);
+        let body = format!(
+            "\n[The command line](cli.md) says what they have in common.\n{globals}{}",
+            section(&aenv)
+        );
+        reference::assert_page("commands.md", "Commands", &body);
+    }
+}

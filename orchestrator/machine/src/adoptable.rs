@@ -15,7 +15,8 @@ impl Machine {
     /// Leaves the machine to the next server, should this one die, with `owner` for that to find. Call it
     /// before the first capture, and whenever `owner` changes. It does nothing unless the host is lasting.
     pub fn make_adoptable(&mut self, owner: &impl Serialize) -> Result<(), Error> {
-        let owner = serde_json::value::to_raw_value(owner).context("keep the journal of a running guest")?;
+        let owner = serde_json::value::to_raw_value(owner)
+            .context("write the recovery journal of a running guest")?;
         if let Some(journal) = &self.journal {
             let mut journal = lock(journal);
             let old = std::mem::replace(&mut journal.entry.owner, owner);
@@ -56,7 +57,7 @@ impl Machine {
         (entries.collect(), self.disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect())
     }
 
-    /// Writes the journal around a capture. No layer of the disks may be loose, nor `with_memory` of that.
+    /// Writes the journal around a capture. The store must have the disks' layers, and `with_memory` the memory's.
     pub(crate) fn write_journal(&self, next: &[OpenUpper], with_memory: bool) -> Result<(), Error> {
         let Some(journal) = &self.journal else { return Ok(()) };
         let (journal, (disks, lowers)) = (&mut *lock(journal), self.disk_entries(next));
@@ -69,7 +70,7 @@ impl Machine {
     }
 }
 
-/// Puts the layer that a child started on before it was whole on its journal, once it is in the store.
+/// Adds to a child's journal the unfinished layer that it started on, once the store has that.
 async fn journal_inherited(
     journal: std::sync::Weak<Mutex<Journal>>,
     copy: MemoryCopy,

@@ -1,7 +1,7 @@
 //! Taking over the VMMs that an earlier server left running.
 //!
 //! What a machine may use is decided by its journal, which its VMM cannot reach. The VMM only says which
-//! of the outcomes that they allow came about, and by lying harms none but its own guest.
+//! of the outcomes that the journal allows came about. If it lies, it harms only its own guest.
 //!
 //! All that can fail comes first, and touches no VMM. A guest is ended only for a fault of its own: for any
 //! other error, every guest is left to the next server.
@@ -38,7 +38,7 @@ pub struct Survivor<T> {
     pub stored_fd: Option<OwnedFd>,
 }
 
-/// A living VMM, and its journal if it has any.
+/// A living VMM, and its journal if it has one.
 pub(crate) type Candidate = (Found, Option<Entry>);
 
 /// The VMMs of `vmm_dir`. Nothing is done to any of them.
@@ -50,7 +50,7 @@ pub(crate) fn search(vmm_dir: &VmmDir) -> Result<Vec<Candidate>, Error> {
     vmm_dir.search().context("look for the VMMs of an earlier server")?.into_iter().map(read).collect()
 }
 
-/// Stands in for the shape of a VMM without journal, which is only greeted so that its writer has ended.
+/// Stands in for the shape of a VMM without a journal, which is only greeted so that its writer has ended.
 const NO_SHAPE: Shape = Shape { vcpus: 1, memory_bytes: 0, drives: 0 };
 
 /// A machine without its VMM.
@@ -76,7 +76,7 @@ fn is_the_guests_fault(error: &Error) -> bool {
     }
 }
 
-/// Takes over each VMM that has journal, and ends the others.
+/// Takes over each VMM that has a journal, and ends the others.
 pub(crate) async fn adopt_all<T: DeserializeOwned>(
     found: Vec<Candidate>,
     jailer: &Jailer,
@@ -165,7 +165,7 @@ fn rebuild(
         LayerIndex::read_up_to(&file, entry.shape.memory_bytes / PAGE + MAX_ENTRIES)
             .map_err(|_| Error::Misbehaved("it was forked from a capture that never ended"))?;
         // A full disk must not keep the server away, so its next capture takes this into the store.
-        memory.add(Addition::loose(file));
+        memory.add(Addition::unsaved(file));
     }
     if standing.seals.len() != entry.disks.len() {
         return Err(Error::Misbehaved("it has another number of drives than its journal"));
@@ -192,7 +192,7 @@ fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Er
             lowers.add_sealed(store.reclaim_sealed(entry.upper)?);
             next
         }
-        _ => return Err(Error::Misbehaved("it has sealed other layers than its journal allow")),
+        _ => return Err(Error::Misbehaved("it has sealed other layers than its journal allows")),
     };
     if lowers.sealed().last().is_some_and(|top| top.virtual_size() != size) {
         return Err(Error::Misbehaved("it wrote a layer of the wrong size"));

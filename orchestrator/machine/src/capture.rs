@@ -1,6 +1,6 @@
-//! The server's half of a capture: it provides the files, and keeps the journal of what came of them.
+//! The server's half of a capture: it provides the files, and records the outcome in the journal.
 //!
-//! Whatever fails, the guest runs on, and every change is either in a layer on the journal or still
+//! Whatever fails, the guest runs on, and every change is either in a layer that the journal names, or still
 //! counted as changed by the VMM.
 
 use std::time::Duration;
@@ -99,7 +99,7 @@ impl Machine {
         let disks = self.disk_stacks().await?;
         self.memory.take_compaction(&self.store).await?;
         let parents = self.memory.stack(&self.store).await?;
-        // If this fails, the journal from before the capture still hold.
+        // If this fails, the journal from before the capture is still valid.
         let _ = self.write_journal(&[], true);
         let known = Snapshot {
             vcpus,
@@ -158,7 +158,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Makes the request, and journal the disk layers that it sealed, even if it then failed.
+    /// Makes the request, and records the disk layers that it sealed, even if it then failed.
     async fn freeze(
         &mut self,
         memory: Option<MemoryTarget>,
@@ -199,7 +199,7 @@ impl Machine {
                 Ok(layers) => disk.lowers.add_sealed(layers),
                 Err(error) => {
                     tracing::warn!("a disk's layer will be copied, since it cannot be sealed: {error}");
-                    disk.lowers.add(Addition::loose(reader));
+                    disk.lowers.add(Addition::unsaved(reader));
                 }
             }
         }

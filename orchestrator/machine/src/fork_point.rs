@@ -111,7 +111,7 @@ impl Backing {
                 // `WRITE` would be refused while a running child holds one of the pages.
                 let seals = SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW;
                 rustix::fs::fcntl_add_seals(&memfd, seals).context("seal a memory layer")?;
-                Ok(Addition::loose(memfd))
+                Ok(Addition::unsaved(memfd))
             }
         }
     }

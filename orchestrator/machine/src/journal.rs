@@ -1,9 +1,9 @@
-//! What the next server needs to know of a machine, kept up to date while this one lives.
+//! The recovery journal: what the next server needs to know to adopt a machine.
 //!
-//! The journal are written ahead of each capture, and may lag behind its outcome. That is enough: for
-//! memory, a VMM forgets changed pages only when told that their layer was kept, and by then the layer
-//! is on the journal; for a disk, the journal name the upper that may have taken over, and the VMM counts
-//! how often one did. Every layer that the journal name is held, so that its file stays.
+//! An entry is written before each capture, so the last one may not have that capture's outcome. That is enough.
+//! A VMM forgets changed pages only once it is told that their layer was kept, and by then the journal has the
+//! layer. For a disk, the journal names the next upper too, and the VMM counts how many it has sealed. Every layer
+//! that the journal names is pinned, so its file stays.
 
 use std::sync::{Arc, Mutex};
 
@@ -40,7 +40,7 @@ pub struct Entry {
 pub struct DiskEntry {
     pub lowers: Vec<LayerNote>,
     pub upper: LayerId,
-    /// The upper that a capture under way offers.
+    /// The upper that takes over if the capture under way seals this one.
     pub next: Option<LayerId>,
     /// How many uppers the VMM had sealed before `upper`.
     pub seals: u64,
@@ -90,7 +90,7 @@ impl Journal {
         serde_json::to_writer(&mut line, &self.entry)
             .map_err(Into::into)
             .and_then(|()| self.log.append(&line))
-            .context("keep the journal of a running guest")?;
+            .context("write the recovery journal of a running guest")?;
         self.superseded.clear();
         Ok(())
     }

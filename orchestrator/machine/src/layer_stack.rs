@@ -1,7 +1,7 @@
 //! The layers under a running machine's memory, or under one of its disks.
 //!
 //! A layer that the guest depends on is never dropped from the journal. If the store cannot take it
-//! yet, because it is in memory or the disk is full, it stays *loose*, and each later capture tries
+//! yet, because it is in memory or the disk is full, it stays unsaved, and each later capture tries
 //! again. Deep stacks are compacted in the background, and the result is swapped in between captures.
 
 use std::fs::File;
@@ -29,26 +29,26 @@ const BACKGROUND_NICENESS: i32 = 10;
 pub struct Addition(Arc<Mutex<State>>);
 
 enum State {
-    Loose(File),
+    Unsaved(File),
     Sealed(Vec<Layer>),
 }
 
 impl Addition {
     /// A whole layer in a file outside the store.
-    pub fn loose(file: File) -> Self {
-        Self(Arc::new(Mutex::new(State::Loose(file))))
+    pub fn unsaved(file: File) -> Self {
+        Self(Arc::new(Mutex::new(State::Unsaved(file))))
     }
 
     pub fn sealed(layers: Vec<Layer>) -> Self {
         Self(Arc::new(Mutex::new(State::Sealed(layers))))
     }
 
-    /// Blocks, and copies the layer into the store if it is loose.
+    /// Blocks, and copies the layer into the store if it is unsaved.
     pub fn layers(&self, store: &Store, virtual_size: u64) -> Result<Vec<Layer>, Error> {
         let mut state = lock(&self.0);
         let layers = match &*state {
             State::Sealed(layers) => return Ok(layers.clone()),
-            State::Loose(file) => seal(copy_in(store, file, virtual_size)?, virtual_size)?,
+            State::Unsaved(file) => seal(copy_in(store, file, virtual_size)?, virtual_size)?,
         };
         *state = State::Sealed(layers.clone());
         Ok(layers)
@@ -93,7 +93,7 @@ fn copy_in(store: &Store, file: &File, virtual_size: u64) -> Result<PendingLayer
 pub struct LayerStack {
     layers: Stack,
     virtual_size: u64,
-    /// Above `layers`, and perhaps still loose.
+    /// Above `layers`, and perhaps still unsaved.
     additions: Vec<Addition>,
     compaction: Option<Compaction>,
 }

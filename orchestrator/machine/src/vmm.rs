@@ -50,7 +50,7 @@ pub struct Vmm {
     pub cpu: Cpu,
     /// Absent where the host has none, and once the guest has started.
     pub userfaultfd: Option<Userfaultfd>,
-    /// Where its journal go, if it can outlive the server and has none yet.
+    /// Where its journal goes, if it can outlive the server and has none yet.
     pub log: Option<Log>,
     /// That of the protocol which it speaks.
     pub revision: u32,

@@ -1,7 +1,7 @@
 //! The two files by which the next server finds a VMM.
 //!
-//! `PID.socket` is where the VMM listens. `PID.books` is a log of JSON lines, of which the last whole
-//! one counts, so that keeping it costs one `write`. Neither is synced: a power cut ends the VMM too.
+//! `PID.socket` is where the VMM listens. `PID.books` is its recovery journal: lines of JSON, of which the
+//! last whole one counts, so an update costs one `write`. Neither is synced: a power cut ends the VMM too.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

@@ -25,16 +25,16 @@ pub struct ClusterSettings {
     /// Who signed etcd's certificates: a PEM file, or its text [default: the system's authorities]
     #[arg(long, env = "AENV_ETCD_CA", value_name = "PEM", hide_env_values = true)]
     etcd_ca: Option<String>,
-    /// The certificate chain to show to etcd: a PEM file, or its text
+    /// The certificate chain to show to etcd: a PEM file, or its text. If etcd has accounts, it must have no common name
     #[arg(long, env = "AENV_ETCD_CERT", value_name = "PEM", requires = "etcd_key", hide_env_values = true)]
     etcd_cert: Option<String>,
     /// Its private key: a PEM file, or its text
     #[arg(long, env = "AENV_ETCD_KEY", value_name = "PEM", requires = "etcd_cert", hide_env_values = true)]
     etcd_key: Option<String>,
-    /// An account in etcd: a file with NAME:PASSWORD, or that text
+    /// An account in etcd: a file with NAME:PASSWORD, or that text. It needs the prefix aenv/v1/CLUSTER/
     #[arg(long, env = "AENV_ETCD_USER", value_name = "ACCOUNT", hide_env_values = true)]
     etcd_user: Option<String>,
-    /// What the cluster's nodes and gateways know each other by: a file with 32 random characters, or those
+    /// The secret that the cluster's nodes and gateways share: 32 random characters or more, or a file with them
     #[arg(long, env = "AENV_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
     cluster_secret: Option<String>,
     /// The cluster's name
@@ -47,7 +47,7 @@ pub struct MemberSettings {
     /// The IP address at which the cluster reaches this node, with a port unless it is the first listener's
     #[arg(long, env = "AENV_ADVERTISE", value_name = "ADDR[:PORT]", value_parser = parse_advertised)]
     advertise: Option<SocketAddr>,
-    /// How long after its last word to etcd the node is taken to be gone
+    /// How long the node may be silent before the cluster counts it as gone
     #[arg(long, env = "AENV_LEASE", value_name = "TIME", default_value_t = 10, value_parser = aenv_common::units::some_seconds)]
     lease: u32,
     /// Exchange layers with the cluster's other nodes, by UDP on the first listener's port

@@ -12,13 +12,13 @@ pub struct ImageSettings {
     /// The guests' kernel, an ELF file [default: that of `aenv debug images`]
     #[arg(long, env = "AENV_KERNEL", value_name = "FILE")]
     kernel: Option<PathBuf>,
-    /// The guests' initramfs, with the guest daemon as its init [default: likewise]
+    /// The guests' initramfs, with the guest daemon as its init [default: that of `aenv debug images`]
     #[arg(long, env = "AENV_INITRAMFS", value_name = "FILE")]
     initramfs: Option<PathBuf>,
-    /// The layer with the kernel's modules [default: likewise, unless the kernel or the initramfs is named]
+    /// The layer with the kernel's modules [default: that of `aenv debug images`, unless the kernel or the initramfs is named]
     #[arg(long, env = "AENV_MODULES", value_name = "FILE")]
     modules: Option<PathBuf>,
-    /// The layer that the template `base` boots [default: likewise]
+    /// The layer that the template `base` boots [default: that of `aenv debug images`]
     #[arg(long, env = "AENV_BASE_DISK", value_name = "FILE")]
     base_disk: Option<PathBuf>,
 }

@@ -26,7 +26,7 @@ pub struct RepositorySettings {
     /// The most room for whole local layers that are in the repository too
     #[arg(long, env = "AENV_LAYERS_SIZE", value_name = "SIZE", default_value = "50G", value_parser = mebibytes)]
     layers_size: u32,
-    /// How long a read waits for the repository or a registry before it fails
+    /// How long a read, or a request with wait=stored, waits for a repository or a registry that keeps failing
     #[arg(long, env = "AENV_FETCH_TIMEOUT", value_name = "TIME", default_value_t = 60, value_parser = some_seconds)]
     fetch_timeout: u32,
     /// How long after a capture its upload begins, unless a client waits for it

@@ -1,5 +1,5 @@
 //! The server's settings. Each is a flag, a variable and a key of the settings file;
-//! `docs/configuration.md` lists them.
+//! `docs/reference/settings.md` is generated from them.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -65,7 +65,7 @@ pub struct Settings {
     /// The processors of `base`
     #[arg(long, env = "AENV_DEFAULT_VCPUS", value_name = "N", default_value_t = 2)]
     default_vcpus: u32,
-    /// The memory of `base`: MiB, or a number with M or G
+    /// The memory of `base`, at least 128 MiB
     #[arg(long, env = "AENV_DEFAULT_MEMORY", value_name = "SIZE", default_value = "1G", value_parser = mebibytes)]
     default_memory: u32,
     /// The most processors that a client may ask for
@@ -74,7 +74,7 @@ pub struct Settings {
     /// The most memory that a client may ask for
     #[arg(long, env = "AENV_MAX_MEMORY", value_name = "SIZE", default_value = "64G", value_parser = mebibytes)]
     max_memory: u32,
-    /// The most sandboxes that run at once
+    /// The most sandboxes that run at once. Paused ones do not count
     #[arg(long, env = "AENV_MAX_SANDBOXES", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_sandboxes: Option<u32>,
     /// The host memory that a start must leave available [default: a tenth]
@@ -89,17 +89,17 @@ pub struct Settings {
     /// The longest lifetime that a request may ask for
     #[arg(long, env = "AENV_MAX_TIMEOUT", value_name = "TIME", value_parser = seconds)]
     max_timeout: Option<u32>,
-    /// What the end of a lifetime does when the request did not say [default: by the route]
+    /// What happens at a sandbox's deadline, if its create had no autoPause [default: by the route]
     #[arg(long, env = "AENV_ON_TIMEOUT", ignore_case = true)]
     on_timeout: Option<OnTimeout>,
-    /// How long a guest may take to answer; a boot may take four times that
+    /// How long a guest may take to answer; a boot may take four times that. The default suits an emulated node
     #[arg(long, env = "AENV_GUEST_TIMEOUT", value_name = "TIME", default_value_t = 120, value_parser = some_seconds)]
     guest_timeout: u32,
-    /// Read every running sandbox's metrics this often, and not only when a client asks
+    /// Read every running sandbox's metrics this often [default: only when a client asks, so idle guests sleep]
     #[arg(long, env = "AENV_METRICS_INTERVAL", value_name = "TIME", value_parser = some_seconds)]
     pub metrics_interval: Option<u32>,
 
-    /// How many VMMs are kept ready to start, for each size in use
+    /// How many VMMs are kept ready to start: of the default size, and of each of the three others used last
     #[arg(long, env = "AENV_WARM_POOL", value_name = "N", default_value_t = 8)]
     warm_pool: u16,
 
@@ -128,7 +128,7 @@ pub struct Settings {
     /// A further range that no sandbox may reach; may be repeated
     #[arg(long, env = "AENV_CLOSE_RANGES", value_name = "CIDR", value_delimiter = ',', value_parser = parse_range)]
     close_range: Vec<Ipv4Net>,
-    /// A range that the host does not otherwise use, for its links to sandboxes' namespaces
+    /// A range that the host does not otherwise use, with two addresses for each running sandbox
     #[arg(long, env = "AENV_LINK_RANGE", value_name = "CIDR", default_value = "10.213.0.0/16", value_parser = parse_range)]
     link_range: Ipv4Net,
     /// A name server for sandboxes' lookups; may be repeated [default: those in /etc/resolv.conf]
@@ -141,7 +141,7 @@ pub struct Settings {
     /// A registry to ask before another, which is docker.io unless it is named; may be repeated
     #[arg(long, env = "AENV_REGISTRY_MIRRORS", value_name = "[HOST=]MIRROR", value_delimiter = ',')]
     registry_mirror: Vec<String>,
-    /// A registry that speaks plain HTTP; may be repeated
+    /// A registry that speaks plain HTTP; may be repeated. Others need a certificate that the system trusts
     #[arg(long, env = "AENV_INSECURE_REGISTRIES", value_name = "HOST", value_delimiter = ',')]
     insecure_registry: Vec<String>,
     /// A registry that clients may name; may be repeated [default: any]
@@ -165,10 +165,10 @@ pub struct Settings {
     /// The largest disk that a client may ask for, and the largest image or upload
     #[arg(long, env = "AENV_MAX_DISK", value_name = "SIZE", default_value = "256G", value_parser = mebibytes)]
     max_disk: u32,
-    /// How many builds run at once
+    /// How many builds run at once. Others wait. Their guests start even when the node is full
     #[arg(long, env = "AENV_MAX_BUILDS", value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     max_builds: u16,
-    /// How long a build may run
+    /// How long a build may run, and one layer of an image may take to arrive
     #[arg(long, env = "AENV_BUILD_TIMEOUT", value_name = "TIME", default_value_t = 7200, value_parser = seconds)]
     build_timeout: u32,
 
@@ -182,7 +182,7 @@ pub struct Settings {
     #[arg(long, env = "AENV_CPU_BASELINE", value_name = "LEVEL")]
     cpu_baseline: Option<Baseline>,
 
-    /// An HTTP service that is told of each start and stop of a guest
+    /// An http:// service that is told of each start and stop of a guest
     #[arg(long, env = "AENV_CUSTOM_EXTENSION_URL", value_name = "URL")]
     extension_url: Option<String>,
     /// The node's name [default: the host's]
@@ -318,20 +318,30 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
+    use aenv_test_support::reference;
     use clap::CommandFactory;
 
     use super::*;
     use crate::gateway::GatewaySettings;
 
     #[test]
-    fn the_manual_lists_every_setting() {
-        let manual = include_str!("../../../docs/configuration.md");
-        for setting in Settings::command().get_arguments().chain(GatewaySettings::command().get_arguments()) {
-            let (flag, variable) = (setting.get_long().unwrap(), setting.get_env().unwrap().display());
-            assert!(
-                manual.contains(&format!("| `--{flag}` | `{variable}` |")),
-                "docs/configuration.md lacks --{flag}"
-            );
-        }
+    fn the_reference_is_up_to_date() {
+        let [mut node, mut gateway] = [Settings::command(), GatewaySettings::command()];
+        node.build();
+        gateway.build();
+        let is_shared = |arg: &clap::Arg| {
+            let same = node.get_arguments().find(|other| other.get_id() == arg.get_id());
+            same.is_some_and(|other| other.get_help() == arg.get_help())
+        };
+        let shared = gateway.get_arguments().filter(|arg| is_shared(arg) && arg.get_env().is_some());
+        let shared = Vec::from_iter(shared.filter_map(|arg| Some(format!("`--{}`", arg.get_long()?))));
+        let body = format!(
+            "\n[Configuration](configuration.md) says how to give them.\n\n## `aenv-server`\n{}\n\
+             ## `aenv-server gateway`\n\nIt takes these settings of a node: {}. It also has:\n{}",
+            reference::arguments(&node, |_| true),
+            shared.join(", "),
+            reference::arguments(&gateway, |arg| !is_shared(arg)),
+        );
+        reference::assert_page("settings.md", "Settings", &body);
     }
 }

@@ -1,4 +1,4 @@
-# docs/cluster.md says what to set here, and which secrets to make first.
+# docs/guides/cluster.md says what to set here, and which secrets to make first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: aenv

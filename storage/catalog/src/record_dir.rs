@@ -65,7 +65,7 @@ impl RecordDir {
         }
     }
 
-    /// Whether the key has a file, readable or not. In doubt it has.
+    /// Whether the key has a file, readable or not. An error counts as yes.
     pub fn contains(&self, key: &str) -> bool {
         self.path(key).try_exists().unwrap_or(true)
     }

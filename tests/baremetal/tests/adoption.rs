@@ -70,7 +70,7 @@ async fn serve(dir: &Path, round: u64) {
         if below(3) > 0 {
             let snapshot = guest.machine.capture(AfterCapture::Resume).await.unwrap();
             let mut copy = rig.restore(&snapshot).await.unwrap();
-            assert_eq!(contents(&mut copy).await, found, "its journal have lost something");
+            assert_eq!(contents(&mut copy).await, found, "its journal has lost something");
             copy.machine.kill().await;
         }
         if survivor.owner.is_some() { children.push_back(guest) } else { source = Some(guest) }

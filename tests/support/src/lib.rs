@@ -2,4 +2,5 @@
 
 pub mod cap;
 pub mod etcd;
+pub mod reference;
 pub mod s3;

@@ -1,4 +1,4 @@
-//! Each number in `docs/limits.md` that links to a constant, as `[1 MiB](../file.rs "NAME")`, is its value.
+//! Each number in `docs/reference/limits.md` that links to a constant, as `[1 MiB](../../file.rs "NAME")`, is its value.
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
@@ -35,7 +35,7 @@ fn value(expression: &str) -> u64 {
 
 #[test]
 fn the_documented_limits_are_those_of_the_code() {
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/reference");
     let page = fs::read_to_string(docs.join("limits.md")).unwrap();
     let link = |rest| {
         let (text, rest) = str::split_once(rest, "](")?;

@@ -1,4 +1,4 @@
-//! The node's metrics, for Prometheus. `docs/operations.md` lists them.
+//! The node's metrics, for Prometheus. `docs/reference/monitoring.md` lists them.
 
 use aenv_common::blocking;
 use aenv_sandbox::Node;

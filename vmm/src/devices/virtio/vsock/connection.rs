@@ -170,7 +170,7 @@ impl Connection {
         }
     }
 
-    /// Books a write to the stream. A stream that is broken takes the connection with it.
+    /// Accounts for a write to the stream. A stream that is broken takes the connection with it.
     fn count_written(&mut self, written: std::io::Result<usize>) -> usize {
         if written.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock) {
             self.backlog.clear();
