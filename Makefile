@@ -26,11 +26,15 @@ TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/sh
 SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 FUZZ_SECONDS ?= 600
 
-# An emulated node uses one core, so the Python tests run as two halves, each with a node of its own.
+# An emulated node uses one core, so the Python tests run as two halves, each with a node of its own. The cluster's
+# tests have two nodes, and run alone.
+CLUSTER := tests/e2e/test_cluster.py
 SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated power restart safety sdks streaming)
+test-full: SECOND_HALF += $(patsubst %,tests/e2e/test_%.py,compose docker kernel upgrade) tests/install
 pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$(TARGET)/second-half.log 2>&1 & \
-	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF)); first=$$?; \
-	wait $$!; second=$$?; cat $(TARGET)/second-half.log; [ $$first = 0 ] && [ $$second = 0 ]
+	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF) $(CLUSTER)); first=$$?; \
+	wait $$!; second=$$?; cat $(TARGET)/second-half.log; \
+	$(VENV)/bin/pytest $(1) $(CLUSTER) && [ $$first = 0 ] && [ $$second = 0 ]
 
 .PHONY: s3-server bench build check demo deploy-tools dist docs fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
 .NOTPARALLEL:
@@ -84,7 +88,7 @@ test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
 
 test-cluster: build s3-server $(VENV)/installed
 	@resources/install-packages chromium
-	$(VENV)/bin/pytest tests/e2e/test_cluster.py
+	$(VENV)/bin/pytest $(CLUSTER)
 
 soak: build $(VENV)/installed
 	cargo test $(CARGO_FLAGS) --test native -- --ignored --nocapture --test-threads 1 soak
@@ -137,6 +141,7 @@ $(CARGO_DENY):
 $(TARGET)/released/bin/aenv: | packages
 	cargo install --locked --git file://$(CURDIR) --rev $(RELEASED) aenv --root $(TARGET)/released \
 		--target-dir $(TARGET)/released/build
+	$@ debug images --node >/dev/null
 
 $(TARGET)/harbor/installed: tests/e2e/install-harbor
 	$< $(abspath $(@D))

@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
     def is_emulated(item):
         return item.path.parent.name == "cli" or {"shared_node", "cluster"} & set(item.fixturenames)
 
+    # The node that those of `e2e` share runs until the end, so tests with nodes of their own go first.
+    items.sort(key=lambda item: item.path.parent.name == "e2e")
     if config.getoption("native"):
         config.hook.pytest_deselected(items=[item for item in items if is_emulated(item)])
         items[:] = [item for item in items if not is_emulated(item)]

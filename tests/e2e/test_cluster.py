@@ -23,8 +23,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.fixture(scope="module")
-def whole_cluster(shared_node, tmp_path_factory):
-    shared_node.stop()
+def whole_cluster(tmp_path_factory):
     directory = tmp_path_factory.mktemp("cluster")
     with contextlib.ExitStack() as cleanup:
         yield Cluster(directory, cleanup)

@@ -4,7 +4,6 @@ use crate::error::{Code, Result};
 use crate::http::{Query, Request, Response, auth, connect, json, no_content};
 use crate::identity::{Caller, Identity};
 use crate::{Daemon, files, metrics, process};
-use futures_util::stream::TryStreamExt;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, StatusCode};

@@ -49,7 +49,8 @@ fn main() -> ExitCode {
     }
 }
 
-#[cfg(all(test, node))]
+#[cfg(test)]
+#[cfg(node)]
 mod tests {
     use aenv_test_support::reference;
     use clap::{Command, CommandFactory};

@@ -1,6 +1,5 @@
 //! Writing tar archives, well-formed or not.
 
-use std::io::Read;
 use tar::{EntryType, Header};
 
 pub(crate) const BLOCK: usize = 512;

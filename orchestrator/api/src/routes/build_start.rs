@@ -53,9 +53,13 @@ fn decoded((id, base64): (String, String)) -> ApiResult<(String, Vec<u8>)> {
 pub struct BuildStart {
     /// With `dockerfile`, it replaces the first stage's image.
     from_image: Option<String>,
+    /// The template to start from, in place of an image.
     from_template: Option<String>,
+    /// An account for the registry of `fromImage`.
     from_image_registry: Option<RegistryAccount>,
+    /// Runs every step, even if it is cached.
     force: Option<bool>,
+    /// E2B's steps, in place of a `dockerfile`.
     steps: Option<Vec<BuildStep>>,
     /// A Dockerfile's text, in place of `steps`.
     dockerfile: Option<String>,
@@ -65,6 +69,7 @@ pub struct BuildStart {
     build_contexts: Option<BTreeMap<String, BuildContext>>,
     /// By their IDs, in base64. They are not stored.
     secrets: Option<BTreeMap<String, String>>,
+    /// Values for the Dockerfile's `ARG`s.
     build_args: Option<BTreeMap<String, String>>,
     /// Its stage to build.
     target: Option<String>,
@@ -73,7 +78,9 @@ pub struct BuildStart {
     compose: Option<ComposeProject>,
     /// PID 1 of its sandboxes: `systemd`, the path of another init in the image, or `none` for the guest daemon.
     init: Option<String>,
+    /// Runs before the template is captured, and goes on in its sandboxes.
     start_cmd: Option<String>,
+    /// Is tried until it succeeds; then the template is captured.
     ready_cmd: Option<String>,
     /// The template is ready once this port answers.
     ready_port: Option<u16>,

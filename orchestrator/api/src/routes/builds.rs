@@ -35,15 +35,19 @@ pub struct BuildRequest {
     alias: Option<String>,
     /// An older spelling of `name` and `tags`: one name, with each of its tags.
     names: Option<Vec<String>>,
+    /// The tags that move to the build if it succeeds.
     tags: Option<Vec<String>>,
     /// A node has one team, which any ID means.
     #[serde(rename = "teamID")]
     _team_id: Option<String>,
     /// Refused if the template would have more.
     max_cpu_count: Option<u32>,
+    /// Refused if the template would have more.
     #[serde(rename = "maxMemoryMB")]
     max_memory_mb: Option<u32>,
+    /// The template's vCPUs.
     cpu_count: Option<u32>,
+    /// The template's memory.
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
     /// By default an image's disk has 16 GiB to spare.
@@ -135,7 +139,9 @@ pub async fn upload_link(
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Signed {
+    /// When the link stops working.
     expires: i64,
+    /// The link's signature.
     signature: String,
 }
 

@@ -17,6 +17,7 @@ use utoipa::ToSchema;
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ColdRequest {
+    /// The OCI image to boot.
     image: String,
     /// By default the disk has 16 GiB to spare.
     #[serde(rename = "diskSizeMB")]

@@ -54,6 +54,7 @@ pub struct CreateRequest {
     timeout: Option<u32>,
     /// A size other than the template's boots the template's disk, once for all callers.
     cpu_count: Option<u32>,
+    /// Its memory. See `cpuCount`.
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
     /// Whether the end of its lifetime pauses it; otherwise that kills it.
@@ -66,18 +67,23 @@ pub struct CreateRequest {
     idle_timeout: Option<u32>,
     /// How long it may stay paused.
     paused_retention_seconds: Option<u32>,
+    /// Labels, by which sandboxes can be listed.
     metadata: Option<BTreeMap<String, String>>,
+    /// Variables for all its commands.
     env_vars: Option<BTreeMap<String, String>>,
     /// False leaves the guest daemon without a token. `/v2/sandboxes` refuses that.
     secure: Option<bool>,
+    /// False closes the internet.
     #[serde(rename = "allow_internet_access")]
     allow_internet_snake: Option<bool>,
     /// The same as `allow_internet_access`. False in either closes the internet.
     allow_internet_access: Option<bool>,
+    /// Its outbound policy, and who may reach its ports.
     network: Option<NetworkConfig>,
     /// Passed to the operator's extension.
     #[schema(value_type = Option<Object>)]
     custom_extension_params: Option<ExtensionParams>,
+    /// The volumes to mount: a list of `{name, path}`, or a map from paths to names.
     volume_mounts: Option<VolumeMounts>,
     /// Images to mount as further disks.
     attached_drives: Option<Vec<AttachedDrive>>,

@@ -107,6 +107,7 @@ impl AttachedDrive {
 pub struct ExportRequest {
     /// Where to push it: `HOST/NAME:TAG`.
     image: String,
+    /// An account for that registry.
     registry: Option<RegistryAccount>,
 }
 

@@ -64,6 +64,7 @@ pub struct ConnectRequest {
     memory: Option<bool>,
     /// A new size needs such a boot.
     cpu_count: Option<u32>,
+    /// Its new memory. See `cpuCount`.
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
     /// Whether its deadline pauses it, if that is to change.

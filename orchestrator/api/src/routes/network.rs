@@ -23,8 +23,10 @@ pub struct NetworkConfig {
     /// Addresses and CIDRs that are closed.
     #[serde(skip_serializing_if = "Option::is_none")]
     deny_out: Option<Vec<String>>,
+    /// Addresses that are open to all traffic when `allowOut` has a domain.
     #[serde(skip_serializing_if = "Option::is_none")]
     dns_servers: Option<Vec<String>>,
+    /// False closes the internet.
     #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
     allow_internet_snake: Option<bool>,
     /// The same as `allow_internet_access`. False in either closes the internet.

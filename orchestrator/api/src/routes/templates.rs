@@ -256,6 +256,7 @@ pub async fn list_tags(State(context): Shared, PathId(name): PathId) -> ApiResul
 pub struct TagRequest {
     /// `name:tag` or `name:<buildID>`.
     target: String,
+    /// The tags to point at it.
     tags: Vec<String>,
 }
 
@@ -279,7 +280,9 @@ pub async fn assign_tags(
 
 #[derive(Deserialize, ToSchema)]
 pub struct UntagRequest {
+    /// The template.
     name: String,
+    /// The tags to remove.
     tags: Vec<String>,
 }
 

@@ -244,9 +244,10 @@ async fn a_resume_that_fails_leaves_it_released() {
     let site = Site::new();
     let (mut a, b) = site.pair().await;
     let id = a.store(&a.holding(7).await).await;
+    let epoch = a.node.catalog().paused.epoch(&id);
     a.inject(Fault::Start);
     assert!(a.resume(&id).await.is_err());
-    eventually(|| a.node.catalog().paused.durability(&id) == Durability::Local).await;
+    eventually(|| a.node.catalog().paused.epoch(&id) != epoch).await;
     a.node.catalog().wait_all_stored().await.unwrap();
     a.cut_off().await;
     assert_eq!(b.value(&b.resume(&id).await.unwrap()), 7);

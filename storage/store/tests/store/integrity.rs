@@ -61,7 +61,7 @@ fn a_changed_byte_is_named_by_a_read_an_upload_a_check_and_a_start() {
         store.publish("kind", "a", Default::default(), &saved).unwrap_err().to_string(),
     ];
     drop((saved, store));
-    errors.push(load_anew(dir.path(), "a").unwrap_err().to_string());
+    errors.push(load_anew(&dir.path().join("store"), "a").unwrap_err().to_string());
     for error in errors {
         assert!(error.contains(&name) && error.contains("offset 4096 fails its checksum"), "{error}");
     }
