@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def is_emulated(item):
-        return item.path.parent.name == "cli" or {"shared_node", "cluster"} & set(item.fixturenames)
+        return {"shared_node", "cluster", "host"} & set(item.fixturenames)
 
     # The node that those of `e2e` share runs until the end, so tests with nodes of their own go first.
     items.sort(key=lambda item: item.path.parent.name == "e2e")

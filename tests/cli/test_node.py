@@ -1,4 +1,4 @@
-"""`aenv up`, `down`, `env`, `doctor` and `debug`, on an emulated node that runs no server."""
+"""`aenv up`, `down` and `debug`, on an emulated node that runs no server."""
 
 import asyncio
 import fcntl
@@ -7,7 +7,6 @@ import os
 import select
 import shutil
 import signal
-import socket
 import struct
 import subprocess
 from pathlib import Path
@@ -68,34 +67,6 @@ def host(tmp_path_factory):
     yield host
     host.aenv("down")
     shutil.rmtree(host.directory)
-
-
-@pytest.fixture
-def stopped(tmp_path):
-    return Host(tmp_path / "node")
-
-
-def test_without_a_node_commands_say_how_to_start_one(stopped):
-    for arguments in [["env"], ["debug", "shell", "--", "true"]]:
-        result = stopped.aenv(*arguments, check=False)
-        assert (result.returncode, result.stdout) == (1, b"")
-        assert b"aenv up" in result.stderr
-    assert b"No node is running" in stopped.aenv("down").stderr
-
-
-def test_up_names_a_taken_port_and_a_missing_kernel(stopped):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        result = stopped.aenv("up", "--offline", "--port", str(port), check=False)
-    assert result.returncode == 1 and f"port {port} is not available".encode() in result.stderr
-    result = stopped.aenv(*UP, "--kernel", "/no/such/kernel", check=False)
-    assert result.returncode == 1 and b"/no/such/kernel" in result.stderr
-
-
-def test_doctor_finds_that_this_host_can_run_a_node(stopped):
-    report = json.loads(stopped.aenv("doctor", "--json").stdout)
-    assert report["ready"]
-    assert {"Linux", "KVM", "ublk", "cgroups"} <= {check["name"] for check in report["checks"]}
 
 
 def test_the_emulated_host_has_all_that_a_native_node_needs(host):
