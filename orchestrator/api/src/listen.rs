@@ -221,6 +221,7 @@ async fn speak_http(
             let mut response = match request.uri().path() {
                 _ if is_welcome => api.handle(request, client).await,
                 "/health" => api.health(),
+                "/livez" => StatusCode::NO_CONTENT.into_response(),
                 _ => ApiError::new(StatusCode::BAD_REQUEST, "this node needs TLS: use https://")
                     .into_response(),
             };
