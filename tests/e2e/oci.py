@@ -103,10 +103,11 @@ class Registry:
         with socket.socket() as probe:
             return probe.connect_ex((self.host, PORT)) == 0
 
-    def push(self, image, name):
+    def push(self, image, name, *options):
         sh(
             "skopeo",
             "copy",
+            *options,
             "--src-tls-verify=false",
             "--dest-tls-verify=false",
             image,

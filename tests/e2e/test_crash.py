@@ -133,7 +133,8 @@ def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, 
 def test_an_error_that_passes_costs_no_guest_its_adoption(node, subject):
     state = change(node, subject)
     (upper,) = set(node.shell(f"readlink /proc/{node.vmm_of(subject)}/fd/* | grep /pending/").split())
-    node.shell(f"ln {upper} {DATA}/aside; ln -sf {upper} {DATA}/loop; mv -T {DATA}/loop {upper}")
+    # A link to itself cannot be opened.
+    node.shell(f"ln {upper} {DATA}/aside; rm {upper}; ln -s {upper} {upper}")
     try:
         refused = node.aenv("restart", check=False)
     finally:
@@ -162,8 +163,11 @@ def request(node, sandbox, operation, **body):
         return node.api.post(f"/sandboxes/{sandbox.sandbox_id}/{operation}", json=fields.get(operation, {}))
 
 
-def assert_whole(node, create, sandbox, states, answer, victim):
-    """Checks what came of an operation that was interrupted, and deletes all but `sandbox`."""
+def assert_whole(node, create, sandbox, states, answer, victim, paused=()):
+    """Checks what came of an operation that was interrupted, and deletes all but `sandbox`.
+
+    `paused` are the states in which it may have been paused before.
+    """
     until_serving(node)
     acknowledged = answer is not None and answer.is_success
     assert acknowledged or victim != "storage", answer.text
@@ -185,7 +189,10 @@ def assert_whole(node, create, sandbox, states, answer, victim):
         assert sandbox.sandbox_id in listed(node)
 
     for snapshot in snapshots:
-        create(snapshot)
+        restored = create(snapshot)
+        if snapshot == sandbox.sandbox_id and paused:
+            assert sandbox.sandbox_id not in listed(node) and ask(node, restored, "read") in paused
+            restored.kill()
         Sandbox.delete_snapshot(snapshot)
     for found in map(connect, listed(node)):
         state = ask(node, found, "read")
@@ -241,7 +248,10 @@ def test_deaths_at_random_lose_nothing_else(node, create, template):
             time.sleep(0.4)
             answer = request(node, sandbox, operation)
         killing.result()
-        if not assert_whole(node, create, sandbox, [state], answer, victim):
+        if operation == "pause":
+            # One that was answered is the latest.
+            paused = [state] if answer is not None and answer.is_success else [*paused, state]
+        if not assert_whole(node, create, sandbox, [state], answer, victim, paused):
             sandbox = None
     node.clear()
     assert_back_to(node, before)

@@ -146,7 +146,8 @@ def test_an_exported_snapshot_has_its_files_alone_and_starts_on_demand(node, reg
     assert run(copy, "md5sum /bulk") == digest and registry.bytes_served() - served > 24 * MIB
 
     # What is read on demand is not checked against its digest, so another repository's image does not get it.
-    registry.push(f"docker://{LOCAL}/exported:v1", "other:v1")
+    registry.push(f"docker://{LOCAL}/exported:v1", "other:v1", "--preserve-digests")
+    assert registry.manifest("other", "v1")["layers"] == [layer]
     served = registry.bytes_served()
     cold(node, "other:v1")
     assert registry.bytes_served() - served >= layer["size"]

@@ -53,11 +53,11 @@ def empty_cache(node):
 
 
 def boots(node):
-    return [item["id"] for item in node.get("/lineage") if item["kind"] == "template" and "name" not in item]
+    return [item for item in node.get("/lineage") if item["kind"] == "template" and "name" not in item]
 
 
 def records(node):
-    return node.shell(f"ls {DATA}/snapshots {DATA}/image-names")
+    return node.shell(f"ls {DATA}/catalog/snapshots {DATA}/image-names")
 
 
 async def test_a_burst_shares_one_pull_and_one_boot_and_later_creates_are_warm(node, images, create):

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from e2b import Sandbox, Template, Volume
 from e2e import AENV, DATA, TIMEOUT, fork, run
+from test_crash import until_serving
 from test_repository import FAILPOINTS, connect, mark, marked, new_node, new_subject, s3  # noqa: F401
 
 RELEASED = AENV.parents[1] / "released/bin/aenv"
@@ -69,7 +70,8 @@ def test_a_node_of_the_last_release_is_upgraded_while_its_guests_run(new_node, t
     replace_programs(node, tmp_path)
     # The first new server dies in the middle of the migration.
     node.shell(f"echo 'kill 4' >{FAILPOINTS}/catalog.write")
-    node.restart_server()
+    assert "exit code 137" in node.aenv("restart", check=False).stderr
+    until_serving(node)
     node.shell(f"test -e {FAILPOINTS}/catalog.write.held -a -f {DATA}/store/snapshots -a ! -e {DATA}/paused")
     assert (node.vmm_of(running), marked(node, running)) == (vmm, 3)
     assert [node.get(f"/sandboxes/{s.sandbox_id}")["storage"] for s in [paused, unsent]] == [
