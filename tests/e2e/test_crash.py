@@ -238,7 +238,7 @@ def test_deaths_at_random_lose_nothing_else(node, create, template):
     print("seed", seed)
     choices, origin = random.Random(seed), template("subject.py")
     create(origin).kill()
-    before, sandbox = at_rest(node), None
+    before, sandbox, paused = at_rest(node), None, []
     for victim in ["server", "server", "storage", "vmm"] * 3:
         sandbox = sandbox or create(origin)
         state, operation = change(node, sandbox), choices.choice(["pause", "snapshots", "fork"])
