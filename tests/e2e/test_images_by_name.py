@@ -52,15 +52,24 @@ def empty_cache(node):
     node.api.delete("/build-cache")
 
 
-def boots(node):
-    return [item for item in node.get("/lineage") if item["kind"] == "template" and "name" not in item]
+@pytest.fixture
+def boots(node, empty_cache):
+    """Gives the boots that have been cached during the test. Others may have left sizes of `base`."""
+
+    def cached():
+        return {
+            item["id"] for item in node.get("/lineage") if item["kind"] == "template" and "name" not in item
+        }
+
+    earlier = cached()
+    return lambda: cached() - earlier
 
 
 def records(node):
     return node.shell(f"ls {DATA}/catalog/snapshots {DATA}/image-names")
 
 
-async def test_a_burst_shares_one_pull_and_one_boot_and_later_creates_are_warm(node, images, create):
+async def test_a_burst_shares_one_pull_and_one_boot_and_later_creates_are_warm(node, images, create, boots):
     images.push("task:1", "one")
     empty, manifests, blobs = records(node), images.requests("manifests"), images.requests("blobs")
     with pytest.raises(SandboxException, match=r"image docker://task:2: .* 404 .*manifest unknown"):
@@ -75,7 +84,7 @@ async def test_a_burst_shares_one_pull_and_one_boot_and_later_creates_are_warm(n
         first, _ = pool.map(create, ["docker://task:1", f"docker://{FROM_NODE}/task:1"])
     # Its configuration and its two layers.
     pulled = (manifests + 2, blobs + 3)
-    assert (images.requests("manifests"), images.requests("blobs")) == pulled and len(boots(node)) == 1
+    assert (images.requests("manifests"), images.requests("blobs")) == pulled and len(boots()) == 1
     first.files.write("relative", "found")
     assert run(first, "echo $(whoami) $PWD $FLAVOUR $(cat relative)") == "root /root musl found\n"
     assert run(first, "echo $(whoami) $PWD", user="user") == "user /home/user\n"
@@ -104,21 +113,21 @@ async def test_a_burst_shares_one_pull_and_one_boot_and_later_creates_are_warm(n
         assert "restore;" in made.headers["server-timing"]
         mounted = Sandbox.connect(made.json()["sandboxID"])
         assert run(mounted, "cat /opt/tool/app/name && ! touch /opt/tool/new", user="root") == "one"
-    assert (images.requests("manifests"), images.requests("blobs")) == pulled and len(boots(node)) == 1
+    assert (images.requests("manifests"), images.requests("blobs")) == pulled and len(boots()) == 1
 
 
 @pytest.mark.full
-def test_the_work_of_a_caller_who_left_serves_the_next_even_after_a_restart(node, images):
+def test_the_work_of_a_caller_who_left_serves_the_next_even_after_a_restart(node, images, boots):
     images.push("left:1", "left", "--config.user", "7", "--config.workingdir", "/app")
     with pytest.raises(httpx.ReadTimeout):
         node.api.post("/v2/sandboxes", json={"templateID": "docker://left:1"}, timeout=1)
-    made = eventually(lambda: boots(node))
+    made = eventually(boots)
     manifests = images.requests("manifests")
     assert node.get("/v2/sandboxes") == []
 
     node.restart_server()
     assert node.aenv("run", "docker://left:1", "--", "sh", "-c", "id -u; cat name").stdout == "7\nleft"
-    assert (boots(node), images.requests("manifests")) == (made, manifests)
+    assert (boots(), images.requests("manifests")) == (made, manifests)
     refusal = node.aenv("start", "-d", "docker://left:2", check=False).stderr
     assert "image docker://left:2: " in refusal and "manifest unknown" in refusal
 
@@ -194,7 +203,7 @@ def test_a_tag_is_followed_a_digest_is_not_and_a_silent_registry_stops_no_warm_s
 
 @pytest.mark.full
 @pytest.mark.profile("images-evicted")
-def test_an_evicted_image_takes_along_only_what_nothing_else_needs(node, images, create):
+def test_an_evicted_image_takes_along_only_what_nothing_else_needs(node, images, create, boots):
     def stored():
         return int(node.shell(f"du -sB1 {DATA}/store/layers").split()[0])
 
@@ -220,7 +229,7 @@ def test_an_evicted_image_takes_along_only_what_nothing_else_needs(node, images,
     node.post("/volumes", 201, name="seeded", image="evicted:shared")
     sandbox = create("docker://evicted:booted")
     attach("last")
-    eventually(lambda: not boots(node))
+    eventually(lambda: not boots())
     assert run(fork(sandbox, 1)[0], "cat /app/name") == "booted"
     # Each fetches its configuration, and the second its own layer again too.
     for name, fetched in [("shared", 1), ("booted", 2)]:

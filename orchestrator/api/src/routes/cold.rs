@@ -37,7 +37,8 @@ struct ColdFields {
 
 /// Boot an image
 ///
-/// By default it lives for 15 seconds, and is then paused.
+/// It also takes all the fields of `POST /sandboxes` but `templateID`. By default it lives for 15 seconds, and
+/// is then paused.
 #[utoipa::path(post, path = "/sandboxes-cold", request_body = ColdRequest,
     responses((status = 201, description = "Its guest is ready", body = SandboxInfo)))]
 pub async fn create_cold(
