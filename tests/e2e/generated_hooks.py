@@ -22,8 +22,11 @@ def made(path, **body):
 
 
 def sandbox():
-    if api.post(f"/v2/sandboxes/{current['sandbox']}/connect", json={"timeout": 3600}).status_code == 404:
+    connected = api.post(f"/v2/sandboxes/{current['sandbox']}/connect", json={"timeout": 3600})
+    if connected.status_code == 404:
         current["sandbox"] = made("/v2/sandboxes", templateID="base", timeout=3600)["sandboxID"]
+    else:
+        assert connected.is_success, connected.text
     return current["sandbox"]
 
 
