@@ -134,6 +134,7 @@ const CONTROL: &[Allow] = &[
     with(libc::SYS_seccomp, 0, libc::SECCOMP_SET_MODE_FILTER),
     kvm(WRITE, 0x42, 16),         // KVM_GET_DIRTY_LOG
     kvm(READ | WRITE, 0xC0, 24),  // KVM_CLEAR_DIRTY_LOG
+    kvm(WRITE, 0x46, 32),         // KVM_SET_USER_MEMORY_REGION, by which a rewind drops shadow page tables
     kvm(READ | WRITE, 0x62, 520), // KVM_GET_IRQCHIP
     kvm(READ, 0x63, 520),         // KVM_SET_IRQCHIP
     kvm(WRITE, 0x7B, 48),         // KVM_SET_CLOCK

@@ -8,11 +8,13 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use aenv_seccomp::{Filter, Role};
-use aenv_vmm_protocol::{Capture, Captured, Descriptors, Frozen, LayerKind, PAGE, PageRun, side_channel};
+use aenv_vmm_protocol::{
+    Capture, Captured, Descriptors, EarlyIndex, Frozen, LayerKind, PAGE, PageRun, side_channel,
+};
 
 use crate::devices::UpperFiles;
 use crate::error::{Context, Error};
-use crate::memory::{Changes, LayerCopy, Paging, Writer};
+use crate::memory::{Changes, DirtyLog, LayerCopy, Paging, Writer};
 use crate::vm::Vm;
 
 /// Up to here, copying while the guest stands still is quicker than forking a writer.
@@ -21,6 +23,7 @@ const LARGEST_FROZEN_COPY_BYTES: u64 = 2 << 20;
 const MOST_EARLY_RUNS: usize = 4096;
 
 pub struct Capturer {
+    log: DirtyLog,
     /// What has changed and is in no layer.
     uncaptured: Changes,
     /// What went into the last layer, which the server may not have kept.
@@ -31,8 +34,8 @@ pub struct Capturer {
 
 impl Capturer {
     pub fn new() -> Result<Self, Error> {
-        let (uncaptured, unconfirmed) = Default::default();
-        Ok(Self { uncaptured, unconfirmed, writer: None, writer_filter: Filter::new(Role::Writer)? })
+        let (log, uncaptured, unconfirmed) = Default::default();
+        Ok(Self { log, uncaptured, unconfirmed, writer: None, writer_filter: Filter::new(Role::Writer)? })
     }
 
     pub fn wait_for_writer(&mut self) {
@@ -42,8 +45,31 @@ impl Capturer {
     }
 
     pub fn written_so_far(&mut self, vm: &Vm) -> Result<Vec<PageRun>, Error> {
-        self.uncaptured.collect(&vm.ram, vm.platform.vm())?;
+        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())?;
         Ok(self.uncaptured.index().written)
+    }
+
+    fn confirm(&mut self, previous_kept: bool) {
+        let unconfirmed = std::mem::take(&mut self.unconfirmed);
+        if !previous_kept {
+            self.uncaptured.absorb(&unconfirmed);
+        }
+    }
+
+    /// The pages of a frozen guest that are in no layer which the server has kept.
+    pub fn changes(&mut self, vm: &Vm, previous_kept: bool) -> Result<EarlyIndex, Error> {
+        self.confirm(previous_kept);
+        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())?;
+        Ok(self.uncaptured.index())
+    }
+
+    pub fn uncaptured(&self) -> &Changes {
+        &self.uncaptured
+    }
+
+    /// Takes note that all those pages have been put back.
+    pub fn forget_changes(&mut self, vm: &Vm) {
+        self.log.restart(&std::mem::take(&mut self.uncaptured), &vm.ram, vm.platform.vm());
     }
 
     pub fn capture(
@@ -54,11 +80,9 @@ impl Capturer {
     ) -> Result<Captured, Error> {
         let mut memory = None;
         if let Some(target) = request.memory {
-            let unconfirmed = std::mem::take(&mut self.unconfirmed);
-            if !target.previous_kept {
-                self.uncaptured.absorb(&unconfirmed);
-            }
-            memory = Some((fds.take(target.layer)?, fds.take(target.channel)?, target.kind));
+            self.confirm(target.previous_kept);
+            memory =
+                Some((fds.take(target.layer)?, fds.take(target.channel)?, target.kind, target.is_for_fork));
         }
         let uppers = request.next_uppers.iter().map(|upper| UpperFiles::take(upper, fds));
         let uppers = uppers.collect::<Result<Vec<_>, _>>()?;
@@ -69,7 +93,9 @@ impl Capturer {
         let frozen =
             vm.devices().and_then(|devices| devices.seal_drives(uppers, &mut sealed)).and_then(|()| {
                 match memory {
-                    Some((layer, channel, kind)) => self.copy_out(vm, layer, channel, kind, request.resume),
+                    Some((layer, channel, kind, is_for_fork)) => {
+                        self.copy_out(vm, layer, channel, kind, is_for_fork, request.resume)
+                    }
                     None => Ok(Frozen::default()),
                 }
             });
@@ -85,10 +111,14 @@ impl Capturer {
         layer: File,
         channel: OwnedFd,
         kind: LayerKind,
+        is_for_fork: bool,
         in_background: bool,
     ) -> Result<Frozen, Error> {
         let state = vm.save()?.encode()?;
-        self.uncaptured.collect(&vm.ram, vm.platform.vm())?;
+        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())?;
+        if is_for_fork {
+            self.uncaptured.join_runs(MOST_EARLY_RUNS);
+        }
         let index = self.uncaptured.index();
         let paging = match kind {
             LayerKind::InMemory if in_background => Paging::HugeAndAligned,
@@ -108,7 +138,7 @@ impl Capturer {
             // The server may seal the layer as soon as the writer is done.
             drop(copy);
         }
-        self.uncaptured.restart_log(&vm.ram, vm.platform.vm());
+        self.log.restart(&self.uncaptured, &vm.ram, vm.platform.vm());
         self.unconfirmed = std::mem::take(&mut self.uncaptured);
         let is_mappable = self.writer.is_some()
             && kind == LayerKind::Early

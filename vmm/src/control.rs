@@ -14,6 +14,7 @@ use crate::capture::Capturer;
 use crate::devices::{DriveFiles, LowerFiles};
 use crate::error::{Context, Error};
 use crate::notice::Notices;
+use crate::rewind;
 use crate::succession::Succession;
 use crate::vm::Vm;
 
@@ -151,6 +152,10 @@ fn answer(
             succession.count_seals(&captured.sealed);
             return Ok(Reply::Captured(captured));
         }
+        Request::BeginRewind { previous_kept } => {
+            return rewind::begin(vm, capturer, previous_kept).map(Reply::Changed);
+        }
+        Request::Rewind(request) => rewind::finish(vm, capturer, request, &mut fds)?,
         Request::Resume => vm.thaw(),
         Request::ReplaceLowers { drive, lowers, checksums } => {
             let lowers = LowerFiles::take_all(&lowers, &checksums, &mut fds)?;

@@ -20,6 +20,8 @@ pub enum Error {
     Boot(String),
     #[error("layer {position} of a disk is unusable: {source}")]
     Layer { position: usize, source: aenv_overlaybd::Error },
+    #[error("layer {position} of the memory to put back is unusable: {source}")]
+    MemoryLayer { position: usize, source: aenv_overlaybd::Error },
     #[error("the saved machine state is corrupt: {0}")]
     CorruptState(String),
     #[error(

@@ -8,7 +8,7 @@ use aenv_seccomp::{Filter, Role};
 use aenv_vmm_protocol::{Backends, Boot, Descriptors, Mapping, Prepare, Shape};
 
 use crate::arch::{self, Platform};
-use crate::devices::{Block, DeviceThread, Devices, Windows, Wiring};
+use crate::devices::{Block, DeviceThread, Devices, DriveFiles, Windows, Wiring};
 use crate::error::{Context, Error};
 use crate::memory::Ram;
 use crate::notice::Notices;
@@ -27,6 +27,8 @@ pub struct Vm {
     wiring: Option<Wiring>,
     devices: Arc<OnceLock<Devices>>,
     running: bool,
+    /// A rewind has begun to change the guest, and has not finished.
+    is_torn: bool,
 }
 
 impl Vm {
@@ -55,8 +57,9 @@ impl Vm {
         Filter::new(Role::Control)?.apply()?;
         confining.wait()?;
         let (vcpus, prefetch) = (vcpus.wait()?, Prefetch::default());
+        let (running, is_torn) = (false, false);
         let vm =
-            Self { ram, platform, prefetch, shape, vcpus, device_thread, wiring, devices, running: false };
+            Self { ram, platform, prefetch, shape, vcpus, device_thread, wiring, devices, running, is_torn };
         Ok((vm, userfaultfd))
     }
 
@@ -101,11 +104,7 @@ impl Vm {
         descriptors: &mut Descriptors,
     ) -> Result<(), Error> {
         let wiring = self.take_wiring()?;
-        let state = MachineState::decode(state)?;
-        if state.memory_bytes != self.shape.memory_bytes || state.vcpus.len() != usize::from(self.shape.vcpus)
-        {
-            return Err(Error::CorruptState("it describes a guest of another size".into()));
-        }
+        let state = self.decode(state)?;
         self.platform.adopt(&state.platform)?;
         self.vcpus.each_stopped(|index, vcpu| self.platform.restore_vcpu(index, vcpu, &state.vcpus))?;
         self.platform.restore(&state.platform)?;
@@ -114,6 +113,44 @@ impl Vm {
         devices.generation.renew(&self.ram)?;
         devices.generation.announce();
         self.start(devices)
+    }
+
+    fn decode(&self, state: &[u8]) -> Result<MachineState, Error> {
+        let state = MachineState::decode(state)?;
+        if state.memory_bytes != self.shape.memory_bytes || state.vcpus.len() != usize::from(self.shape.vcpus)
+        {
+            return Err(Error::CorruptState("it describes a guest of another size".into()));
+        }
+        Ok(state)
+    }
+
+    /// Loads `state` over that of a frozen guest, once `put_memory_back` has done so, and lets it run.
+    pub fn rewind(
+        &mut self,
+        state: &[u8],
+        drives: Vec<Option<DriveFiles>>,
+        has_shadow_paging: bool,
+        put_memory_back: impl FnOnce(&Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if self.running {
+            return Err(Error::BadRequest("the guest is not frozen"));
+        }
+        let state = self.decode(state)?;
+        self.platform.check_same_boot(&state.platform)?;
+        (self.is_torn, self.prefetch) = (true, Prefetch::default());
+        put_memory_back(self)?;
+        if has_shadow_paging {
+            self.platform.drop_shadow_tables()?;
+        }
+        self.vcpus.each_stopped(|index, vcpu| self.platform.rewind_vcpu(index, vcpu, &state.vcpus))?;
+        self.platform.restore(&state.platform)?;
+        let devices = self.devices()?;
+        devices.rewind(&state.devices, drives)?;
+        devices.generation.renew(&self.ram)?;
+        devices.generation.announce();
+        self.is_torn = false;
+        self.thaw();
+        Ok(())
     }
 
     fn start(&mut self, devices: Devices) -> Result<(), Error> {
@@ -138,7 +175,7 @@ impl Vm {
     }
 
     pub fn thaw(&mut self) {
-        if self.devices.get().is_some() && !std::mem::replace(&mut self.running, true) {
+        if self.devices.get().is_some() && !self.is_torn && !std::mem::replace(&mut self.running, true) {
             self.vcpus.run();
             self.device_thread.unpark();
         }

@@ -9,16 +9,25 @@ use aenv_common::lock;
 use aenv_store::{Layer, Store};
 use aenv_vmm_protocol::Shape;
 use serde::Serialize;
+use serde_json::value::RawValue;
 use std::sync::{Arc, Mutex};
+
+fn encode(owner: &impl Serialize) -> Result<Box<RawValue>, Error> {
+    serde_json::value::to_raw_value(owner).context("write the recovery journal of a running guest")
+}
 
 impl Machine {
     /// Leaves the machine to the next server, should this one die, with `owner` for that to find. Call it
     /// before the first capture, and whenever `owner` changes. It does nothing unless the host is lasting.
     pub fn make_adoptable(&mut self, owner: &impl Serialize) -> Result<(), Error> {
-        let owner = serde_json::value::to_raw_value(owner)
-            .context("write the recovery journal of a running guest")?;
+        let owner = encode(owner)?;
         if let Some(journal) = &self.journal {
             let mut journal = lock(journal);
+            if std::mem::take(&mut journal.entry.is_torn) {
+                journal.entry.owner = owner;
+                drop(journal);
+                return self.write_journal(&[], true);
+            }
             let old = std::mem::replace(&mut journal.entry.owner, owner);
             return journal.write().inspect_err(|_| journal.entry.owner = old);
         }
@@ -33,6 +42,7 @@ impl Machine {
             inherits: self.unsettled.is_some(),
             disks,
             modules: self.modules.as_ref().map(Layer::note),
+            is_torn: false,
             owner,
         };
         let journal = self.journal.insert(Journal::share(log, entry, memory, lowers));
@@ -45,6 +55,13 @@ impl Machine {
             ));
         }
         lock(journal).write()
+    }
+
+    pub(crate) fn journal_as_torn(&self, owner: &impl Serialize) -> Result<(), Error> {
+        let Some(journal) = &self.journal else { return Ok(()) };
+        let journal = &mut *lock(journal);
+        (journal.entry.is_torn, journal.entry.inherits, journal.entry.owner) = (true, false, encode(owner)?);
+        journal.write()
     }
 
     fn disk_entries(&self, next: &[OpenUpper]) -> (Vec<DiskEntry>, Vec<Layer>) {

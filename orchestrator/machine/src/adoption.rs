@@ -34,6 +34,8 @@ pub struct Survivor<T> {
     pub machine: Machine,
     /// Whether its guest stands still, until [`Machine::resume`].
     pub is_frozen: bool,
+    /// Whether its server died during [`Machine::rewind`]. The machine is then good only for being killed.
+    pub is_torn: bool,
     /// [`crate::Attachments::stored_fd`], as its VMM gave it back.
     pub stored_fd: Option<OwnedFd>,
 }
@@ -134,13 +136,24 @@ impl Rebuilt {
         vmm.process.hold(store.reclaim_devices(&[mapped, lowers.clone(), modules.clone()].concat()));
         (vmm.ram_address, vmm.revision) = (entry.ram_address, standing.revision);
         vmm.repairer = Some(Repairer::new(store.clone()));
+        let is_torn = entry.is_torn;
         let journal = Some(Journal::share(log, entry, journaled, lowers));
         // Whether the last memory layer reached the store is not known, so the next one covers it.
         let (unsettled, previous_kept, working_set) = (None, false, Arc::default());
         let (store, modules) = (store.clone(), modules.into_iter().next());
-        let machine =
-            Machine { vmm, store, memory, unsettled, previous_kept, disks, modules, working_set, journal };
-        Survivor { owner, machine, is_frozen: standing.is_frozen, stored_fd }
+        let machine = Machine {
+            vmm,
+            store,
+            memory,
+            started: None,
+            unsettled,
+            previous_kept,
+            disks,
+            modules,
+            working_set,
+            journal,
+        };
+        Survivor { owner, machine, is_frozen: standing.is_frozen, is_torn, stored_fd }
     }
 }
 
@@ -170,8 +183,9 @@ fn rebuild(
     if standing.seals.len() != entry.disks.len() {
         return Err(Error::Misbehaved("it has another number of drives than its journal"));
     }
-    let disks =
-        entry.disks.iter().zip(&standing.seals).map(|(entry, seals)| rebuild_disk(store, entry, *seals));
+    // A torn guest may have either of two sets of disks.
+    let disks = entry.disks.iter().zip(&standing.seals).filter(|_| !entry.is_torn);
+    let disks = disks.map(|(entry, seals)| rebuild_disk(store, entry, *seals));
     let disks = disks.collect::<Result<Vec<_>, _>>()?;
     let (modules, stored_fd) =
         (reclaim(store, entry.modules.as_slice())?, kept(stored_fd::OWNERS).map(Into::into));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use aenv_common::processors;
 use aenv_store::{Snapshot, Stack};
-use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, side_channel};
+use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, Upper, side_channel};
 
 use crate::error::Context;
 use crate::exit::printable;
@@ -29,27 +29,48 @@ pub enum AfterCapture {
     StayFrozen,
 }
 
+/// What the children of a fork do while its memory is copied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Children {
+    Wait,
+    StartEarly,
+}
+
+/// The uppers that take over at a capture, as the server and the VMM each know them.
+struct NextUppers {
+    open: Vec<OpenUpper>,
+    uppers: Vec<Upper>,
+    descriptors: Descriptors,
+}
+
 impl Machine {
     /// Puts what changed since the previous capture into one new layer on each stack.
     pub async fn capture(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
-        let outcome = async { self.capture_memory(after, false).await?.snapshot().await }.await;
+        let outcome = async { self.capture_memory(after, None).await?.snapshot().await }.await;
         self.resume_if_failed(after, outcome).await
     }
 
     /// Like a capture after which the guest runs on, but returns before the memory has been copied.
-    /// If that is quicker for so many `children`, they can also start before.
+    pub async fn begin_capture(&mut self) -> Result<ForkPoint, Error> {
+        self.capture_memory(AfterCapture::Resume, None).await
+    }
+
+    /// The same for a fork. If that is quicker for so many `children`, they can start before the copy has ended.
     pub async fn fork_point(&mut self, children: usize) -> Result<ForkPoint, Error> {
         let (pages, _) = self.vmm.written(0).await?;
         let detours = children.div_ceil(processors()) as u64;
-        self.capture_memory(AfterCapture::Resume, pages > detours.saturating_mul(EARLY_START_COST_PAGES))
-            .await
+        let is_early = pages > detours.saturating_mul(EARLY_START_COST_PAGES);
+        self.capture_memory(
+            AfterCapture::Resume,
+            Some(if is_early { Children::StartEarly } else { Children::Wait }),
+        )
+        .await
     }
 
     /// Captures the disks alone. What the guest has not written to them is not part of it.
     pub async fn capture_disks(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
-        let outcome =
-            async { self.freeze(None, Descriptors::default(), after).await.and(self.disk_stacks().await) }
-                .await;
+        let next = blocking(self.upper_creator()).await?;
+        let outcome = async { self.freeze(None, next, after).await.and(self.disk_stacks().await) }.await;
         let disks = self.resume_if_failed(after, outcome).await?;
         let _ = self.write_journal(&[], false);
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
@@ -80,19 +101,25 @@ impl Machine {
         outcome
     }
 
-    async fn capture_memory(&mut self, after: AfterCapture, is_early: bool) -> Result<ForkPoint, Error> {
+    async fn capture_memory(
+        &mut self,
+        after: AfterCapture,
+        children: Option<Children>,
+    ) -> Result<ForkPoint, Error> {
         self.settle_memory().await?;
-        let store = self.store.clone();
-        let (file, writer) = blocking(move || LayerFile::create(&store, is_early)).await?;
+        let (store, is_early) = (self.store.clone(), children == Some(Children::StartEarly));
+        let create_uppers = self.upper_creator();
+        let ((file, writer), mut next) =
+            blocking(move || Ok((LayerFile::create(&store, is_early)?, create_uppers()?))).await?;
         let (channel, far_channel) = side_channel::pair().context("make a socket pair")?;
-        let mut descriptors = Descriptors::default();
         let target = MemoryTarget {
-            layer: descriptors.add(writer),
-            channel: descriptors.add(far_channel),
+            layer: next.descriptors.add(writer),
+            channel: next.descriptors.add(far_channel),
             previous_kept: self.previous_kept,
             kind: file.kind,
+            is_for_fork: children.is_some(),
         };
-        let frozen = self.freeze(Some(target), descriptors, after).await?;
+        let frozen = self.freeze(Some(target), next, after).await?;
         let copy = MemoryCopy::follow(&self.vmm, &self.store, file, channel, frozen.early_index)?;
         self.unsettled = Some(Unsettled::Own(copy.clone()));
         let (vcpus, memory_bytes) = (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes);
@@ -114,7 +141,7 @@ impl Machine {
     }
 
     /// Finds out what came of the last memory layer, and makes room for the next.
-    async fn settle_memory(&mut self) -> Result<(), Error> {
+    pub(crate) async fn settle_memory(&mut self) -> Result<(), Error> {
         match &self.unsettled {
             Some(Unsettled::Inherited(copy)) => self.memory.add(copy.finished().await?),
             Some(Unsettled::Own(copy)) => {
@@ -122,8 +149,11 @@ impl Machine {
             }
             None => {}
         }
-        self.unsettled = None;
-        self.memory.stack(&self.store).await?;
+        let was_inherited = matches!(self.unsettled.take(), Some(Unsettled::Inherited(_)));
+        let stack = self.memory.stack(&self.store).await?;
+        if was_inherited {
+            self.started = Some(stack);
+        }
         if self.memory.is_too_deep() {
             self.memory.take_compaction(&self.store).await?;
         }
@@ -158,25 +188,27 @@ impl Machine {
         Ok(())
     }
 
+    /// Gives a function that blocks, and creates the upper that each disk is to go on with.
+    fn upper_creator(&self) -> impl FnOnce() -> Result<NextUppers, Error> + use<> {
+        let (store, chains) =
+            (self.store.clone(), Vec::from_iter(self.disks.iter().map(|disk| disk.chain.clone())));
+        move || {
+            let mut descriptors = Descriptors::default();
+            let created =
+                chains.iter().map(|chain| OpenUpper::create(&store, chain.as_ref(), &mut descriptors));
+            let (open, uppers) = created.collect::<Result<_, _>>()?;
+            Ok(NextUppers { open, uppers, descriptors })
+        }
+    }
+
     /// Makes the request, and records the disk layers that it sealed, even if it then failed.
     async fn freeze(
         &mut self,
         memory: Option<MemoryTarget>,
-        mut descriptors: Descriptors,
+        NextUppers { open: next, uppers: next_uppers, descriptors }: NextUppers,
         after: AfterCapture,
     ) -> Result<Frozen, Error> {
         self.swap_compacted_disks().await?;
-        let (mut next, mut next_uppers) = (Vec::new(), Vec::new());
-        if !self.disks.is_empty() {
-            let (store, chains) =
-                (self.store.clone(), Vec::from_iter(self.disks.iter().map(|disk| disk.chain.clone())));
-            ((next, next_uppers), descriptors) = blocking(move || {
-                let uppers =
-                    chains.iter().map(|chain| OpenUpper::create(&store, chain.as_ref(), &mut descriptors));
-                Ok((uppers.collect::<Result<(Vec<_>, Vec<_>), _>>()?, descriptors))
-            })
-            .await?;
-        }
         self.write_journal(&next, memory.is_some())?;
         aenv_common::failpoint::reach("capture.journaled");
         // From here the VMM has heard of the previous layer; until this one is known to be whole, it is lost.

@@ -44,8 +44,7 @@ impl ForkPoint {
     pub async fn snapshot(&self) -> Result<Snapshot, Error> {
         let mut snapshot = self.known.clone();
         if let Some(copy) = &self.copy {
-            let (addition, store, size) = (copy.finished().await?, copy.store.clone(), snapshot.memory_bytes);
-            snapshot.memory.extend(blocking(move || addition.layers(&store, size)).await?);
+            snapshot.memory.extend(copy.finished().await?.saved(&copy.store, snapshot.memory_bytes).await?);
         }
         Ok(snapshot)
     }
@@ -172,7 +171,7 @@ impl MemoryCopy {
             drop(process);
             report.send_modify(|progress| progress.outcome = Some(outcome.clone()));
             if let Ok(addition) = outcome
-                && let Err(error) = blocking(move || addition.layers(&store, size)).await
+                && let Err(error) = addition.saved(&store, size).await
             {
                 tracing::warn!("a fork's memory stays outside the store for now: {error}");
                 return;

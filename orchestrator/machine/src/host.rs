@@ -260,6 +260,7 @@ impl Host {
         mut disks: Vec<Disk>,
     ) -> Machine {
         (vmm.userfaultfd, vmm.repairer) = (None, Some(Repairer::new(self.store.clone())));
+        let started = unsettled.is_none().then(|| memory.clone());
         let mut memory = LayerStack::new(memory, vmm.shape.memory_bytes);
         memory.compact_in_background(&self.store, SHORT_LIFE);
         disks.iter_mut().for_each(|disk| disk.lowers.compact_in_background(&self.store, SHORT_LIFE));
@@ -267,6 +268,7 @@ impl Host {
             vmm,
             store: self.store.clone(),
             memory,
+            started,
             unsettled,
             previous_kept: true,
             disks,

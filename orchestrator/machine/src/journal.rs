@@ -32,6 +32,9 @@ pub struct Entry {
     pub disks: Vec<DiskEntry>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modules: Option<LayerNote>,
+    /// Whether a rewind was under way. The rest then tells nothing about the guest, which must not run on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_torn: bool,
     /// What the machine's owner wants to find again.
     pub owner: Box<RawValue>,
 }

@@ -43,6 +43,15 @@ impl Addition {
         Self(Arc::new(Mutex::new(State::Sealed(layers))))
     }
 
+    /// Like [`Self::layers`], but takes a thread only if there is work to do.
+    pub async fn saved(self, store: &Store, virtual_size: u64) -> Result<Vec<Layer>, Error> {
+        if let Ok(State::Sealed(layers)) = self.0.try_lock().as_deref() {
+            return Ok(layers.clone());
+        }
+        let store = store.clone();
+        blocking(move || self.layers(&store, virtual_size)).await
+    }
+
     /// Blocks, and copies the layer into the store if it is unsaved.
     pub fn layers(&self, store: &Store, virtual_size: u64) -> Result<Vec<Layer>, Error> {
         let mut state = lock(&self.0);
@@ -144,6 +153,12 @@ impl LayerStack {
         &self.layers
     }
 
+    /// Becomes another stack of the same size. A compaction of layers that both have goes on.
+    pub fn replace(&mut self, layers: Stack) {
+        self.compaction.take_if(|work| !layers.starts_with(&self.layers[..work.replaces]));
+        (self.layers, self.additions) = (layers, Vec::new());
+    }
+
     pub fn add(&mut self, addition: Addition) {
         self.additions.push(addition);
     }
@@ -159,8 +174,7 @@ impl LayerStack {
     /// The whole stack, once every addition is in the store.
     pub async fn stack(&mut self, store: &Store) -> Result<Stack, Error> {
         while let Some(addition) = self.additions.first().cloned() {
-            let (store, size) = (store.clone(), self.virtual_size);
-            self.layers.extend(blocking(move || addition.layers(&store, size)).await?);
+            self.layers.extend(addition.saved(store, self.virtual_size).await?);
             self.additions.remove(0);
         }
         Ok(self.layers.clone())

@@ -1,4 +1,4 @@
-//! Starts, captures and forks VMM processes, and keeps their stacks of layers.
+//! Starts, captures, forks and rewinds VMM processes, and keeps their stacks of layers.
 //!
 //! There is one way to start a guest that has run before, [`Host::fork`], and one way to capture,
 //! of which [`Machine::capture`] and [`Machine::fork_point`] are two views. A VMM may have been
@@ -21,6 +21,7 @@ mod pool;
 mod process;
 mod reactor;
 mod repairer;
+mod rewind;
 mod userfaultfd;
 mod vmm;
 mod vmm_files;
@@ -36,6 +37,7 @@ pub use exit::{Cause, Exit};
 pub use fork_point::ForkPoint;
 pub use host::{Attachments, BootSpec, Host, HostConfig};
 pub use machine::Machine;
+pub use rewind::RewindPlan;
 pub use vmm_files::has_guests;
 
 /// Runs work that touches the disk off the async threads.

@@ -20,6 +20,8 @@ pub struct Machine {
     pub(crate) vmm: Vmm,
     pub(crate) store: Store,
     pub(crate) memory: LayerStack,
+    /// The stack that the VMM mapped when it started, if that is known.
+    pub(crate) started: Option<Stack>,
     /// The layer that comes next on `memory`, if it may still be being written.
     pub(crate) unsettled: Option<Unsettled>,
     /// Whether the last memory layer that the VMM wrote is in `memory`, or on its way there.

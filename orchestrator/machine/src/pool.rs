@@ -4,17 +4,21 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use aenv_common::lock;
+use aenv_common::{lock, processors};
 use aenv_jailer::Jailer;
 use aenv_vmm_protocol::Shape;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use crate::Error;
 use crate::vmm::Vmm;
 use crate::vmm_files::VmmDir;
 
-/// Refilling waits this long after a start, so as not to slow the guests that have just started.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// Refilling waits until no VMM has been taken for this long, so as not to slow a burst of starts.
+const QUIET: Duration = Duration::from_millis(20);
+/// Under steady demand it waits no longer than this.
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct Shelf {
@@ -74,32 +78,38 @@ impl Pool {
         for vmm in surplus {
             vmm.process.gone().await;
         }
-        while self.add_one().await? {}
+        while self.add_some().await? {}
         Ok(())
     }
 
-    /// Returns whether anything was lacking.
-    async fn add_one(&self) -> Result<bool, Error> {
+    /// Makes VMMs on up to half the processors at once. Returns whether any was lacking.
+    async fn add_some(&self) -> Result<bool, Error> {
         let _turn = self.refilling.lock().await;
-        let lacking =
-            lock(&self.shelves).iter().find(|(_, shelf)| shelf.ready.len() < shelf.wanted).map(|(s, _)| *s);
-        let Some(shape) = lacking else { return Ok(false) };
-        let vmm = Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), shape).await?;
-        if let Some(shelf) =
-            lock(&self.shelves).get_mut(&shape).filter(|shelf| shelf.ready.len() < shelf.wanted)
-        {
-            shelf.ready.push(vmm);
+        let lacking = |(shape, shelf): (&Shape, &Shelf)| {
+            std::iter::repeat_n(*shape, shelf.wanted.saturating_sub(shelf.ready.len()))
+        };
+        let shapes =
+            Vec::from_iter(lock(&self.shelves).iter().flat_map(lacking).take(processors().div_ceil(2)));
+        let prepare = |shape: &Shape| Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), *shape);
+        for vmm in JoinSet::from_iter(shapes.iter().map(prepare)).join_all().await {
+            let vmm = vmm?;
+            if let Some(shelf) =
+                lock(&self.shelves).get_mut(&vmm.shape).filter(|shelf| shelf.ready.len() < shelf.wanted)
+            {
+                shelf.ready.push(vmm);
+            }
         }
-        Ok(true)
+        Ok(!shapes.is_empty())
     }
 }
 
 /// A failure is not retried until there is demand again, so a host in trouble is not hammered.
 async fn refill(pool: Weak<Pool>, mut demand: watch::Receiver<()>) {
     while demand.changed().await.is_ok() {
-        tokio::time::sleep(HEAD_START).await;
+        let burst = async { while let Ok(Ok(())) = timeout(QUIET, demand.changed()).await {} };
+        let _ = timeout(LONGEST_WAIT, burst).await;
         while let Some(pool) = pool.upgrade() {
-            match pool.add_one().await {
+            match pool.add_some().await {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(error) => {

@@ -23,6 +23,8 @@ pub struct Uplink {
     address: Ipv4Addr,
     gate: Arc<Gate>,
     policy: watch::Sender<Policy>,
+    /// Tells the services to close their connections.
+    resets: watch::Sender<()>,
     _services: JoinSet<()>,
 }
 
@@ -30,7 +32,7 @@ impl Uplink {
     pub(crate) fn start(namespace: Namespace, gate: Arc<Gate>, policy: &Policy) -> Result<Self, Error> {
         let Namespace { handle, nftables, dns_udp, dns_tcp, gate: gate_listener, address } = namespace;
         let (sender, current) = watch::channel(policy.clone());
-        let mut services = JoinSet::new();
+        let (mut services, (resets, reset)) = (JoinSet::new(), watch::channel(()));
         let register = || -> io::Result<_> {
             Ok((
                 UdpSocket::from_std(dns_udp)?,
@@ -42,11 +44,12 @@ impl Uplink {
         let (resolver, for_dns) = (gate.resolver.clone(), current.clone());
         services.spawn(dns::serve_udp(dns_udp, resolver.clone(), for_dns.clone()));
         let answer = move |guest| dns::serve_tcp(guest, resolver.clone(), for_dns.clone());
-        services.spawn(accept(dns_tcp, dns::MAX_QUERIES_IN_FLIGHT, answer));
+        services.spawn(accept(dns_tcp, dns::MAX_QUERIES_IN_FLIGHT, reset.clone(), answer));
         let shared = gate.clone();
         let relay = move |guest| shared.clone().relay(guest, current.clone());
-        services.spawn(accept(gate_listener, gate::MAX_CONNECTIONS, relay));
-        let mut uplink = Self { handle, nftables, address, gate, policy: sender, _services: services };
+        services.spawn(accept(gate_listener, gate::MAX_CONNECTIONS, reset, relay));
+        let mut uplink =
+            Self { handle, nftables, address, gate, policy: sender, resets, _services: services };
         uplink.set_policy(policy)?;
         Ok(uplink)
     }
@@ -57,6 +60,13 @@ impl Uplink {
         let sets = [("open", policy.open(reachable)), ("by_name", policy.by_name(reachable))];
         self.nftables.fill_sets("aenv", &sets).map_err(failed("apply a network policy"))?;
         self.policy.send_replace(policy.clone());
+        Ok(())
+    }
+
+    /// Breaks every connection, so that the uplink serves another guest as a new one would.
+    pub fn reset(&mut self) -> Result<(), Error> {
+        self.nftables.forget_connections().map_err(failed("forget a sandbox's connections"))?;
+        self.resets.send_replace(());
         Ok(())
     }
 
@@ -76,14 +86,26 @@ impl Uplink {
     }
 }
 
-/// Serves up to `limit` connections at once. They end when this future is dropped.
-async fn accept<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
-where
+/// Serves up to `limit` connections at once. They end at a reset, or when this future is dropped.
+async fn accept<F>(
+    listener: TcpListener,
+    limit: usize,
+    mut reset: watch::Receiver<()>,
+    serve: impl Fn(TcpStream) -> F,
+) where
     F: Future<Output = io::Result<()>> + Send + 'static,
 {
     let mut connections = JoinSet::new();
     loop {
-        let Ok((guest, _)) = listener.accept().await else {
+        let accepted = tokio::select! {
+            biased;
+            Ok(()) = reset.changed() => {
+                connections = JoinSet::new();
+                continue;
+            }
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((guest, _)) = accepted else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };

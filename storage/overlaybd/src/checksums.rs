@@ -20,9 +20,9 @@ const ENTRY_BYTES: u64 = 4;
 /// How much of a layer, or of a table, is read at once.
 const CHUNK: u64 = 1 << 20;
 
-/// Never zero.
+/// Never zero. Every read of a guest waits for this, so it takes the crate that is quickest on one page.
 fn checksum(page: &[u8]) -> u32 {
-    crc32c::crc32c(page).max(1)
+    crc_fast::crc32_iscsi(page).max(1)
 }
 
 /// The open file of a layer's checksums.
@@ -180,6 +180,12 @@ mod tests {
             }
             prop_assert_eq!(checked.damaged_pages().unwrap(), [page * PAGE]);
         }
+    }
+
+    #[test]
+    fn a_pages_checksum_is_its_crc32c() {
+        let (_, bytes) = checked();
+        assert!(bytes.chunks(PAGE as usize).all(|page| checksum(page) == crc32c::crc32c(page)));
     }
 
     #[test]

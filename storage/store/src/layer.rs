@@ -180,7 +180,7 @@ impl Layer {
     }
 
     /// The file or the device, and whether it is the device.
-    fn open_either(&self) -> Result<(File, bool)> {
+    pub(crate) fn open_either(&self) -> Result<(File, bool)> {
         self.index()?;
         match File::open(self.path()) {
             Err(_) if self.is_remote() => match self.open_device()? {
@@ -281,6 +281,11 @@ impl Layer {
 
     pub(crate) fn downgrade(&self) -> WeakLayer {
         WeakLayer(Arc::downgrade(&self.0))
+    }
+
+    /// Whether it has neither a file that reached the disk nor a stored copy.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.remote().is_none() && (self.0.files.is_lost.load(Ordering::Relaxed) || !self.path().exists())
     }
 
     /// How many [`crate::Pins`] name it.

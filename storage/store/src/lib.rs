@@ -32,7 +32,7 @@ pub use error::Error;
 pub use layer::{Layer, LayerNote, PendingLayer, Stack};
 pub use layer_id::LayerId;
 pub use manifest::{Scope, Snapshot, WorkingSet};
-pub use memory::{Mapping, MemoryMap};
+pub use memory::{Mapping, MemoryMap, MemoryPatch};
 pub use pins::Pins;
 pub use store::Store;
 pub use upper_chain::UpperChain;

@@ -20,7 +20,17 @@ impl Pins {
     /// Pins the layers of a snapshot, and has them synced in the background.
     pub fn of(snapshot: &Snapshot) -> Self {
         snapshot.layers().for_each(Layer::request_sync);
+        Self::unsynced(snapshot)
+    }
+
+    /// Pins the layers of a snapshot that need not survive a power cut.
+    pub fn unsynced(snapshot: &Snapshot) -> Self {
         Self::new(snapshot.layers().cloned().collect())
+    }
+
+    /// Whether a power cut has taken any of the layers.
+    pub fn has_lost_layers(&self) -> bool {
+        self.0.iter().any(Layer::is_lost)
     }
 
     /// The layers.

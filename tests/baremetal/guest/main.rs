@@ -1,16 +1,20 @@
-//! A guest with no operating system: it takes commands on the serial port, in ring 3, and halts
+//! A guest with no operating system: it takes commands on the serial port or from a server, in ring 3, and halts
 //! between them. It runs at native speed even where KVM emulates ring 0.
 
 #![no_std]
 #![no_main]
 
+mod daemon;
+mod devices;
 mod protocol;
 mod serial;
 mod virtio;
 
 use core::arch::{asm, global_asm};
 use core::ptr::with_exposed_provenance_mut;
+use core::sync::atomic::{AtomicU64, Ordering};
 
+use daemon::Daemon;
 use protocol::{FIRST_PAGE_ADDRESS, GREETING, code, fold, mix, stamp};
 use serial::{receive, send};
 
@@ -45,6 +49,8 @@ fn read_page(page: u64) -> u64 {
     if word == load::<u64>(page_address(page) + 4088) { word } else { 2 }
 }
 
+type Numbers<'a> = &'a mut dyn FnMut() -> u64;
+
 /// The pages that a command names.
 struct Pages {
     first: u64,
@@ -53,8 +59,8 @@ struct Pages {
 }
 
 impl Pages {
-    fn receive() -> Self {
-        Self { first: receive(), count: receive(), stride: receive() }
+    fn read(next: Numbers) -> Self {
+        Self { first: next(), count: next(), stride: next() }
     }
 
     fn iter(&self) -> impl Iterator<Item = u64> {
@@ -84,6 +90,19 @@ fn churn(pages: &Pages) -> u64 {
     wrong
 }
 
+/// Reads test page 0 of a huge page through the last entry of the page tables, which `start.s` leaves empty. The
+/// entry is set only if it still is, so the guest never has to flush its TLB.
+fn alias(huge_page: u64) -> u64 {
+    unsafe extern "C" {
+        static alias_entry: u64;
+    }
+    let entry = (&raw const alias_entry).expose_provenance() as u64;
+    if load::<u64>(entry) == 0 {
+        store(entry, page_address(512 * huge_page) + 0xE7);
+    }
+    load((8 << 30) - (2 << 20))
+}
+
 /// Uses a register that compiled code never does, so its value lives in the vCPU's state alone.
 fn swap_register(new: u64) -> u64 {
     let old;
@@ -92,37 +111,49 @@ fn swap_register(new: u64) -> u64 {
     old
 }
 
+/// Carries out the command whose numbers `next` gives.
+fn execute(next: Numbers) -> u64 {
+    static PINGS: AtomicU64 = AtomicU64::new(0);
+    match next() {
+        code::PING => PINGS.fetch_add(1, Ordering::Relaxed) + 1,
+        code::WRITE => {
+            let (pages, seed) = (Pages::read(next), next());
+            pages.iter().for_each(|page| write_page(page, stamp(seed, page)));
+            0
+        }
+        code::SUM => Pages::read(next).iter().map(read_page).fold(0, fold),
+        code::VERIFY => verify(&Pages::read(next), next(), next(), next()),
+        code::CHURN => churn(&Pages::read(next)),
+        code::SWAP_REGISTER => swap_register(next()),
+        code::DISK => devices::disk(next(), next(), next(), page_address(next()), next()),
+        code::FREE => devices::report_free(page_address(next()), next()),
+        code::RANDOM => devices::random(),
+        code::NETWORK => devices::network(next() == 1, next(), page_address(next())),
+        code::ALIAS => alias(next()),
+        code::GENERATION => load(GENERATION_ID),
+        // SAFETY: ring 3 may read the counter.
+        code::CLOCK => unsafe { core::arch::x86_64::_rdtsc() },
+        code::POWER_OFF => {
+            serial::write_port(SLEEP_PORT, 5 << 2 | 1 << 5);
+            0
+        }
+        code::CRASH => crash(),
+        _ => u64::MAX,
+    }
+}
+
 extern "C" fn main() -> ! {
     serial::set_up();
+    let mut daemon = Daemon::start();
     send(GREETING);
-    let mut pings = 0;
     loop {
-        serial::wait_for_input();
-        send(match receive() {
-            code::PING => {
-                pings += 1;
-                pings
-            }
-            code::WRITE => {
-                let (pages, seed) = (Pages::receive(), receive());
-                pages.iter().for_each(|page| write_page(page, stamp(seed, page)));
-                0
-            }
-            code::SUM => Pages::receive().iter().map(read_page).fold(0, fold),
-            code::VERIFY => verify(&Pages::receive(), receive(), receive(), receive()),
-            code::CHURN => churn(&Pages::receive()),
-            code::SWAP_REGISTER => swap_register(receive()),
-            code::DISK => virtio::disk(receive(), receive(), receive(), page_address(receive())),
-            code::FREE => virtio::report_free(page_address(receive()), receive()),
-            code::RANDOM => virtio::random(),
-            code::GENERATION => load(GENERATION_ID),
-            code::POWER_OFF => {
-                serial::write_port(SLEEP_PORT, 5 << 2 | 1 << 5);
-                0
-            }
-            code::CRASH => crash(),
-            _ => u64::MAX,
-        });
+        if let Some(daemon) = daemon.as_mut().filter(|daemon| daemon.has_input()) {
+            daemon.serve();
+        } else if serial::has_input() {
+            send(execute(&mut receive));
+        } else {
+            serial::sleep();
+        }
     }
 }
 

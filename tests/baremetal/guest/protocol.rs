@@ -8,6 +8,11 @@ pub const GREETING: u64 = 0x2A;
 /// Where test page 0 lies. Later pages skip the hole below 4 GiB.
 pub const FIRST_PAGE_ADDRESS: u64 = 16 << 20;
 
+/// The length of each frame that the guest sends.
+pub const FRAME_BYTES: u64 = 60_000;
+/// The answer to a command for a device that the guest does not have.
+pub const NO_DEVICE: u64 = u64::MAX;
+
 /// The codes of the commands, which the driver's `Command` describes.
 #[allow(missing_docs)]
 pub mod code {
@@ -23,6 +28,9 @@ pub mod code {
     pub const GENERATION: u64 = 9;
     pub const POWER_OFF: u64 = 10;
     pub const CRASH: u64 = 11;
+    pub const NETWORK: u64 = 12;
+    pub const ALIAS: u64 = 13;
+    pub const CLOCK: u64 = 14;
 }
 
 /// The word that a write with `seed` leaves at both ends of `page`. Seed 0 leaves zeros.

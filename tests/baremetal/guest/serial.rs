@@ -19,9 +19,9 @@ fn read_port(port: u16) -> u8 {
 }
 
 pub fn set_up() {
-    // The interrupt controller: vectors from 0x20, no acknowledgement needed, line 4 alone.
+    // The interrupt controller: vectors from 0x20, no acknowledgement needed, its own line and vsock's alone.
     write_port(0x20, 0x11);
-    for word in [0x20, 0x04, 0x03, !(1 << 4)] {
+    for word in [0x20, 0x04, 0x03, !(1 << 4 | 1 << 7)] {
         write_port(0x21, word);
     }
     write_port(INTERRUPT_ENABLE, 1);
@@ -31,11 +31,10 @@ pub fn has_input() -> bool {
     read_port(LINE_STATUS) & 1 != 0
 }
 
-pub fn wait_for_input() {
-    while !has_input() {
-        // SAFETY: ring 0 does the halting, and changes only these two registers.
-        unsafe { asm!("hlt", out("rax") _, out("rdx") _) };
-    }
+/// Until the next interrupt, or one that has come since the last sleep.
+pub fn sleep() {
+    // SAFETY: ring 0 does the halting, and changes only these two registers.
+    unsafe { asm!("hlt", out("rax") _, out("rdx") _) };
 }
 
 /// A command arrives whole, so its later bytes need no waiting.

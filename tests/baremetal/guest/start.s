@@ -27,7 +27,8 @@ _start:
     mov [rip + idt + 16 * \vector + 6], ax
 .endm
     gate 13, on_protection_fault
-    gate 0x24, on_serial_interrupt
+    gate 0x24, on_interrupt
+    gate 0x27, on_interrupt
     lidt [rip + idt_pointer]
 
     push 0x2B
@@ -39,7 +40,7 @@ _start:
     push rax
     iretq
 
-# Ring 3 may not halt, so its `hlt` comes here, to sleep until the serial port has input. Any other
+# Ring 3 may not halt, so its `hlt` comes here, to sleep until the serial port or vsock has input. Any other
 # fault has no gate or is no `hlt`, and ends in a triple fault.
 on_protection_fault:
     add rsp, 8
@@ -50,12 +51,15 @@ on_protection_fault:
     mov dx, 0x3FD                   # with interrupts off, so that no input slips in before the halt
     in al, dx
     test al, 1
-    jnz on_serial_interrupt
+    jnz on_interrupt
     sti
     hlt
     cli
-on_serial_interrupt:
+on_interrupt:
     iretq
+# The core library names this for unwinding, which never happens.
+.global rust_eh_personality
+rust_eh_personality:
 2:  ud2
 
 .data
@@ -73,10 +77,13 @@ middle_table:
     .zero 4096 - 64
 leaf_tables:
 .set page, 0
-.rept 4096
+.rept 4095
     .quad (page << 21) + 0xE7
     .set page, page + 1
 .endr
+.global alias_entry
+alias_entry:
+    .quad 0
 
 gdt:
     .quad 0, 0, 0x00AF9B000000FFFF, 0x00CF93000000FFFF
@@ -87,7 +94,7 @@ gdt_pointer:
     .word 71
     .quad gdt
 idt_pointer:
-    .word 16 * 0x25 - 1
+    .word 16 * 0x28 - 1
     .quad idt
 .balign 16
 tss:
@@ -98,7 +105,7 @@ tss:
     .zero 256                       # lets ring 3 use the first 2,048 ports, where a host drops IOPL
 .balign 16
 idt:
-    .zero 16 * 0x25
+    .zero 16 * 0x28
     .zero 512
 kernel_stack:
 

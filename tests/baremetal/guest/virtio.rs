@@ -1,86 +1,121 @@
-//! Just enough of a virtio driver for one request at a time, polled. It knows aenv's slots by heart.
+//! Just enough of virtio's MMIO transport and its queues, polled.
 
 use crate::{load, store};
 
-const REGISTERS: u64 = 0xD000_0000;
-/// A page for each device's queue and small buffers.
+/// Where aenv's devices begin and how far apart they are, and the same for Firecracker's.
+const BUSES: [(u64, u64); 2] = [(0xD000_0000, 0x200), (0xC000_0000, 0x1000)];
+const SLOTS: u64 = 8;
+/// A page for each queue of each kind of device, with room for small buffers.
 const RINGS: u64 = 8 << 20;
-const QUEUE_SIZE: u64 = 4;
-const DEVICE_WRITES: u16 = 2;
+const AVAILABLE: u64 = 0x400;
+const USED: u64 = 0x600;
+const SCRATCH: u64 = 0xC00;
+pub const DEVICE_WRITES: u16 = 2;
 
-struct Queue {
+/// An address, a length and flags.
+pub type Buffer = (u64, u64, u16);
+
+/// The first device of a kind.
+#[derive(Clone, Copy)]
+pub struct Device {
     registers: u64,
+    kind: u64,
+}
+
+impl Device {
+    pub fn find(kind: u64) -> Option<Self> {
+        let slots =
+            BUSES.iter().flat_map(|&(first, stride)| (0..SLOTS).map(move |slot| first + slot * stride));
+        slots.map(|registers| Self { registers, kind }).find(|device| u64::from(device.get(0x08)) == kind)
+    }
+
+    fn get(self, register: u64) -> u32 {
+        load(self.registers + register)
+    }
+
+    fn set(self, register: u64, value: u32) {
+        store(self.registers + register, value);
+    }
+
+    /// Sets it up with so many queues of this size, at most 64, unless that was done before. Says whether it was new.
+    pub fn set_up(self, features: u32, queues: u32, size: u16) -> bool {
+        if self.get(0x70) != 0 {
+            return false;
+        }
+        self.set(0x70, 1); // acknowledge
+        self.set(0x70, 3); // driver
+        self.set(0x20, features);
+        self.set(0x24, 1);
+        self.set(0x20, 1); // version 1
+        self.set(0x70, 11); // features taken
+        for number in 0..queues {
+            let page = self.queue(number, size).page;
+            self.set(0x30, number);
+            self.set(0x38, size.into());
+            self.set(0x80, page as u32);
+            self.set(0x90, (page + AVAILABLE) as u32);
+            self.set(0xA0, (page + USED) as u32);
+            self.set(0x44, 1);
+        }
+        self.set(0x70, 15); // driver ready
+        true
+    }
+
+    pub fn queue(self, number: u32, size: u16) -> Queue {
+        Queue { device: self, page: RINGS + (4 * self.kind + u64::from(number)) * 0x1000, number, size }
+    }
+}
+
+pub struct Queue {
+    device: Device,
     page: u64,
     number: u32,
+    size: u16,
 }
 
 impl Queue {
-    /// Sets the device up, unless that was done before.
-    fn open(slot: u64, number: u32, features: u32) -> Self {
-        let (registers, page) = (REGISTERS + slot * 0x200, RINGS + slot * 0x1000);
-        let set = |register, value: u32| store(registers + register, value);
-        if load::<u32>(registers + 0x70) == 0 {
-            set(0x70, 3); // acknowledge, driver
-            set(0x20, features);
-            set(0x24, 1);
-            set(0x20, 1); // version 1
-            set(0x70, 11); // features taken
-            set(0x30, number);
-            set(0x38, QUEUE_SIZE as u32);
-            set(0x80, page as u32);
-            set(0x90, page as u32 + 0x100);
-            set(0xA0, page as u32 + 0x200);
-            set(0x44, 1);
-            set(0x70, 15); // driver ready
-        }
-        Self { registers, page, number }
+    pub fn scratch(&self) -> u64 {
+        self.page + SCRATCH
     }
 
-    fn scratch(&self) -> u64 {
-        self.page + 0x400
+    /// How many chains have been offered, and how many used, modulo 2^16.
+    pub fn counts(&self) -> (u16, u16) {
+        (load(self.page + AVAILABLE + 2), load(self.page + USED + 2))
     }
 
-    /// Submits a chain of address, length and flags, and waits for it.
-    fn request(&self, chain: &[(u64, u64, u16)]) {
-        for (n, &(address, len, flags)) in chain.iter().enumerate() {
-            let descriptor = self.page + 16 * n as u64;
+    pub fn in_flight(&self) -> u16 {
+        let (offered, used) = self.counts();
+        offered.wrapping_sub(used)
+    }
+
+    /// The head of the chain that was used in this turn, and the bytes written to it.
+    pub fn used(&self, turn: u16) -> (u16, u64) {
+        let entry = self.page + USED + 4 + 8 * u64::from(turn % self.size);
+        (load(entry), load::<u32>(entry + 4).into())
+    }
+
+    /// Offers a chain in the descriptors from `head` on.
+    pub fn offer(&self, head: u16, chain: &[Buffer]) {
+        for (n, &(address, len, flags)) in (head..).zip(chain) {
+            let descriptor = self.page + 16 * u64::from(n);
             store(descriptor, address);
             store(descriptor + 8, len as u32);
-            store(descriptor + 12, flags | u16::from(n + 1 < chain.len()));
-            store(descriptor + 14, n as u16 + 1);
+            store(descriptor + 12, flags | u16::from(usize::from(n - head) + 1 < chain.len()));
+            store(descriptor + 14, n + 1);
         }
-        // Every entry of the available ring stays 0, the head of the chain.
-        let turn = load::<u16>(self.page + 0x102).wrapping_add(1);
-        store(self.page + 0x102, turn);
-        store(self.registers + 0x50, self.number);
-        while load::<u16>(self.page + 0x202) != turn {}
+        let (turn, _) = self.counts();
+        store(self.page + AVAILABLE + 4 + 2 * u64::from(turn % self.size), head);
+        store(self.page + AVAILABLE + 2, turn.wrapping_add(1));
     }
-}
 
-/// A block request of virtio's `kind` on the first drive. Returns its status.
-pub fn disk(kind: u64, block: u64, count: u64, memory: u64) -> u64 {
-    let queue = Queue::open(4, 0, 0);
-    let (header, range, status) = (queue.scratch(), queue.scratch() + 16, queue.scratch() + 32);
-    store(header, kind);
-    store(header + 8, block * 8);
-    store(range, block * 8);
-    store(range + 8, count * 8);
-    let data = match kind {
-        0 => (memory, count * 4096, DEVICE_WRITES),
-        1 => (memory, count * 4096, 0),
-        _ => (range, 16, 0),
-    };
-    queue.request(&[(header, 16, 0), data, (status, 1, DEVICE_WRITES)]);
-    load::<u8>(status).into()
-}
+    pub fn notify(&self) {
+        self.device.set(0x50, self.number);
+    }
 
-pub fn report_free(memory: u64, pages: u64) -> u64 {
-    Queue::open(3, 2, 1 << 5).request(&[(memory, pages * 4096, DEVICE_WRITES)]);
-    0
-}
-
-pub fn random() -> u64 {
-    let queue = Queue::open(0, 0, 0);
-    queue.request(&[(queue.scratch(), 8, DEVICE_WRITES)]);
-    load(queue.scratch())
+    /// Submits a chain, and waits for it.
+    pub fn request(&self, chain: &[Buffer]) {
+        self.offer(0, chain);
+        self.notify();
+        while self.in_flight() > 0 {}
+    }
 }

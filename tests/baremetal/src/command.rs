@@ -53,6 +53,15 @@ pub enum Command {
     DiskWrite { block: u64, count: u64, page: u64 },
     /// Zeroes disk blocks.
     DiskZero { block: u64, count: u64 },
+    /// Reads or writes the disk from `block` on, in requests of `count` blocks that all use test pages from 0.
+    DiskStream { writes: bool, block: u64, count: u64, requests: u64 },
+    /// Sends or receives so many frames, in test pages from 0, and answers their bytes.
+    Network { sends: bool, frames: u64 },
+    /// Answers the stamp of test page `512 * n`, as read through an entry of its page tables. Only the first such
+    /// command sets that entry.
+    Alias(u64),
+    /// Answers its time-stamp counter.
+    Clock,
     /// Reports test pages as free.
     Free { page: u64, count: u64 },
     /// Answers a word from the random number device.
@@ -66,10 +75,9 @@ pub enum Command {
 }
 
 impl Command {
-    /// The bytes to send, in one write.
-    pub fn encode(self) -> Vec<u8> {
+    fn numbers(self) -> Vec<u64> {
         let on = |code, p: Pages, rest: &[u64]| [&[code, p.first, p.count, p.stride], rest].concat();
-        let numbers = match self {
+        match self {
             Self::Ping => vec![code::PING],
             Self::Write(pages, seed) => on(code::WRITE, pages, &[seed]),
             Self::Sum(pages) => on(code::SUM, pages, &[]),
@@ -78,17 +86,32 @@ impl Command {
             }
             Self::Churn(pages) => on(code::CHURN, pages, &[]),
             Self::SwapRegister(value) => vec![code::SWAP_REGISTER, value],
-            Self::DiskRead { block, count, page } => vec![code::DISK, 0, block, count, page],
-            Self::DiskWrite { block, count, page } => vec![code::DISK, 1, block, count, page],
-            Self::DiskZero { block, count } => vec![code::DISK, 13, block, count, 0],
+            Self::DiskRead { block, count, page } => vec![code::DISK, 0, block, count, page, 1],
+            Self::DiskWrite { block, count, page } => vec![code::DISK, 1, block, count, page, 1],
+            Self::DiskZero { block, count } => vec![code::DISK, 13, block, count, 0, 1],
+            Self::DiskStream { writes, block, count, requests } => {
+                vec![code::DISK, writes.into(), block, count, 0, requests]
+            }
+            Self::Network { sends, frames } => vec![code::NETWORK, sends.into(), frames, 0],
+            Self::Alias(huge_page) => vec![code::ALIAS, huge_page],
+            Self::Clock => vec![code::CLOCK],
             Self::Free { page, count } => vec![code::FREE, page, count],
             Self::Random => vec![code::RANDOM],
             Self::Generation => vec![code::GENERATION],
             Self::PowerOff => vec![code::POWER_OFF],
             Self::Crash => vec![code::CRASH],
-        };
+        }
+    }
+
+    /// The path at which the guest's HTTP port carries it out, and answers in decimal.
+    pub fn path(self) -> String {
+        format!("/{}", Vec::from_iter(self.numbers().iter().map(u64::to_string)).join(","))
+    }
+
+    /// The bytes to send to the serial port, in one write.
+    pub fn encode(self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for mut number in numbers {
+        for mut number in self.numbers() {
             while number >= 0x80 {
                 bytes.push(number as u8 | 0x80);
                 number >>= 7;

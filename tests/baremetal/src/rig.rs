@@ -99,7 +99,12 @@ impl Rig {
 
     /// Boots a guest, and waits for its greeting.
     pub async fn boot(&self, spec: BootSpec) -> Result<Guest> {
-        let mut guest = Guest::new(self.host.boot(spec, Attachments::default()).await?);
+        self.boot_with(spec, Attachments::default()).await
+    }
+
+    /// The same, with a network or limits.
+    pub async fn boot_with(&self, spec: BootSpec, attachments: Attachments) -> Result<Guest> {
+        let mut guest = Guest::new(self.host.boot(spec, attachments).await?);
         let greeting = guest.answer().await?;
         ensure!(greeting == GREETING, "the guest's greeting was {greeting:#x}");
         Ok(guest)
@@ -142,6 +147,14 @@ impl Guest {
             }
         }
         bail!("{}", guest.machine.exited().await)
+    }
+
+    /// Makes it `target` in place, and says whether that could be done. If not, it runs on as it was.
+    pub async fn rewind(&mut self, target: &Snapshot) -> Result<bool> {
+        let Some(plan) = self.machine.plan_rewind(target, Default::default()).await? else {
+            return Ok(self.machine.resume().await.map(|()| false)?);
+        };
+        Ok(self.machine.rewind(plan, &()).await.map(|()| true)?)
     }
 
     /// Has the guest carry out a command, and returns its answer.

@@ -46,7 +46,13 @@ fn requests() -> Vec<Vec<u8>> {
         stored_fds: stored_fds(),
     };
     let (kvm, console_input, dials, listener, stored_fds) = (fd, fd, fd, Some(fd), stored_fds());
-    let memory = MemoryTarget { layer: fd, channel: fd, previous_kept: true, kind: LayerKind::Early };
+    let memory = MemoryTarget {
+        layer: fd,
+        channel: fd,
+        previous_kept: true,
+        kind: LayerKind::Early,
+        is_for_fork: true,
+    };
     let extra_cmdline = "quiet".into();
     let requests = [
         Request::Prepare(Prepare {
@@ -68,6 +74,14 @@ fn requests() -> Vec<Vec<u8>> {
         Request::MapMemory { sources: vec![fd], mappings: vec![Mapping(0, PAGE, Some((0, PAGE)))] },
         Request::Restore { state: vec![1; 20], backends: backends() },
         Request::Capture(Capture { memory: Some(memory), next_uppers: vec![upper()], resume: true }),
+        Request::BeginRewind { previous_kept: true },
+        Request::Rewind(Rewind {
+            layers: vec![(fd, Some(fd))],
+            patches: vec![Patch(Mapping(0, PAGE, Some((0, PAGE))), true)],
+            drives: vec![Some(drive()), None],
+            state: vec![1; 20],
+            has_shadow_paging: true,
+        }),
         Request::Resume,
         Request::ReplaceLowers { drive: 0, lowers: vec![fd], checksums: vec![None] },
         Request::ReplaceDrive { drive: 1, with: drive() },
@@ -87,6 +101,7 @@ fn replies() -> Vec<Vec<u8>> {
         Reply::Captured(Captured { sealed: vec![true, false], frozen: Ok(frozen) }),
         Reply::Captured(Captured { sealed: Vec::new(), frozen: Err("no room".into()) }),
         Reply::Written { pages: 302, runs: runs() },
+        Reply::Changed(Changed { pages: Some(runs()), drives: vec![true] }),
         Reply::Done,
         Reply::Failed("it does not fit".into()),
         Reply::GuestBooted,

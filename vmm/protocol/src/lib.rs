@@ -18,6 +18,7 @@
 
 mod cpu;
 mod frame;
+mod rewind;
 pub mod side_channel;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cpu::{Baseline, Cpu, FEATURE_WORDS};
 pub use frame::{Descriptors, Fd, FrameError, Incoming, Outgoing};
+pub use rewind::{Changed, MOST_CHANGED_RUNS, Patch, REWINDS_SINCE, Rewind};
 
 /// The unit in which memory is tracked and disks are addressed.
 pub const PAGE: u64 = 4096;
@@ -40,8 +42,9 @@ pub const MAX_MEMORY_BYTES: u64 = 512 << 30;
 /// The most sealed layers under one drive.
 pub const MAX_LOWERS: usize = 255;
 
-/// Counts the additions to this protocol. From 1 on, a VMM knows [`Request::SetFreeBytes`].
-pub const REVISION: u32 = 1;
+/// Counts the additions to this protocol. From 1 on, a VMM knows [`Request::SetFreeBytes`], and from
+/// [`REWINDS_SINCE`] on it can rewind.
+pub const REVISION: u32 = 2;
 
 /// Every guest's Ethernet address; each has a link of its own.
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xAE, 0, 0, 0, 0x02];
@@ -70,6 +73,13 @@ pub enum Request {
     },
     /// Freeze the guest and put what changed into new layers.
     Capture(Capture),
+    /// Freeze the guest, and report what it has changed since its last capture.
+    BeginRewind {
+        /// See [`MemoryTarget::previous_kept`].
+        previous_kept: bool,
+    },
+    /// Make that guest another one of the same boot, and run it. After a failure no guest runs any more.
+    Rewind(Rewind),
     /// Let a frozen guest run.
     Resume,
     /// Swap a drive's sealed layers for fewer that hold the same bytes.
@@ -119,6 +129,8 @@ pub enum Reply {
     },
     /// Answers [`Request::Capture`].
     Captured(Captured),
+    /// Answers [`Request::BeginRewind`].
+    Changed(Changed),
     /// Answers [`Request::Written`].
     Written {
         /// How many there are.
@@ -357,6 +369,9 @@ pub struct MemoryTarget {
     pub previous_kept: bool,
     /// What kind of file it is.
     pub kind: LayerKind,
+    /// Whether children are waiting to map it.
+    #[serde(default)]
+    pub is_for_fork: bool,
 }
 
 /// What a memory layer's file is, as far as that decides how it is written.

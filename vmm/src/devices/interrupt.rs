@@ -9,11 +9,12 @@ use std::sync::Arc;
 use kvm_ioctls::VmFd;
 
 /// One interrupt line.
-pub struct Line(Box<dyn Fn() + Send + Sync>);
+#[derive(Clone)]
+pub struct Line(Arc<dyn Fn() + Send + Sync>);
 
 impl Line {
     pub fn new(pulse: impl Fn() + Send + Sync + 'static) -> Self {
-        Self(Box::new(pulse))
+        Self(Arc::new(pulse))
     }
 
     pub fn pulse(&self) {

@@ -132,6 +132,30 @@ impl Devices {
         }
     }
 
+    /// For each drive of a frozen guest, whether its upper holds anything.
+    pub fn written_drives(&self) -> Vec<bool> {
+        self.drives.iter().map(|drive| drive.with_device(|block| block.is_written())).collect()
+    }
+
+    /// Makes a frozen guest's devices what [`Self::new`] would make of `saved`. `drives` take the place of its own.
+    pub fn rewind(&self, saved: &DevicesState, drives: Vec<Option<DriveFiles>>) -> Result<(), Error> {
+        let transport = |slot: usize| saved.transports.get(slot).and_then(Option::as_ref);
+        let is_present = |slot: usize| self.virtio.get(slot).is_some_and(Option::is_some);
+        if drives.len() != self.drives.len()
+            || (0..saved.transports.len()).any(|slot| transport(slot).is_some() && !is_present(slot))
+        {
+            return Err(Error::CorruptState("it describes a guest with other devices".into()));
+        }
+        for (drive, files) in self.drives.iter().zip(drives) {
+            files.map(|files| drive.with_device(|block| block.replace(files))).transpose()?;
+        }
+        for (slot, device) in self.virtio.iter().enumerate() {
+            device.iter().try_for_each(|device| device.rewind(transport(slot)))?;
+        }
+        self.vsock.with_device(|vsock| vsock.load(&saved.vsock));
+        lock(&self.serial).load(&saved.serial)
+    }
+
     /// Seals each frozen drive's upper that holds anything, and notes in `sealed` which it did.
     pub fn seal_drives(&self, next_uppers: Vec<UpperFiles>, sealed: &mut Vec<bool>) -> Result<(), Error> {
         if next_uppers.len() != self.drives.len() {

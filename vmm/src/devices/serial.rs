@@ -54,12 +54,15 @@ pub struct Serial {
 
 impl Serial {
     pub fn new(line: Line, input: File, saved: Option<&SerialState>) -> Result<Self, Error> {
-        let uart = match saved {
-            None => vm_superio::Serial::new(line, Output),
-            Some(saved) => vm_superio::Serial::from_state(&saved.0, line, NoEvents, Output)
-                .map_err(|_| Error::CorruptState("the serial port's buffer is too long".into()))?,
-        };
-        Ok(Self { uart, input, input_waits: false })
+        let mut serial = Self { uart: vm_superio::Serial::new(line, Output), input, input_waits: false };
+        saved.map_or(Ok(()), |saved| serial.load(saved)).map(|()| serial)
+    }
+
+    pub fn load(&mut self, saved: &SerialState) -> Result<(), Error> {
+        self.uart =
+            vm_superio::Serial::from_state(&saved.0, self.uart.interrupt_evt().clone(), NoEvents, Output)
+                .map_err(|_| Error::CorruptState("the serial port's buffer is too long".into()))?;
+        Ok(())
     }
 
     pub fn save(&self) -> SerialState {

@@ -7,26 +7,28 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::fs::File;
 use std::io;
-use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use aenv_common::lock;
 use aenv_vmm_protocol::{Mapping, PAGE};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
-use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::bitmap::Bitmap;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
 
 use super::huge_pages::HUGE_PAGE;
+use super::page_set::Marks;
 use crate::error::{Context, Error};
 use crate::layout;
 
 /// Guest memory as devices see it. Their writes through it are tracked, since KVM's log misses them.
-pub type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
+pub type GuestMemory = GuestMemoryMmap<Marks>;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -44,11 +46,14 @@ struct Inner {
     address: usize,
     bytes: u64,
     guest: GuestMemory,
-    freed: AtomicBitmap,
+    freed: Marks,
+    /// Each huge page's worth in which zeros have been mapped over what the guest started with.
+    remapped: Mutex<BTreeSet<u64>>,
 }
 
-fn page_bitmap(bytes: usize) -> AtomicBitmap {
-    AtomicBitmap::new(bytes, const { NonZeroUsize::new(PAGE as usize).unwrap() })
+/// The numbers of the huge pages that a range touches.
+fn huge_pages(offset: u64, len: u64) -> Range<u64> {
+    offset / HUGE_PAGE as u64..(offset + len).div_ceil(HUGE_PAGE as u64)
 }
 
 /// The ranges that `mappings` cover with the short gaps between them, as far as they come in order.
@@ -74,7 +79,7 @@ impl Ram {
         let mut regions = Vec::new();
         let mut start = address;
         for (guest_address, len) in layout::ram_ranges(bytes) {
-            let builder = MmapRegionBuilder::new_with_bitmap(len as usize, page_bitmap(len as usize));
+            let builder = MmapRegionBuilder::new_with_bitmap(len as usize, Marks::for_bytes(len));
             // SAFETY: the region lies in the reservation, which is never unmapped.
             let builder =
                 unsafe { builder.with_raw_mmap_pointer(std::ptr::with_exposed_provenance_mut(start)) };
@@ -85,7 +90,8 @@ impl Ram {
         let guest = GuestMemory::from_regions(regions)
             .map_err(io::Error::other)
             .context("describe the guest's memory")?;
-        let ram = Self(Arc::new(Inner { address, bytes, guest, freed: page_bitmap(bytes as usize) }));
+        let (freed, remapped) = (Marks::for_bytes(bytes), Mutex::default());
+        let ram = Self(Arc::new(Inner { address, bytes, guest, freed, remapped }));
         ram.advise(0, bytes, Advice::LinuxDontFork).context("reserve the guest's memory")?;
         Ok(ram)
     }
@@ -164,14 +170,59 @@ impl Ram {
     pub fn free(&self, address: GuestAddress, len: usize) -> io::Result<()> {
         let slice = self.guest().get_slice(address, len).map_err(|_| Errno::FAULT)?;
         let offset = (slice.ptr_guard().as_ptr().addr() - self.0.address) as u64;
-        self.map_one(offset, len as u64, None)?;
-        self.0.freed.set_addr_range(offset as usize, len);
-        self.advise(offset, len as u64, Advice::LinuxDontFork)
+        self.map_zeros(offset, len as u64).map(|()| self.0.freed.mark_dirty(offset as usize, len))
     }
 
-    /// One bit for each page freed since the last call.
-    pub fn take_freed(&self) -> Vec<u64> {
-        self.0.freed.get_and_reset()
+    fn map_zeros(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.map_one(offset, len, None)?;
+        lock(&self.0.remapped).extend(huge_pages(offset, len));
+        // Failing here only makes a fork copy more page tables.
+        let _ = self.advise(offset, len, Advice::LinuxDontFork);
+        Ok(())
+    }
+
+    /// Drops the guest's own copies of these pages, so that it sees those that it started with. False if they are
+    /// no longer mapped beneath.
+    pub fn revert(&self, offset: u64, len: u64) -> io::Result<bool> {
+        let start = self.pointer(offset, len)?;
+        if lock(&self.0.remapped).range(huge_pages(offset, len)).next().is_some() {
+            return Ok(false);
+        }
+        // SAFETY: the range is guest RAM, which holds no Rust values.
+        unsafe { madvise(start, len as usize, Advice::LinuxDontNeed) }?;
+        Ok(true)
+    }
+
+    /// Lets `change` write to whole pages of a frozen guest. That is not logged.
+    pub fn change<T>(&self, offset: u64, len: u64, change: impl FnOnce(&mut [u8]) -> T) -> io::Result<T> {
+        let start = self.pointer(offset, len)?;
+        // SAFETY: the range is mapped for ever, and nothing else touches it while the guest is frozen.
+        Ok(change(unsafe { std::slice::from_raw_parts_mut(start.cast(), len as usize) }))
+    }
+
+    /// Like [`Self::change`], but a page that has these bytes already stays shared.
+    pub fn overwrite(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.change(offset, bytes.len() as u64, |present| {
+            let pages = present.chunks_mut(PAGE as usize).zip(bytes.chunks(PAGE as usize));
+            pages
+                .filter(|(page, wanted)| page != wanted)
+                .for_each(|(page, wanted)| page.copy_from_slice(wanted));
+        })
+    }
+
+    /// Like [`Self::overwrite`] with zeros. Only long runs get a mapping, since a process may have only so many.
+    pub fn zero(&self, offset: u64, len: u64) -> io::Result<()> {
+        if len >= HUGE_PAGE as u64 {
+            return self.map_zeros(offset, len);
+        }
+        (offset..offset + len)
+            .step_by(PAGE as usize)
+            .try_for_each(|page| self.overwrite(page, &[0; PAGE as usize]))
+    }
+
+    /// The pages freed since the last call, as words of a bitmap.
+    pub fn take_freed(&self) -> impl Iterator<Item = (u32, u64)> + use<'_> {
+        self.0.freed.take()
     }
 }
 

@@ -92,6 +92,13 @@ impl Nftables {
         self.transact(messages)
     }
 
+    /// Empties the namespace's table of connections.
+    pub fn forget_connections(&mut self) -> io::Result<()> {
+        const DELETE: i32 = 2;
+        let kind = (libc::NFNL_SUBSYS_CTNETLINK << 8 | DELETE) as u16;
+        self.0.exchange(&[Message::new(kind, ACK, &[0; 4])]).map(drop)
+    }
+
     fn transact(&mut self, messages: Vec<Message>) -> io::Result<()> {
         let marker = |kind: i32| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
         let batch =

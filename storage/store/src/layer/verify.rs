@@ -39,7 +39,7 @@ impl Source for Repairing {
 }
 
 impl Layer {
-    pub(super) fn open_checksums(&self) -> Result<Option<File>> {
+    pub(crate) fn open_checksums(&self) -> Result<Option<File>> {
         let path = &self.0.files.checksums;
         match File::open(path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),

@@ -1,5 +1,6 @@
 //! Guest memory as private mappings of a stack of layers.
 
+mod patch;
 mod plan;
 mod sources;
 mod view_file;
@@ -10,6 +11,7 @@ use std::sync::{Arc, Weak};
 use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 
+pub use self::patch::MemoryPatch;
 use self::plan::{BUDGET, Plan};
 use self::sources::{Devices, Sources};
 use crate::MemoryBacking;

@@ -1,4 +1,4 @@
-//! Random sequences of writes, snapshots, forks, pauses and resumes, against a model in which each
+//! Random sequences of writes, snapshots, forks, rewinds, pauses and resumes, against a model in which each
 //! guest is two arrays. A guest that saw a relative's later write would differ from its model.
 
 use aenv_baremetal::protocol::{fold, stamp};
@@ -25,6 +25,7 @@ pub enum Step {
     FreezeAndThaw,
     CaptureDisks,
     Restore(Index),
+    Rewind(Index),
 }
 
 pub fn step() -> impl Strategy<Value = Step> {
@@ -38,7 +39,8 @@ pub fn step() -> impl Strategy<Value = Step> {
         3 => transfer().prop_map(|(block, count, page)| Step::Do(Command::DiskRead { block, count, page })),
         1 => transfer().prop_map(|(block, count, _)| Step::Do(Command::DiskZero { block, count })),
         2 => transfer().prop_map(|(_, count, page)| Step::Do(Command::Free { page, count })),
-        2 => Just(Step::Snapshot),
+        4 => Just(Step::Snapshot),
+        4 => any::<Index>().prop_map(Step::Rewind),
         2 => Just(Step::Fork(super::EARLY)),
         1 => Just(Step::Fork(super::LATE)),
         2 => Just(Step::PauseAndResume),
@@ -127,7 +129,12 @@ impl<'a> World<'a> {
                 guest.machine.resume().await.unwrap();
             }
             Step::CaptureDisks => drop(guest.machine.capture_disks(AfterCapture::Resume).await.unwrap()),
-            Step::Restore(_) if snapshots.is_empty() => {}
+            Step::Restore(_) | Step::Rewind(_) if snapshots.is_empty() => {}
+            Step::Rewind(which) => {
+                let (snapshot, then) = which.get(snapshots);
+                assert!(guest.rewind(snapshot).await.unwrap());
+                model = then.clone();
+            }
             Step::Restore(which) => {
                 let (snapshot, model) = which.get(snapshots);
                 guests.push((rig.restore(snapshot).await.unwrap(), model.clone()));
@@ -152,6 +159,48 @@ impl<'a> World<'a> {
     pub async fn end(mut self) {
         self.check_all_but(0, 0).await;
         self.rig.host.keep_warm(SHAPE, 0).await.unwrap();
+    }
+}
+
+/// Sequences that stay with one guest for longer, and so reach deep stacks, and rewind across their compactions.
+fn search_step() -> impl Strategy<Value = Step> {
+    let stays = |step: &Step| matches!(step, Step::Do(_) | Step::Snapshot | Step::Rewind(_));
+    prop_oneof![20 => step().prop_filter("it starts a guest", stays), 5 => Just(Step::Snapshot), 1 => step()]
+}
+
+/// `make test-full` asks for thousands.
+fn search_cases() -> u32 {
+    std::env::var("AENV_REWIND_SEQUENCES").map_or(2 * crate::SEQUENCES, |count| count.parse().unwrap())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: search_cases(),
+        max_shrink_iters: 20,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn rewound_guests_agree_with_the_model(
+        earlier_captures in prop_oneof![3 => Just(0), 1 => 12..18u64],
+        steps in prop::collection::vec((any::<Index>(), search_step()), 10..30),
+    ) {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let rig = rig_in("/dev/shm".as_ref());
+            let mut world = World::new(&rig, 0).await;
+            for n in 0..earlier_captures {
+                world.take(steps[0].0, Step::Do(Command::Write(Pages::run(7 * n, 9), 9 + n))).await;
+                world.take(steps[0].0, Step::Do(Command::DiskWrite { block: n, count: 2, page: 7 * n })).await;
+                world.take(steps[0].0, Step::Snapshot).await;
+            }
+            for (which, step) in steps {
+                world.take(which, step).await;
+            }
+            // Only the latest is started: it holds whatever a rewind before it got wrong.
+            world.snapshots.drain(..world.snapshots.len().saturating_sub(1));
+            world.end().await;
+        });
     }
 }
 

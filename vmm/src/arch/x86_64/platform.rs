@@ -72,6 +72,8 @@ pub struct Platform {
     /// The MSRs of a vCPU that has never run. A restore writes only those that differ.
     fresh_msrs: Vec<Msr>,
     msr_indexes: Vec<u32>,
+    /// The slot of the devices' registers, which is the smallest.
+    windows: kvm_userspace_memory_region,
     pub premapper: Option<Premapper>,
 }
 
@@ -107,11 +109,11 @@ impl Platform {
             regions.map(|ram| (KVM_MEM_LOG_DIRTY_PAGES, ram.start_addr().0, ram.len(), ram.as_ptr() as u64));
         let windows =
             (KVM_MEM_READONLY, layout::VIRTIO_BASE, size_of::<Windows>() as u64, &raw const *windows as u64);
-        for (slot, (flags, guest_phys_addr, memory_size, userspace_addr)) in
-            (0..).zip(regions.chain([windows]))
-        {
-            let slot =
-                kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr };
+        let describe = |slot, (flags, guest_phys_addr, memory_size, userspace_addr)| {
+            kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr }
+        };
+        let windows = describe(ram.guest().num_regions() as u32, windows);
+        for slot in (0..).zip(regions).map(|(slot, region)| describe(slot, region)).chain([windows]) {
             // SAFETY: the regions do not overlap and are never unmapped, and the windows hold nothing else.
             unsafe { vm.set_user_memory_region(slot) }.context("give KVM the guest's memory")?;
         }
@@ -133,7 +135,16 @@ impl Platform {
         let tsc_khz = fds[0].get_tsc_khz().context("read the TSC frequency")?;
         let host_cpu = CpuModel { host: HostKind::detect(&listed), cpuid: offered, tsc_khz };
         Ok((
-            Self { vm, vcpus, guest_cpu: host_cpu.clone(), host_cpu, fresh_msrs, msr_indexes, premapper },
+            Self {
+                vm,
+                vcpus,
+                guest_cpu: host_cpu.clone(),
+                host_cpu,
+                fresh_msrs,
+                msr_indexes,
+                windows,
+                premapper,
+            },
             fds,
         ))
     }
@@ -196,13 +207,45 @@ impl Platform {
 
     pub fn restore_vcpu(&self, index: u8, vcpu: &VcpuFd, all: &[VcpuState]) -> Result<(), Error> {
         self.set_cpuid(index, vcpu)?;
+        self.load_vcpu(index, vcpu, all, &self.fresh_msrs)
+    }
+
+    /// A vCPU that has run can be given no other CPU.
+    pub fn check_same_boot(&self, state: &PlatformState) -> Result<(), Error> {
+        let is_same =
+            (&state.cpu.cpuid, state.cpu.tsc_khz) == (&self.guest_cpu.cpuid, self.guest_cpu.tsc_khz);
+        is_same.then_some(()).ok_or(Error::BadRequest("the snapshot is of another boot"))
+    }
+
+    /// Like [`Self::restore_vcpu`], for one that has run.
+    pub fn rewind_vcpu(&self, index: u8, vcpu: &VcpuFd, all: &[VcpuState]) -> Result<(), Error> {
+        let present = msr::read(vcpu, &self.msr_indexes)?;
+        if index == 0 {
+            // KVM takes a step of less than a second for an attempt to match other vCPUs, and ignores it.
+            msr::write(vcpu, &[(msr::TSC, all[0].tsc().wrapping_add(1 << 48))])?;
+        }
+        all[usize::from(index)].flush_tlb(vcpu)?;
+        self.load_vcpu(index, vcpu, all, &present)
+    }
+
+    /// With shadow paging KVM follows the guest's own writes to its page tables, but not ours. It drops all its
+    /// copies of them when a slot is removed.
+    pub fn drop_shadow_tables(&self) -> Result<(), Error> {
+        for slot in [kvm_userspace_memory_region { memory_size: 0, ..self.windows }, self.windows] {
+            // SAFETY: it is the region that KVM had before.
+            unsafe { self.vm.set_user_memory_region(slot) }.context("drop KVM's page tables")?;
+        }
+        Ok(())
+    }
+
+    fn load_vcpu(&self, index: u8, vcpu: &VcpuFd, all: &[VcpuState], present: &[Msr]) -> Result<(), Error> {
         let tsc = all.iter().map(VcpuState::tsc).max().unwrap_or(0);
         if let Some(spare) = self.premapper.as_ref().filter(|_| index == 0).map(Premapper::vcpu) {
             // KVM gives the guest a stable clock only while the counters of all vCPUs agree.
             self.set_tsc_rate(spare).and_then(|()| msr::write(spare, &[(msr::TSC, tsc)]))?;
         }
         self.set_tsc_rate(vcpu)?;
-        all[usize::from(index)].restore(vcpu, &self.fresh_msrs, tsc)
+        all[usize::from(index)].restore(vcpu, present, tsc)
     }
 
     fn set_tsc_rate(&self, vcpu: &VcpuFd) -> Result<(), Error> {

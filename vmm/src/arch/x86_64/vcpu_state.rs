@@ -55,9 +55,16 @@ impl VcpuState {
         self.msrs.iter().find(|(index, _)| *index == wanted).map(|(_, value)| *value)
     }
 
-    /// Loads the state into a vCPU that has never run and whose MSRs are `fresh`. All vCPUs get the
-    /// same `tsc`, so that KVM gives them one offset and their counters agree.
-    pub fn restore(&self, vcpu: &VcpuFd, fresh: &[Msr], tsc: u64) -> Result<(), Error> {
+    /// Comes before [`Self::restore`] on a vCPU that has run. KVM flushes its TLB only if a control register changes.
+    pub fn flush_tlb(&self, vcpu: &VcpuFd) -> Result<(), Error> {
+        const WRITE_THROUGH: u64 = 1 << 3;
+        let other = kvm_sregs { cr3: self.sregs.cr3 ^ WRITE_THROUGH, interrupt_bitmap: [0; 4], ..self.sregs };
+        vcpu.set_sregs(&other).context("flush a vCPU's TLB")
+    }
+
+    /// Loads the state into a vCPU whose MSRs are `present`. All vCPUs get the same `tsc`, so that KVM gives
+    /// them one offset and their counters agree.
+    pub fn restore(&self, vcpu: &VcpuFd, present: &[Msr], tsc: u64) -> Result<(), Error> {
         const ACTION: &str = "load a vCPU's saved state";
         vcpu.set_mp_state(self.mp_state).context(ACTION)?;
         vcpu.set_regs(&self.regs).context(ACTION)?;
@@ -70,9 +77,9 @@ impl VcpuState {
         vcpu.set_lapic(&self.lapic).context(ACTION)?;
 
         let is_timer = |index: u32| index == msr::TSC || index == msr::TSC_DEADLINE;
-        let differs = |msr: &&Msr| !is_timer(msr.0) && !fresh.contains(msr);
+        let differs = |msr: &&Msr| !is_timer(msr.0) && !present.contains(msr);
         // A zero in a register that this host lacks is no loss.
-        let matters = |msr: &&Msr| msr.1 != 0 || fresh.iter().any(|known| known.0 == msr.0);
+        let matters = |msr: &&Msr| msr.1 != 0 || present.iter().any(|known| known.0 == msr.0);
         let mut msrs = vec![(msr::TSC, tsc)];
         msrs.extend(self.msrs.iter().filter(differs).filter(matters));
         // The deadline needs the APIC and the counter in place. It reads as zero when it has just

@@ -74,33 +74,44 @@ impl<D: Device> Mmio<D> {
         window: &'static Window,
         saved: Option<&TransportState>,
     ) -> Result<Self, Error> {
-        let sizes = device.queue_sizes();
-        if saved.is_some_and(|saved| saved.queues.len() != sizes.len()) {
-            return Err(Error::CorruptState("a device has the wrong number of queues".into()));
-        }
-        let queue = |(at, &size)| Queue::new(size, memory.clone(), saved.map(|saved| &saved.queues[at]));
-        let queues = sizes.iter().enumerate().map(queue).collect::<Result<_, _>>();
-        let queues = queues.map_err(|fault| Error::CorruptState(fault.to_string()))?;
-        let registers = saved.map(|saved| saved.registers.clone()).unwrap_or_default();
+        let queues = device.queue_sizes().iter().map(|&size| Queue::new(size, memory.clone(), None));
+        let queues =
+            queues.collect::<Result<_, _>>().map_err(|fault| Error::CorruptState(fault.to_string()))?;
         window.show_config(&device.config());
-        window.show(VIRTIO_MMIO_INTERRUPT_STATUS, saved.map_or(0, |saved| saved.interrupt_status));
         // No device has shared memory, and this length says so.
         window.show(VIRTIO_MMIO_SHM_LEN_LOW, u32::MAX);
         window.show(VIRTIO_MMIO_SHM_LEN_HIGH, u32::MAX);
-        let inner = Inner { registers, queues, device };
-        inner.show_in(window);
-        Ok(Self {
-            doorbell,
-            line,
-            window,
-            stop: Mutex::new(None),
-            stopped: Condvar::new(),
-            inner: Mutex::new(inner),
-        })
+        let inner = Mutex::new(Inner { registers: Registers::default(), queues, device });
+        let mmio = Self { doorbell, line, window, stop: Mutex::new(None), stopped: Condvar::new(), inner };
+        mmio.load(&mut lock(&mmio.inner), saved)?;
+        Ok(mmio)
     }
 }
 
 impl<D: Device + ?Sized> Mmio<D> {
+    /// Makes a drained device what [`Self::new`] would make of `saved`.
+    pub fn rewind(&self, saved: Option<&TransportState>) -> Result<(), Error> {
+        let mut inner = lock(&self.inner);
+        inner.device.drop_input();
+        inner.device.reset();
+        self.load(&mut inner, saved)
+    }
+
+    fn load(&self, inner: &mut Inner<D>, saved: Option<&TransportState>) -> Result<(), Error> {
+        let sizes = inner.device.queue_sizes();
+        if saved.is_some_and(|saved| saved.queues.len() != sizes.len()) {
+            return Err(Error::CorruptState("a device has the wrong number of queues".into()));
+        }
+        for (at, (queue, &size)) in inner.queues.iter_mut().zip(sizes).enumerate() {
+            let loaded = Queue::new(size, queue.memory().clone(), saved.map(|saved| &saved.queues[at]));
+            *queue = loaded.map_err(|fault| Error::CorruptState(fault.to_string()))?;
+        }
+        inner.registers = saved.map(|saved| saved.registers.clone()).unwrap_or_default();
+        self.window.show(VIRTIO_MMIO_INTERRUPT_STATUS, saved.map_or(0, |saved| saved.interrupt_status));
+        inner.show_in(self.window);
+        Ok(())
+    }
+
     pub fn save(&self) -> TransportState {
         let inner = lock(&self.inner);
         TransportState {

@@ -64,6 +64,9 @@ pub trait Device: Send {
 
     /// Forgets all that belongs to the driver, which has let go of the device. It was drained before.
     fn reset(&mut self);
+
+    /// Drops what waits for a guest that a rewind is replacing.
+    fn drop_input(&mut self) {}
 }
 
 /// The mask with these feature bits.

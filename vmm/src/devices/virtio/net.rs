@@ -23,6 +23,8 @@ const HEADER_BYTES: usize = 12;
 const LARGEST_FRAME: usize = HEADER_BYTES + 18 + 65535;
 /// Only segmentation offload makes a frame longer than this.
 const LARGEST_PLAIN_FRAME: usize = HEADER_BYTES + 18 + 1500;
+/// More than the queue of a tap holds.
+const MOST_WAITING_FRAMES: usize = 4096;
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 
@@ -198,6 +200,12 @@ impl Device for Net {
     }
 
     fn reset(&mut self) {}
+
+    fn drop_input(&mut self) {
+        // A read takes a whole frame from the tap, however little of it fits.
+        let take = |tap| rustix::io::read(tap, &mut [0; HEADER_BYTES]).is_ok();
+        (0..MOST_WAITING_FRAMES).take_while(|_| self.tap.as_ref().is_some_and(take)).for_each(drop);
+    }
 }
 
 #[cfg(test)]

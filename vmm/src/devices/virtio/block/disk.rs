@@ -109,6 +109,10 @@ impl<R> Disk<R> {
         self.upper.is_none()
     }
 
+    pub fn is_written(&self) -> bool {
+        !self.map.upper_is_empty()
+    }
+
     pub fn is_durable(&self) -> bool {
         self.flusher.is_some()
     }

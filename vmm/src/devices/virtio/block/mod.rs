@@ -81,6 +81,10 @@ impl Block {
         self.disk.seal(next)
     }
 
+    pub fn is_written(&self) -> bool {
+        self.disk.is_written()
+    }
+
     /// Seals the upper of a drained device that is never served again.
     pub fn finish(&mut self) {
         self.disk.finish();

@@ -139,8 +139,9 @@ impl<S: Subject> Guest<S> {
         self.survey(&before);
         let ram = &self.driver.ram;
         let take_changes = || {
-            let written = ram.guest().iter().next().unwrap().get_mmap().bitmap().get_and_reset();
-            written[0] | ram.take_freed()[0]
+            let region = ram.guest().iter().next().unwrap().get_mmap();
+            let words = region.bitmap().take().chain(ram.take_freed());
+            words.filter(|(position, _)| *position == 0).fold(0, |all, (_, word)| all | word)
         };
         take_changes();
         self.driver.mmio.serve();

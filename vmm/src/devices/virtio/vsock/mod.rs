@@ -68,15 +68,17 @@ pub struct Vsock {
 
 impl Vsock {
     pub fn new(wiring: VsockWiring, saved: Option<&VsockState>) -> Self {
-        Self {
-            wiring,
-            next_host_port: saved.map_or(FIRST_HOST_PORT, |saved| saved.next_host_port),
-            connections: BTreeMap::new(),
-            turns: VecDeque::new(),
-            in_line: BTreeSet::new(),
-            resets: saved.map(|saved| saved.to_reset.iter().copied().collect()).unwrap_or_default(),
-            has_booted: saved.is_some(),
-        }
+        let (connections, turns, in_line, resets, has_booted) = Default::default();
+        let mut vsock =
+            Self { wiring, next_host_port: FIRST_HOST_PORT, connections, turns, in_line, resets, has_booted };
+        saved.inspect(|saved| vsock.load(saved));
+        vsock
+    }
+
+    /// The device must have no connections.
+    pub fn load(&mut self, saved: &VsockState) {
+        (self.next_host_port, self.has_booted) = (saved.next_host_port, true);
+        self.resets = saved.to_reset.iter().copied().collect();
     }
 
     pub fn save(&self) -> VsockState {
@@ -227,5 +229,9 @@ impl Device for Vsock {
         self.turns.clear();
         self.in_line.clear();
         self.resets.clear();
+    }
+
+    fn drop_input(&mut self) {
+        while side_channel::accept(&self.wiring.dials).is_ok() {}
     }
 }
