@@ -29,7 +29,7 @@ FUZZ_SECONDS ?= 600
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own. The cluster's
 # tests have two nodes, and run alone.
 CLUSTER := tests/e2e/test_cluster.py
-SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,jail lifecycle model network openapi operated power restart safety sdks streaming)
+SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,checkpoints jail lifecycle model network openapi operated power restart safety sdks streaming)
 test-full: SECOND_HALF += $(patsubst %,tests/e2e/test_%.py,compose docker kernel upgrade) tests/install
 pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$(TARGET)/second-half.log 2>&1 & \
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF) $(CLUSTER)); first=$$?; \
@@ -79,6 +79,7 @@ test: lint test-rust $(SDKS)
 
 test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(TARGET)/harbor/installed \
 		$(TARGET)/buildah/bin/buildah
+	AENV_REWIND_SEQUENCES=2000 cargo test $(CARGO_FLAGS) --test native rewound_guests_agree
 	@resources/install-packages chromium git systemd
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar

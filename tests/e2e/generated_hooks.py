@@ -22,11 +22,8 @@ def made(path, **body):
 
 
 def sandbox():
-    connected = api.post(f"/v2/sandboxes/{current['sandbox']}/connect", json={"timeout": 3600})
-    if connected.status_code == 404:
+    if api.post(f"/v2/sandboxes/{current['sandbox']}/connect", json={"timeout": 3600}).status_code == 404:
         current["sandbox"] = made("/v2/sandboxes", templateID="base", timeout=3600)["sandboxID"]
-    else:
-        assert connected.is_success, connected.text
     return current["sandbox"]
 
 
@@ -72,6 +69,8 @@ def before_call(context, case, kwargs):
     for name, find in PATH_PARAMETERS.items():
         if f"{{{name}}}" in path:
             case.path_parameters[name] = find()
+    if path.endswith("/promote"):
+        case.path_parameters["snapshotID"] = made(f"/sandboxes/{sandbox()}/checkpoints")["snapshotID"]
     if isinstance(body.get("templateID"), str):
         body["templateID"] = "base"
     if isinstance(body.get("snapshotID"), str):

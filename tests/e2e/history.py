@@ -89,7 +89,7 @@ class History:
         self.admit(self.create(snapshot), model)
 
     def rewind(self):
-        (snapshot, past), (sandbox, model) = self.pick_snapshot(), self.pick()
+        (snapshot, past), (sandbox, model) = self.pick_snapshot(), self.busy()
         self.node.post(f"/sandboxes/{sandbox.sandbox_id}/rewind", 200, snapshotID=snapshot)
         model.update(copy.deepcopy(past))
         self.check(sandbox, model)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import Sandbox, Volume
-from e2e import DATA, FAILPOINTS, TIMEOUT, ask, error_of, eventually, fork, run
+from e2e import DATA, FAILPOINTS, FIXTURE_PREFIX, TIMEOUT, ask, error_of, eventually, fork, run
 from leaks import at_rest, held
 from test_network import OTHER, PUBLIC, fetch, world  # noqa: F401
 
@@ -21,7 +21,9 @@ STEPS = {
     "snapshots": [*CAPTURE, "capture.done", "snapshot.saved"],
     "fork": [*CAPTURE, "fork.captured", *START],
     "connect": START,
+    "checkpoints": [*CAPTURE, "checkpoint.saved"],
     "rewind": START,
+    "rewind in place": ["rewind.journaled", "rewind.running"],
 }
 # Commands for the host of this test's own emulated node.
 KILL = {
@@ -175,7 +177,7 @@ def assert_whole(node, create, sandbox, states, answer, victim, paused=()):
     if isinstance(results, list) and victim != "vmm":
         assert {child["sandbox"]["sandboxID"] for child in results} <= set(listed(node))
     snapshots = [found["snapshotID"] for found in node.get("/snapshots", sandboxID=sandbox.sandbox_id)]
-    assert "snapshotID" not in results or results["snapshotID"] in snapshots
+    assert "snapshotID" not in results or "step" in results or results["snapshotID"] in snapshots
     if victim == "vmm":
         # Those whose VMM was killed are reported so; no other is touched.
         def running():
@@ -212,21 +214,32 @@ def assert_whole(node, create, sandbox, states, answer, victim, paused=()):
 def test_a_death_at_any_step_loses_nothing_else(node, create, template, operation, victim):
     origin = template("subject.py")
     with create(origin) as pristine:
-        at_origin = ask(node, pristine, "read")
+        at_origin, target = ask(node, pristine, "read"), origin
+        # That of another sandbox is not reached in place.
+        if operation == "rewind":
+            target = pristine.create_snapshot(name=f"{FIXTURE_PREFIX}other-{victim}").snapshot_id
+            # The node keeps the memory of what it has started mapped.
+            create(target).kill()
     before, sandbox = at_rest(node), None
     for step in STEPS[operation]:
         print("at", step)
+        if sandbox and operation == "rewind":
+            sandbox.kill()
+            sandbox = None
         sandbox = sandbox or create(origin)
         states = [change(node, sandbox)] + [at_origin] * (operation == "rewind")
+        if operation == "rewind in place":
+            states = [at_origin]
         if operation == "connect":
             sandbox.pause()
         node.shell(f"mkdir -p {FAILPOINTS}; echo hold >{FAILPOINTS}/{step}")
         with ThreadPoolExecutor() as pool:
-            answer = pool.submit(request, node, sandbox, operation, snapshotID=origin)
+            answer = pool.submit(request, node, sandbox, operation.split()[0], snapshotID=target)
             mark = f"{FAILPOINTS}/{step}.held"
             wait = f"timeout {TIMEOUT} sh -c 'until [ -e {mark} ]; do sleep .1; done'"
             node.shell(f"{wait}; {KILL[victim]}; rm {mark}")
         if not assert_whole(node, create, sandbox, states, answer.result(), victim):
+            assert operation != "rewind in place"
             sandbox = None
     node.clear()
     assert_back_to(node, before)

@@ -265,7 +265,8 @@ def test_a_secret_is_kept_nowhere(node, build, create, tmp_path):
     assert 'the secret "a", which was not given' in build(text, check=False).stderr
     log = build(text, "--secret", f"id=a,src={write(tmp_path, {'a': secret})}/a").stderr
     assert log.count("  ****\n") == 2 and secret not in log + node.log()
-    search = f"grep -rlaF -D skip --exclude-dir=proc {{}} {DATA} || true"
+    # The reserve is gigabytes of zeros, which grep would take for one line.
+    search = f"grep -rlazF -D skip --exclude=reserve {{}} {DATA} || [ $? = 1 ]"
     assert node.shell(search.format(written)) and not node.shell(search.format(secret))
     assert (
         build(text, "--secret", "id=a,env=OTHER", env=os.environ | {"OTHER": "other"}).stderr.count(

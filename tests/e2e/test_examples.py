@@ -40,6 +40,17 @@ def test_four_patches_to_a_real_project_earn_four_rewards(node):
     assert node.get("/v2/sandboxes") == [] and node.api.get("/templates/software-task-example").is_error
 
 
+def test_a_search_over_checkpoints_finds_both_fixes(node):
+    settings = os.environ | {"PATH": f"{AENV.parent}:{os.environ['PATH']}"}
+    printed = subprocess.run(
+        [sys.executable, ROOT / "examples/tree_search.py"], capture_output=True, text=True, env=settings
+    )
+    print(printed.stdout, printed.stderr)
+    assert printed.returncode == 0 and "All tests pass at step 13, after 2 edits." in printed.stdout
+    assert re.findall(r"from +(\d+)", printed.stdout) == ["1"] * 4 + ["5"] * 2
+    assert node.get("/v2/sandboxes") == [] and "checkpoint" not in node.api.get("/lineage").text
+
+
 @pytest.mark.profile("images")
 def test_harbors_oracle_earns_each_tasks_reward_and_doing_nothing_earns_none(node, tmp_path):
     def rewards(agent):

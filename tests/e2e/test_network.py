@@ -188,6 +188,26 @@ def test_a_restore_resets_outbound_connections_and_keeps_those_inside(world, san
     assert fetch(sandbox, "a.test") == [PUBLIC]
 
 
+def test_a_rewind_in_place_breaks_outbound_connections_and_takes_on_the_targets_policy(node, world, sandbox):
+    path, vmm = f"/sandboxes/{sandbox.sandbox_id}", node.vmm_of(sandbox)
+    serve(sandbox, "connections.py", PUBLIC)
+    start = sandbox.create_snapshot().snapshot_id
+    tracked = (
+        f"nsenter --net=$(find /proc/{vmm}/fd -lname 'net:*') cat /proc/sys/net/netfilter/nf_conntrack_count"
+    )
+    assert node.shell(tracked) == "2\n"
+    node.post(f"{path}/rewind", 200, snapshotID=start)
+    eventually(lambda: sorted(sandbox.files.read("/tmp/ended").split()) == ["outbound", "outbound-mapped"])
+    assert node.shell(tracked) == "0\n" and fetch(sandbox, "a.test") == [PUBLIC]
+
+    node.api.put(f"{path}/network", json={"denyOut": [PUBLIC]}).raise_for_status()
+    closed = sandbox.create_snapshot().snapshot_id
+    node.api.put(f"{path}/network", json={}).raise_for_status()
+    assert fetch(sandbox, PUBLIC) == [PUBLIC]
+    node.post(f"{path}/rewind", 200, snapshotID=closed)
+    assert fetch(sandbox, PUBLIC, OTHER) == [None, OTHER] and node.vmm_of(sandbox) == vmm
+
+
 def test_it_works_beside_a_firewall_that_drops_and_leaves_its_rules_alone(node, world, sandbox):
     rule = f"ip daddr {OTHER} reject"
     node.shell(

@@ -34,6 +34,8 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
     refused |= {("post", "/templates/tags"), ("delete", "/templates/tags")}
     # The build of `base` has succeeded: see test_build_lifecycle.py.
     refused |= {("post", "/templates/{templateID}/builds/{buildID}/cancel")}
+    # `base` is no checkpoint: see test_checkpoints.py.
+    refused |= {("post", "/snapshots/{snapshotID}/promote")}
     # These need a gateway: see test_cluster.py.
     refused |= {("post", "/nodes/{nodeID}/drain"), ("delete", "/nodes/{nodeID}/drain")}
     operations = [(method, path) for path, item in document["paths"].items() for method in item]

@@ -10,6 +10,7 @@ mod fuzz;
 mod headers;
 mod refusal;
 mod signature;
+mod steps;
 mod target;
 
 use aenv_cluster::wire::Relay;
@@ -29,6 +30,7 @@ use hyper_util::rt::TokioIo;
 pub use self::headers::strip_hop_by_hop;
 pub use self::refusal::Refusal;
 pub(crate) use self::signature::{ScanBudget, find_signer};
+use self::steps::Step;
 pub use self::target::{Route, route};
 use crate::Context;
 use crate::listen::Client;
@@ -63,6 +65,7 @@ async fn pass(
     let may_wake = access::check(context, &record.ingress, &route, &mut head)?;
     let guest = sandbox.client(may_wake).await?;
 
+    let (mut step, body) = Step::of(sandbox, &route, &head.method, body);
     let downstream = head.extensions.remove::<OnUpgrade>();
     context.keys.withhold(&mut head.headers);
     headers::prepare_request(&mut head, &route, &record.ingress, client, downstream.is_some());
@@ -71,6 +74,9 @@ async fn pass(
         Err(error) => return Err(explain(error, guest).await),
     };
 
+    if let Some(write) = step.take_if(|step| !step.is_command()).filter(|_| response.status().is_success()) {
+        write.end(&guest, None);
+    }
     let is_upgrade = pass_upgrade(downstream, &mut response, guest.clone())?;
     let (mut head, body) = response.into_parts();
     headers::prepare_response(&mut head, is_upgrade);
@@ -84,7 +90,7 @@ async fn pass(
             .headers
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().starts_with(b"application/connect+"));
-    let body = if is_rpc_stream { frames::ending_cleanly(body, guest) } else { holding(guest, body) };
+    let body = if is_rpc_stream { frames::ending_cleanly(body, guest, step) } else { holding(guest, body) };
     Ok((head, body).into_response())
 }
 

@@ -4,6 +4,7 @@
 
 mod build_start;
 mod builds;
+mod checkpoints;
 mod cluster;
 mod cold;
 mod compose;
@@ -107,6 +108,10 @@ routes! {
     PATCH "/sandboxes/{sandboxID}/custom-extension-params" => extension::patch_extension_params,
     POST "/sandboxes/{sandboxID}/snapshots" => snapshots::create_snapshot,
     POST "/sandboxes/{sandboxID}/rewind" => snapshots::rewind,
+    GET "/sandboxes/{sandboxID}/checkpoints" => checkpoints::list_checkpoints,
+    POST "/sandboxes/{sandboxID}/checkpoints" => checkpoints::create_checkpoint,
+    PATCH "/sandboxes/{sandboxID}/checkpoints" => checkpoints::configure_checkpoints,
+    POST "/snapshots/{snapshotID}/promote" => checkpoints::promote,
     GET "/snapshots" => snapshots::list_snapshots,
     GET "/snapshots/{snapshotID}" => snapshots::snapshot,
     DELETE "/templates/{templateID}" => snapshots::delete_snapshot,

@@ -14,7 +14,7 @@ use crate::command::{self, Output};
 use crate::control;
 use crate::error::{Error, Result};
 use crate::http::BoxError;
-use crate::launcher::Instance;
+use crate::instance::Instance;
 use crate::machine::AfterCapture;
 
 /// A guest that was booted to be changed. It ends when this is dropped.

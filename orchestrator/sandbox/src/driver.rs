@@ -5,12 +5,14 @@
 //! published only when the last thing that can fail has succeeded.
 
 mod captures;
+mod checkpoints;
 mod moving;
+mod rewinding;
 mod starting;
 mod updates;
 mod volumes;
 
-use std::future::pending;
+use std::future::{pending, ready};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,7 +28,8 @@ use crate::disk_reserve::Draw;
 use crate::error::{Error, Result};
 use crate::guest_client::Ending;
 use crate::idle;
-use crate::launcher::{Instance, Launcher};
+use crate::instance::Instance;
+use crate::launcher::Launcher;
 use crate::lifecycle::{Action, Cause, Event, Refusal, State, Step};
 use crate::operation::{Command, Connect, Operation, Outcome};
 use crate::record::{Ids, Record};
@@ -49,7 +52,7 @@ struct Driver {
     node: Arc<Drivers>,
     shared: Arc<Shared>,
     record: Arc<Record>,
-    /// Present exactly while the sandbox runs.
+    /// Present while the sandbox runs, unless a rewind in place has failed.
     instance: Option<Instance>,
     /// A paused sandbox's snapshot, unless the node has restarted since and not yet needed it.
     saved: Option<Snapshot>,
@@ -58,7 +61,7 @@ struct Driver {
     /// The volumes that it has mounted, running or paused.
     attachments: Vec<Attachment>,
     save_volumes_at: Instant,
-    /// The permit for its next start, while a move is being undone.
+    /// The permit for its next start, while a move is being undone or a rewind begun anew.
     reserved_permit: Option<Permit>,
     /// The callers whose operations gave way to a kill. They hear that the sandbox is gone once it is.
     cut_short: Vec<oneshot::Sender<Result<Outcome>>>,
@@ -79,17 +82,18 @@ impl Drivers {
         self.spawn(record, None, attachments, None)
     }
 
-    /// Makes a sandbox known to the node, and gives it its task. That begins with the event `first`, if there is one.
+    /// Makes a sandbox known to the node, and gives it its task. That begins with `first`, if there is one.
     pub fn spawn(
         self: &Arc<Self>,
         record: Record,
         instance: Option<Instance>,
         attachments: Vec<Attachment>,
-        first: Option<Event>,
+        first: Option<Operation>,
     ) -> Result<Sandbox> {
         let record = Arc::new(record);
-        let (sandbox, mailbox) =
-            Sandbox::new(Status { record: record.clone(), access: access(instance.as_ref()) });
+        let is_starting = matches!(first, Some(Operation::Rewind { .. }));
+        let access = if is_starting { Access::Changing } else { access(instance.as_ref()) };
+        let (sandbox, mailbox) = Sandbox::new(Status { record: record.clone(), access });
         self.registry.add(&sandbox)?;
         self.catalog.paused.hide_recovery(&record.id);
         let driver = Driver {
@@ -111,6 +115,7 @@ impl Drivers {
                 lineage.forked_from.as_ref().map_or_else(created, |parent| format!("forked from {parent}"));
             driver.log(Level::Info, &origin);
         }
+        driver.keep_checkpoints();
         tokio::spawn(driver.run(first, mailbox));
         Ok(sandbox)
     }
@@ -160,16 +165,19 @@ async fn loss_of_volume(losses: &mut watch::Receiver<()>, attachments: &[Attachm
 }
 
 impl Driver {
-    async fn run(mut self, first: Option<Event>, mut mailbox: mpsc::UnboundedReceiver<Command>) {
-        if let Some(event) = first {
-            self.react(event).await;
+    async fn run(mut self, first: Option<Operation>, mut mailbox: mpsc::UnboundedReceiver<Command>) {
+        if let Some(operation) = first {
+            // A failure is logged.
+            let _ = self.perform(operation, Timings::start()).await;
         }
         let mut losses = self.node.catalog.volumes.losses();
         while self.record.lifecycle.state != State::Gone {
             let idle_due = self.idle_watch().map(|(watch, _)| watch.due);
             let volumes_due = self.is_writing_volumes().then_some(self.save_volumes_at);
+            let is_stranded = self.is_stranded() && !*self.shared.kill_pending.borrow();
             tokio::select! {
                 biased;
+                () = ready(()), if is_stranded => self.react(Event::Crash("its rewind failed".into())).await,
                 why = exit_of(self.instance.as_mut()) => self.react(Event::Crash(why)).await,
                 () = loss_of_volume(&mut losses, &self.attachments) => self.react(Event::VolumeLost).await,
                 () = sleep_until(self.record.lifecycle.alarm()) => self.react(Event::Alarm).await,
@@ -235,6 +243,7 @@ impl Driver {
         // Nobody would ever learn the ID of a nameless snapshot whose caller has left.
         if let Err(Ok(Outcome { entry: Some(entry), .. })) = reply.send(result)
             && entry.record.name.is_none()
+            && !entry.record.kind.is_checkpoint()
             && let Err(error) = self.node.catalog.snapshots.remove([entry]).await
         {
             self.log(Level::Warn, &format!("an abandoned snapshot stays: {}", describe(&error)));
@@ -279,7 +288,10 @@ impl Driver {
             Action::Resume { .. } => Some("resume"),
             Action::Replace => Some("rewind"),
             // A fork is timed to the start of its children.
-            _ => outcome.entry.as_ref().map(|_| "snapshot"),
+            _ => outcome
+                .entry
+                .as_ref()
+                .map(|entry| if entry.record.kind.is_checkpoint() { "checkpoint" } else { "snapshot" }),
         };
         name.inspect(|name| self.node.latencies.observe(name, &outcome.timings));
         let was_paused = matches!(outcome.record.lifecycle.state, State::Paused { .. });
@@ -315,6 +327,10 @@ impl Driver {
             (_, Operation::Snapshot { name, .. }) => {
                 self.snapshot(step, name, timings).await.map(|entry| outcome.entry = Some(entry))
             }
+            (_, Operation::Checkpoint { step, after }) => {
+                self.checkpoint(step, after, timings).await.map(|entry| outcome.entry = entry)
+            }
+            (_, Operation::SetCheckpointPolicy(policy)) => self.set_checkpoint_policy(policy).await,
             (_, Operation::SetEgress(egress)) => self.set_egress(egress).await,
             (_, Operation::PatchParams(patch)) => self.patch_params(patch).await,
             (_, Operation::Reparent(removed)) => self.reparent(&removed).await,
@@ -347,6 +363,7 @@ impl Driver {
         let next = Record { lifecycle: step.finish(now()), ..self.draft() };
         self.attachments.clear();
         self.switch(next, None, Ending::Gone(cause)).await;
+        self.prune_checkpoints().await;
         Ok(())
     }
 
@@ -369,6 +386,15 @@ impl Driver {
             // Only a VMM that has ended fails, and the driver sees that next.
             let _ = instance.machine.set_free_bytes(bytes).await;
         }
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.record.lifecycle.state, State::Running { .. })
+    }
+
+    /// Whether a rewind has given up its guest, and has none in its place.
+    fn is_stranded(&self) -> bool {
+        self.is_running() && self.instance.is_none()
     }
 
     fn draft(&self) -> Record {
@@ -398,6 +424,7 @@ impl Driver {
 
     fn publish(&mut self, record: impl Into<Arc<Record>>) {
         self.record = record.into();
+        self.keep_checkpoints();
         self.shared
             .status
             .send_replace(Status { record: self.record.clone(), access: access(self.instance.as_ref()) });

@@ -1,5 +1,6 @@
 //! A stand-in for `aenv-machine` in this crate's tests: its guests hold one number, and fail on demand.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -19,6 +20,8 @@ pub struct Error;
 pub enum Fault {
     Start,
     Capture,
+    /// A rewind in place fails halfway.
+    Rewind,
     /// The journal cannot be written.
     Journal,
     /// Daemons refuse every request.
@@ -33,6 +36,8 @@ pub struct World {
     pub cpu: aenv_machine::Cpu,
     pub boots: usize,
     pub captures: usize,
+    /// Whether machines can be rewound in place, and how many have been.
+    pub rewinds_in_place: Option<usize>,
     /// For the next node to adopt.
     pub survivors: Vec<Machine>,
     guests: Vec<Weak<Mutex<Guest>>>,
@@ -43,6 +48,7 @@ pub struct Guest {
     /// All that its memory holds; a boot gives 0.
     pub value: u8,
     pub is_frozen: bool,
+    pub is_torn: bool,
     pub identity: Init,
     pub owner: serde_json::Value,
     pub death: watch::Sender<bool>,
@@ -66,6 +72,8 @@ impl ForkPoint {
     }
 }
 
+pub struct RewindPlan(Snapshot);
+
 pub struct Machine {
     host: Host,
     guest: Arc<Mutex<Guest>>,
@@ -76,6 +84,7 @@ pub struct Survivor<T> {
     pub owner: T,
     pub machine: Machine,
     pub is_frozen: bool,
+    pub is_torn: bool,
     pub stored_fd: Option<std::os::fd::OwnedFd>,
 }
 
@@ -105,8 +114,9 @@ impl Host {
         let survivor = |machine: Machine| {
             let guest = lock(&machine.guest);
             let (owner, is_frozen) = (serde_json::from_value(guest.owner.clone()).unwrap(), guest.is_frozen);
+            let is_torn = guest.is_torn;
             drop(guest);
-            Survivor { owner, machine, is_frozen, stored_fd: None }
+            Survivor { owner, machine, is_frozen, is_torn, stored_fd: None }
         };
         Ok(std::mem::take(&mut lock(&self.0).survivors).into_iter().map(survivor).collect())
     }
@@ -148,7 +158,8 @@ impl Machine {
         if lock(&self.host.0).fault == Some(Fault::Journal) {
             return Err(Error);
         }
-        lock(&self.guest).owner = serde_json::to_value(owner).unwrap();
+        let mut guest = lock(&self.guest);
+        (guest.owner, guest.is_torn) = (serde_json::to_value(owner).unwrap(), false);
         Ok(())
     }
 
@@ -158,6 +169,35 @@ impl Machine {
 
     pub async fn fork_point(&mut self, _children: usize) -> Result<ForkPoint, Error> {
         self.capture(AfterCapture::Resume).await.map(ForkPoint)
+    }
+
+    pub async fn begin_capture(&mut self) -> Result<ForkPoint, Error> {
+        self.fork_point(0).await
+    }
+
+    pub async fn plan_rewind(
+        &mut self,
+        target: &Snapshot,
+        _: BTreeMap<usize, UpperChain>,
+    ) -> Result<Option<RewindPlan>, Error> {
+        lock(&self.guest).is_frozen = true;
+        let fits = !target.machine_state.is_empty() && target.disks.len() == self.snapshot.disks.len();
+        Ok(lock(&self.host.0).rewinds_in_place.filter(|_| fits).map(|_| RewindPlan(target.clone())))
+    }
+
+    pub async fn rewind(
+        &mut self,
+        RewindPlan(target): RewindPlan,
+        owner: &impl serde::Serialize,
+    ) -> Result<(), Error> {
+        self.make_adoptable(owner)?;
+        lock(&self.guest).is_torn = true;
+        self.host.fails(Fault::Rewind).await?;
+        lock(&self.host.0).rewinds_in_place.iter_mut().for_each(|count| *count += 1);
+        let mut guest = lock(&self.guest);
+        (guest.value, guest.is_frozen, guest.identity) = (target.machine_state[0], false, Init::default());
+        self.snapshot = target;
+        Ok(())
     }
 
     pub async fn working_set(&mut self) -> Result<aenv_store::WorkingSet, Error> {

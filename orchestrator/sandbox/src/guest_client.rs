@@ -91,6 +91,10 @@ impl GuestClient {
         Ok(http::exchange(stream, request).await?)
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ending.borrow().is_some()
+    }
+
     /// After a stream broke: whether that was because this run of the guest ended.
     pub async fn ending(mut self) -> Option<Ending> {
         timeout(ENDING_GRACE, self.ending.wait_for(Option::is_some)).await.ok()?.ok()?.clone()

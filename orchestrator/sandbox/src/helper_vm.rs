@@ -16,7 +16,8 @@ use aenv_types::Egress;
 use crate::control;
 use crate::error::{Error, Result};
 use crate::guest_client::GuestClient;
-use crate::launcher::{Instance, Launcher};
+use crate::instance::Instance;
+use crate::launcher::Launcher;
 use crate::machine::AfterCapture;
 
 /// A helper VM is ended once it has been unused for between one and two of these.

@@ -1,31 +1,29 @@
-//! The one way to start a guest, and the guest that comes of it.
+//! The one way to start a guest.
 //!
 //! Creating, resuming, forking and rewinding differ only in the snapshot and the record that they pass.
 //! There is no start without an outbound policy: a sandbox has its record's, and any other guest's caller states one.
 //! Dropping a start, or the [`Instance`] that it gave, leaves nothing behind.
 
-use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_common::processors;
-use aenv_guest_protocol::{Request, boot};
+use aenv_guest_protocol::boot;
 use aenv_machine::{Cpu, IoLimits};
-use aenv_network::{Network, Policy, Uplink};
+use aenv_network::{Network, Uplink};
 use aenv_store::{Layer, Scope, Snapshot};
-use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use crate::admission::{Admission, Permit};
 use crate::config::Config;
-use crate::control;
 use crate::disk_reserve::DiskReserve;
+use crate::egress::policy;
 use crate::error::{Error, Result};
-use crate::guest_client::{Ending, GuestClient};
-use crate::hooks::{Announced, Hooks};
-use crate::machine::{AfterCapture, Attachments, BootSpec, ForkPoint, Host, Machine, Survivor};
+use crate::hooks::Hooks;
+use crate::instance::{AdoptionRecord, Instance};
+use crate::machine::{Attachments, BootSpec, ForkPoint, Host, Machine, Survivor};
 use crate::record::Record;
 use crate::starting_volumes::StartingVolumes;
 use crate::timings::Timings;
@@ -34,16 +32,6 @@ use aenv_types::{Egress, GuestSetup, Size};
 
 /// A cold boot may take this many times as long as an answer.
 const BOOT_TIMEOUT_FACTOR: u32 = 4;
-/// How long a failed exchange waits to hear that the guest has died, which explains it better.
-const EXIT_GRACE: Duration = Duration::from_secs(1);
-
-/// The policy to enforce, or what is wrong with it.
-pub(crate) fn policy(egress: &Egress) -> Result<Policy> {
-    let dns_servers = egress.dns_servers.as_deref().unwrap_or_default();
-    Policy::new(egress.allow_internet != Some(false), &egress.allow_out, &egress.deny_out, dns_servers)
-        .map_err(|error| Error::Invalid(error.to_string()))
-}
-
 /// Refuses a host on which the guest could not go on.
 pub(crate) fn check_host(guest: &GuestSetup, host: &Cpu) -> Result<()> {
     let unfit = |needs: &Cpu| Some(Error::Unfit { why: needs.obstacle_on(host)?, needs: needs.clone() });
@@ -106,30 +94,6 @@ pub(crate) struct Launcher {
     starts: Semaphore,
 }
 
-/// A guest that has taken on its identity.
-pub(crate) struct Instance {
-    pub machine: Machine,
-    pub client: GuestClient,
-    pub permit: Permit,
-    pub uplink: Option<Uplink>,
-    /// How many guests a rewind has replaced since the sandbox was last paused.
-    pub run: u64,
-    ending: watch::Sender<Option<Ending>>,
-    announced: Option<Announced>,
-}
-
-/// What the next server finds of a running sandbox. Fields are never removed or renamed, and a new one
-/// has a default.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct AdoptionRecord<R> {
-    pub record: R,
-    pub run: u64,
-    /// Its uplink's.
-    address: Option<Ipv4Addr>,
-    /// What the extension knows this run by.
-    instance_id: Option<String>,
-}
-
 impl Launcher {
     pub fn new(host: Host, host_cpu: Cpu, disk: Arc<DiskReserve>, config: &Config) -> Launcher {
         let cores = processors();
@@ -170,6 +134,11 @@ impl Launcher {
     pub fn drain(&self) {
         self.admission.close();
         self.starts.close();
+    }
+
+    /// Waits until another guest may be started.
+    pub async fn turn(&self) -> Result<SemaphorePermit<'_>> {
+        self.starts.acquire().await.map_err(|_| Error::Draining)
     }
 
     /// Restores or boots a guest, and waits until it is ready to serve as `sandbox`.
@@ -220,7 +189,7 @@ impl Launcher {
             }
             Role::Internal(mode, egress) => (None, &none, mode.clone(), egress),
         };
-        let _start = self.starts.acquire().await.map_err(|_| Error::Draining)?;
+        let _turn = self.turn().await?;
         timings.lap("queue");
         let boots = matches!(source, Source::Boot(_));
         let (mut uplink, mut tap) = (None, None);
@@ -247,12 +216,8 @@ impl Launcher {
 
         aenv_common::failpoint::reach("start.running");
 
-        let mut instance = self.instance(machine, permit, uplink, announced);
-        let ready = async {
-            instance.replace_disks(volumes).await?;
-            instance.ask(&control::init(sandbox)).await
-        };
-        if let Err(error) = ready.await {
+        let mut instance = Instance::new(machine, permit, uplink, announced, self.time_limit);
+        if let Err(error) = instance.make_ready(sandbox, volumes).await {
             instance.machine.kill().await;
             return Err(error);
         }
@@ -264,27 +229,9 @@ impl Launcher {
         Ok(instance)
     }
 
-    fn instance(
-        &self,
-        machine: Machine,
-        permit: Permit,
-        uplink: Option<Uplink>,
-        announced: Option<Announced>,
-    ) -> Instance {
-        let (ending, ended) = watch::channel(None);
-        let client = GuestClient {
-            dialer: machine.dialer(),
-            pid: machine.pid(),
-            ending: ended,
-            time_limit: self.time_limit,
-            _visit: None,
-        };
-        Instance { machine, client, permit, uplink, run: 0, ending, announced }
-    }
-
     /// Takes over a guest that an earlier server started, and says whether that worked for its network.
     pub fn adopt(&self, survivor: Survivor<AdoptionRecord<Record>>) -> (Record, Instance, Result<()>) {
-        let AdoptionRecord { record, run, address, instance_id } = survivor.owner;
+        let AdoptionRecord { record, run, address, instance_id, .. } = survivor.owner;
         let uplink = address.map(|address| match (&self.network, survivor.stored_fd) {
             (Some(network), Some(namespace)) => {
                 Ok(network.adopt(namespace, address, &policy(&record.egress)?)?)
@@ -298,9 +245,11 @@ impl Launcher {
         };
         let announced =
             self.hooks.as_ref().zip(instance_id).map(|(hooks, id)| hooks.announced(&record.id, id));
-        let instance = self.instance(survivor.machine, self.admission.force_acquire(), uplink, announced);
+        let permit = self.admission.force_acquire();
+        let mut instance = Instance::new(survivor.machine, permit, uplink, announced, self.time_limit);
+        instance.run = run;
         instance.permit.settle_soon();
-        (record, Instance { run, ..instance }, network)
+        (record, instance, network)
     }
 
     async fn boot(
@@ -330,55 +279,5 @@ impl Launcher {
                 machine.console_tail()
             ))),
         }
-    }
-}
-
-impl Instance {
-    /// Has the guest outlive this server as `record`.
-    pub fn make_adoptable(&mut self, record: &Record) -> Result<()> {
-        let address = self.uplink.as_ref().map(Uplink::address);
-        let instance_id = self.announced.as_ref().map(|announced| announced.instance_id.clone());
-        Ok(self.machine.make_adoptable(&AdoptionRecord { record, run: self.run, address, instance_id })?)
-    }
-
-    /// Gives a restored guest the volumes that have changed since it was captured. It forgets what it knew of them.
-    async fn replace_disks(&mut self, volumes: &StartingVolumes) -> Result<()> {
-        let positions = Vec::from_iter(volumes.replacements().map(|(disk, ..)| disk - 1));
-        if !positions.is_empty() {
-            self.ask(&Request::ReleaseDrives { positions }).await?;
-        }
-        for (disk, stack, chain) in volumes.replacements() {
-            self.machine.replace_disk(disk, stack.clone(), Some(chain.clone())).await?;
-        }
-        Ok(())
-    }
-
-    /// Has the guest daemon carry out a request. Safe to drop.
-    pub async fn ask(&mut self, request: &Request) -> Result<()> {
-        let time_limit = self.client.time_limit;
-        let error = tokio::select! {
-            exit = self.machine.exited() => return Err(Error::Guest(exit.to_string())),
-            answer = timeout(time_limit, control::ask(&self.client.dialer, request)) => match answer {
-                Ok(Ok(())) => return Ok(()),
-                Ok(Err(error)) => error,
-                Err(_) => return Err(Error::Unresponsive(time_limit.as_secs())),
-            },
-        };
-        let exit = timeout(EXIT_GRACE, self.machine.exited()).await;
-        Err(Error::Guest(exit.map_or_else(|_| error.to_string(), |exit| exit.to_string())))
-    }
-
-    /// Captures the guest. If only its disks are kept, it should have been asked to sync first.
-    pub async fn capture(&mut self, scope: Scope, after: AfterCapture) -> Result<Snapshot> {
-        Ok(match scope {
-            Scope::Full => self.machine.capture(after).await?,
-            Scope::DiskOnly => self.machine.capture_disks(after).await?,
-        })
-    }
-
-    /// Tells open streams why they are about to break, and returns once the VMM is gone.
-    pub async fn stop(self, ending: Ending) {
-        self.ending.send_replace(Some(ending));
-        self.machine.kill().await;
     }
 }

@@ -4,18 +4,20 @@
 //! the [`Sandbox`] handles one at a time, asks the pure [`Lifecycle`] what each one means, and carries that out.
 //! What is stored is the catalog's, and who owns it is the cluster's. Three rules hold throughout:
 //!
-//! - A failed operation leaves the sandbox as it was.
+//! - A failed operation leaves the sandbox as it was. Only a rewind in place can get past the point of return.
 //! - Any future of this crate may be dropped. An operation on a sandbox then still runs to its end,
 //!   and a sandbox that its caller never learned of is destroyed.
 //! - Whatever a guest sends is bounded in size and time.
 
 mod admission;
 mod build_vm;
+mod checkpoints;
 mod command;
 mod config;
 mod control;
 mod disk_reserve;
 mod driver;
+mod egress;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -25,6 +27,7 @@ mod hooks;
 mod host_memory;
 mod http;
 mod idle;
+mod instance;
 mod launcher;
 mod lifecycle;
 mod metrics;
@@ -52,6 +55,7 @@ use aenv_machine as machine;
 use fake_machine as machine;
 
 pub use build_vm::BuildVm;
+pub use checkpoints::{CheckpointPolicy, MAX_KEPT_CHECKPOINTS};
 pub use command::Output;
 pub use config::Config;
 pub use error::{Error, Result};

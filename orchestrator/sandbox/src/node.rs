@@ -58,6 +58,8 @@ struct Parts {
     naming: KeyedMutex<Option<String>>,
     /// By the ID of a sandbox that is being looked for, so that it gets one driver.
     lookups: KeyedMutex<String>,
+    /// By the checkpoint's ID.
+    promotions: KeyedMutex<String>,
     created: AtomicU64,
     failed: AtomicU64,
 }
@@ -83,13 +85,14 @@ impl Node {
         let launcher = Arc::new(Launcher::new(host, cpu, disk, &config));
         let ownership = config.member.clone().map(|member| Ownership::new(member, catalog.clone()));
         let ids = Ids(ownership.as_ref().map(|ownership| ownership.tag().to_string()).unwrap_or_default());
-        let (naming, lookups, created, failed) = Default::default();
+        let (naming, lookups, promotions, created, failed) = Default::default();
         let node = Node(Arc::new(Parts {
             templates: Templates::new(launcher.clone(), catalog.snapshots.clone(), ids.clone()),
             helpers: HelperVms::new(launcher.clone(), catalog.snapshots.clone()),
             drivers: Drivers::new(launcher, catalog, ownership, ids),
             naming,
             lookups,
+            promotions,
             created,
             failed,
         }));
@@ -99,6 +102,7 @@ impl Node {
         node.0.templates.ensure_base(store, &config).await?;
         node.snapshots().snapshot_to_start(&*node.snapshots().resolve(BASE)?).await?;
         node.launcher().warm_sizes.adjust(config.default_size).await?;
+        node.snapshots().begin_pruning().await?;
         node.snapshots().remove_orphans().await?;
         node.0.templates.remove_stale_boots().await?;
         Ok(node)

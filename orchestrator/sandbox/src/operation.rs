@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::Entry;
+use aenv_catalog::{Entry, StepRecord};
 use aenv_cluster::wire::HandOver;
 use aenv_store::Scope;
 use aenv_types::{Egress, ExtensionParams, Name, SizeRequest};
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
+use crate::checkpoints::{CheckpointPolicy, Due};
 use crate::error::Result;
+use crate::guest_client::GuestClient;
 use crate::launcher::Source;
 use crate::lifecycle::{Event, Seconds};
 use crate::record::Record;
@@ -28,7 +31,7 @@ pub struct Connect {
 }
 
 /// How to rewind a sandbox.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Rewind {
     /// Its new lifetime. Without one a deadline stays.
     pub ttl: Option<Seconds>,
@@ -63,6 +66,13 @@ pub(crate) enum Operation {
         name: Option<Name>,
         scope: Scope,
     },
+    Checkpoint {
+        /// Its number is the driver's to give.
+        step: StepRecord,
+        /// Unless a client asked for it: the guest that took the step, and the traffic that waits.
+        after: Option<(GuestClient, Due)>,
+    },
+    SetCheckpointPolicy(CheckpointPolicy),
     Rewind {
         entry: Arc<Entry>,
         how: Rewind,
@@ -82,7 +92,8 @@ impl Operation {
             Operation::Connect(Connect { ttl, reboot, auto_pause, .. }) => {
                 Event::Connect { ttl, reboot, auto_pause }
             }
-            Operation::Fork { .. } => Event::Capture(Scope::Full),
+            Operation::Fork { .. } | Operation::Checkpoint { .. } => Event::Capture(Scope::Full),
+            Operation::SetCheckpointPolicy(_) => Event::SetCheckpointPolicy,
             Operation::Snapshot { scope, .. } => Event::Capture(scope),
             Operation::Rewind { how, .. } => Event::Rewind { ttl: how.ttl },
             Operation::SetEgress(_) => Event::SetEgress,

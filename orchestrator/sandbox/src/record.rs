@@ -8,6 +8,7 @@ use aenv_store::Snapshot;
 use aenv_types::{Egress, ExtensionParams, GuestSetup, ID_LEN, Secret, Size, Time, new_id};
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoints::CheckpointPolicy;
 use crate::lifecycle::Lifecycle;
 
 /// Makes the IDs of sandboxes and snapshots. In a cluster they end in the node's tag, which tells gateways where
@@ -59,6 +60,12 @@ pub struct Record {
     pub extension_params: ExtensionParams,
     /// Its state and policy.
     pub lifecycle: Lifecycle,
+    /// When it takes checkpoints.
+    #[serde(default)]
+    pub checkpoints: CheckpointPolicy,
+    /// The step of its latest checkpoint.
+    #[serde(default)]
+    pub(crate) last_step: u64,
     pub(crate) lineage: Lineage,
 }
 
@@ -66,7 +73,7 @@ impl Record {
     /// A child's record: the same but for its ID, tokens and parent.
     pub(crate) fn forked(&self, id: String) -> Record {
         let mut child = self.clone();
-        child.id = id;
+        (child.id, child.last_step) = (id, 0);
         for token in [&mut child.ingress.access_token, &mut child.ingress.traffic_token] {
             *token = token.as_ref().map(|_| Secret::generate());
         }

@@ -2,16 +2,17 @@
 
 use std::sync::{Arc, OnceLock};
 
-use aenv_catalog::Entry;
+use aenv_catalog::{Entry, StepRecord};
 use aenv_cluster::wire::HandOver;
 use aenv_store::Scope;
 use aenv_types::{Egress, ExtensionParams, Name};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::checkpoints::{Barrier, CheckpointPolicy};
+use crate::egress::policy;
 use crate::error::{Error, Result};
 use crate::guest_client::GuestClient;
 use crate::idle::Traffic;
-use crate::launcher::policy;
 use crate::lifecycle::{Cause, Event, Seconds, State};
 use crate::metrics::{History, Sample};
 use crate::operation::{Command, Connect, Operation, Outcome, Rewind};
@@ -43,6 +44,7 @@ pub(crate) struct Shared {
     pub log: Arc<SandboxLog>,
     pub traffic: Arc<Traffic>,
     metrics: History,
+    barrier: Barrier,
 }
 
 impl Shared {
@@ -68,6 +70,7 @@ impl Sandbox {
             log: Arc::default(),
             traffic: Arc::default(),
             metrics: History::default(),
+            barrier: Barrier::default(),
         };
         (Sandbox { shared: Arc::new(shared), commands }, mailbox)
     }
@@ -83,16 +86,21 @@ impl Sandbox {
     }
 
     pub(crate) async fn run(&self, operation: Operation) -> Result<Outcome> {
+        self.send(operation).await.unwrap_or_else(|_| Err(self.shared.not_found()))
+    }
+
+    fn send(&self, operation: Operation) -> oneshot::Receiver<Result<Outcome>> {
         let (reply, answer) = oneshot::channel();
         // If the driver has ended, the reply's sender is dropped with the command.
         let _ = self.commands.send(Command { operation, timings: Timings::start(), reply });
-        answer.await.unwrap_or_else(|_| Err(self.shared.not_found()))
+        answer
     }
 
     /// The way into the guest. With `wake`, a paused sandbox that opted in is resumed first.
     /// The sandbox is not idle while the client, or a clone of it, is held.
     pub async fn client(&self, wake: bool) -> Result<GuestClient> {
         let visit = self.shared.traffic.visit()?;
+        self.shared.barrier.pass().await;
         let mut statuses = self.shared.status.subscribe();
         loop {
             let settled = statuses.wait_for(|status| !matches!(status.access, Access::Changing)).await;
@@ -150,6 +158,24 @@ impl Sandbox {
     pub(crate) async fn snapshot(&self, name: Option<Name>, scope: Scope) -> Result<(Arc<Entry>, Timings)> {
         let outcome = self.run(Operation::Snapshot { name, scope }).await?;
         Ok((outcome.entry.ok_or_else(|| self.shared.not_found())?, outcome.timings))
+    }
+
+    /// Takes a checkpoint now.
+    pub async fn checkpoint(&self) -> Result<(Arc<Entry>, Timings)> {
+        let outcome = self.run(Operation::Checkpoint { step: StepRecord::default(), after: None }).await?;
+        Ok((outcome.entry.ok_or_else(|| self.shared.not_found())?, outcome.timings))
+    }
+
+    /// Has a checkpoint taken of the step that `guest` has just finished, and returns at once. Nothing that is asked
+    /// of the sandbox from now on gets into it.
+    pub fn checkpoint_after(&self, guest: &GuestClient, command: String, exit_code: Option<i32>) {
+        let step = StepRecord { number: 0, command: Some(command), exit_code };
+        self.send(Operation::Checkpoint { step, after: Some((guest.clone(), self.shared.barrier.raise())) });
+    }
+
+    /// Changes when it takes checkpoints, and how many it keeps.
+    pub async fn set_checkpoint_policy(&self, policy: CheckpointPolicy) -> Result<Outcome> {
+        self.run(Operation::SetCheckpointPolicy(policy)).await
     }
 
     /// Runs `entry` under this sandbox's ID, tokens and policies. Without a policy of its own it gets the entry's.

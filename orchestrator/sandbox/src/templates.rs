@@ -17,7 +17,8 @@ use crate::command::Output;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::guest_client::{Ending, GuestClient};
-use crate::launcher::{Instance, Launcher, check_host};
+use crate::instance::Instance;
+use crate::launcher::{Launcher, check_host};
 use crate::machine::AfterCapture;
 use crate::record::{Ids, disk_only};
 use crate::startup;
@@ -136,7 +137,7 @@ impl Templates {
         permit: impl FnOnce() -> Result<Permit>,
     ) -> Result<Snapshot> {
         let snapshot = self.snapshots.snapshot(entry).await?;
-        if !matches!((&entry.record.kind, entry.record.scope), (Kind::Snapshot { .. }, Scope::Full)) {
+        if entry.record.kind.sandbox_id().is_none() || entry.record.scope != Scope::Full {
             return Ok(snapshot);
         }
         written_back(&self.launcher, snapshot, &entry.record.guest, permit()?).await
@@ -206,10 +207,11 @@ impl Templates {
             name: None,
             is_superseded: false,
             booted_offline: is_offline,
+            step: None,
             created_at: now(),
             size,
             scope: Scope::Full,
-            lineage: source.lineage.child_of(&source.id),
+            lineage: source.child_lineage(),
             ..booted
         };
         let entry = snapshots.add(record, snapshot).await?;

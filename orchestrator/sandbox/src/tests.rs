@@ -1,11 +1,13 @@
 //! A node with a real store and fake machines: failures, abandoned calls, races and restarts.
 
 mod adoption;
+mod checkpoints;
 mod cluster;
 mod images;
 mod limits;
 mod races;
 mod released;
+mod rewinds;
 mod safety;
 mod volumes;
 
@@ -51,6 +53,7 @@ fn new_sandbox() -> NewSandbox {
         auto_resume: false,
         idle_timeout: None,
         retention: None,
+        checkpoints: CheckpointPolicy::default(),
         metadata: Default::default(),
         env: Default::default(),
         ingress: Ingress { access_token: Some(Secret::generate()), ..Ingress::default() },

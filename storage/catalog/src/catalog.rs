@@ -21,7 +21,7 @@ use crate::workers::remote;
 
 /// All that a node has stored.
 pub struct Catalog {
-    /// Its templates and snapshots.
+    /// Its templates, snapshots and checkpoints.
     pub snapshots: Arc<Snapshots>,
     /// Its paused sandboxes.
     pub paused: Paused,
@@ -42,7 +42,8 @@ impl Catalog {
         let dir = migration::prepare(data_dir, store.dir())?;
         let backing = Backing::new(store, coordinator);
         let (table, records) = Table::open(&dir, RecordKind::Snapshot, backing.clone(), None)?;
-        let snapshots = Arc::new(Snapshots::new(table.clone(), records));
+        let (checkpoints, light) = Table::open(&dir, RecordKind::Checkpoint, backing.clone(), None)?;
+        let snapshots = Arc::new(Snapshots::new(table.clone(), checkpoints, [light, records].concat()));
         let (paused, sandboxes) =
             Table::open(&dir, RecordKind::Paused, backing.clone(), Some(table.clone()))?;
         let (volumes, records) = Table::open(&dir, RecordKind::Volume, backing.clone(), None)?;

@@ -1,5 +1,5 @@
-//! All that a node has stored: templates and snapshots with their names and parents, paused sandboxes and
-//! volumes. The catalog keeps them on the disk, and replicates them to the repository.
+//! All that a node has stored: templates, snapshots and checkpoints with their names and parents, paused
+//! sandboxes and volumes. The catalog keeps them on the disk, and replicates them to the repository.
 //!
 //! These rules hold throughout:
 //!
@@ -35,7 +35,7 @@ pub use lineage::{Descent, Lineage};
 pub use paused::Paused;
 pub use record_dir::RecordDir;
 pub use record_file::RecordKind;
-pub use snapshot_record::{BASE, Entry, Kind, SnapshotRecord};
+pub use snapshot_record::{BASE, Entry, Kind, SnapshotRecord, StepRecord};
 pub use snapshots::Snapshots;
 pub use table::{Durability, Table};
 pub use volume::{Attachment, Volume, VolumeMode, VolumeRecord, VolumeUser};

@@ -18,6 +18,9 @@ pub(crate) const ANCESTORS_KEPT: usize = 32;
 pub struct Lineage {
     /// Snapshot IDs, nearest first.
     pub ancestors: Vec<String>,
+    /// A checkpoint that is nearer than those. Checkpoints go too soon to be among them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
     /// The sandbox that it was forked from, until it takes or starts from a snapshot.
     pub forked_from: Option<String>,
     /// Those of the latest finished capture.
@@ -46,11 +49,13 @@ pub struct Descent {
 }
 
 impl Lineage {
-    /// The lineage of what starts from the snapshot `id`, whose lineage this is.
-    pub fn child_of(&self, id: &str) -> Lineage {
-        let ancestors = std::iter::once(id.to_owned()).chain(self.ancestors.iter().cloned());
+    /// The lineage of what starts from the entry `id`, whose lineage this is.
+    pub(crate) fn child_of(&self, id: &str, is_checkpoint: bool) -> Lineage {
+        let ancestors =
+            (!is_checkpoint).then(|| id.to_owned()).into_iter().chain(self.ancestors.iter().cloned());
         Lineage {
             ancestors: ancestors.take(ANCESTORS_KEPT).collect(),
+            checkpoint: is_checkpoint.then(|| id.to_owned()),
             forked_from: None,
             layers: self.layers().clone(),
             later: None,

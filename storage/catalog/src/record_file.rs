@@ -24,9 +24,12 @@ pub enum RecordKind {
     Paused,
     /// A volume.
     Volume,
+    /// A checkpoint. It is neither synced nor replicated.
+    Checkpoint,
 }
 
 impl RecordKind {
+    /// Those that are replicated.
     pub(crate) const ALL: [RecordKind; 3] = [Self::Snapshot, Self::Paused, Self::Volume];
 
     /// Its folder, on the node and in the repository.
@@ -35,6 +38,7 @@ impl RecordKind {
             Self::Snapshot => "snapshots",
             Self::Paused => "paused",
             Self::Volume => "volumes",
+            Self::Checkpoint => "checkpoints",
         }
     }
 }

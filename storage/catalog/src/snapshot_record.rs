@@ -23,6 +23,11 @@ pub enum Kind {
         /// Which.
         sandbox_id: String,
     },
+    /// A sandbox was captured as one of its steps. It stays on this node, is not synced, and is pruned.
+    Checkpoint {
+        /// Which.
+        sandbox_id: String,
+    },
     /// A build made it. Its ID and each of its tags is an entry of its own.
     Template {
         /// The build's UUID.
@@ -51,6 +56,30 @@ impl Kind {
     pub fn is_cached_disk(&self) -> bool {
         matches!(self, Kind::Cached | Kind::Pulled)
     }
+
+    /// Whether it is a checkpoint that has not been promoted.
+    pub fn is_checkpoint(&self) -> bool {
+        matches!(self, Kind::Checkpoint { .. })
+    }
+
+    /// The sandbox that a snapshot or a checkpoint was taken of.
+    pub fn sandbox_id(&self) -> Option<&String> {
+        match self {
+            Kind::Snapshot { sandbox_id } | Kind::Checkpoint { sandbox_id } => Some(sandbox_id),
+            _ => None,
+        }
+    }
+}
+
+/// The step of a sandbox after which a checkpoint was taken.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepRecord {
+    /// It counts from 1 in each sandbox, and never goes back.
+    pub number: u64,
+    /// What was done, unless a client asked for the checkpoint.
+    pub command: Option<String>,
+    /// How a command ended.
+    pub exit_code: Option<i32>,
 }
 
 /// What is stored about an entry. Fields are never removed or renamed, and a new one has a default.
@@ -87,6 +116,9 @@ pub struct SnapshotRecord {
     /// Of a cached size: whether its guest booted without a network.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub booted_offline: bool,
+    /// Of a checkpoint, even after it has been promoted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<StepRecord>,
     /// Its ancestors and layers.
     pub lineage: Lineage,
 }
@@ -94,7 +126,7 @@ pub struct SnapshotRecord {
 impl SnapshotRecord {
     /// One without a name, a policy or a parent.
     pub fn new(id: String, kind: Kind, scope: Scope, size: Size, disk_bytes: u64, guest: GuestSetup) -> Self {
-        let (name, is_superseded, extension_params, egress, is_private, booted_offline, lineage) =
+        let (name, is_superseded, extension_params, egress, is_private, booted_offline, step, lineage) =
             Default::default();
         let created_at = now();
         Self {
@@ -111,8 +143,14 @@ impl SnapshotRecord {
             egress,
             is_private,
             booted_offline,
+            step,
             lineage,
         }
+    }
+
+    /// The lineage of what starts from it.
+    pub fn child_lineage(&self) -> Lineage {
+        self.lineage.child_of(&self.id, self.kind.is_checkpoint())
     }
 
     /// What clients know it by: a built template's name, and any other entry's ID.

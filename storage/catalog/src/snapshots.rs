@@ -4,9 +4,11 @@
 //! atomic write, and it never goes back to an older one. Look-ups are served from memory, and layers are opened at
 //! an entry's first use. The repository is asked only for what is not here, or what another node has changed.
 
+mod checkpoints;
 mod index;
 mod names;
 mod pruning;
+mod retention;
 mod sharing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -31,6 +33,7 @@ type Mapped = (Snapshot, Arc<MemoryMap>);
 /// The node's templates and snapshots. A method that changes them must be left to run to its end.
 pub struct Snapshots {
     table: Table,
+    checkpoints: Table,
     index: Mutex<Index>,
     /// The entries that were started from last, latest first. Closing a ublk device drops its cached pages,
     /// which the next start would have to read again.
@@ -40,12 +43,19 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub(crate) fn new(table: Table, mut records: Vec<SnapshotRecord>) -> Snapshots {
+    pub(crate) fn new(table: Table, checkpoints: Table, mut records: Vec<SnapshotRecord>) -> Snapshots {
         let mut index = Index::default();
+        records.retain(|record| !(record.kind.is_checkpoint() && table.contains(&record.id)));
         // Ancestors first.
         records.sort_by_key(|record| record.created_at);
         records.into_iter().for_each(|record| index.insert(Arc::new(Entry { record })));
-        Snapshots { table, index: Mutex::new(index), mapped: Mutex::default(), checked: Mutex::default() }
+        Snapshots {
+            table,
+            checkpoints,
+            index: Mutex::new(index),
+            mapped: Mutex::default(),
+            checked: Mutex::default(),
+        }
     }
 
     /// The entry with this exact ID.
@@ -122,12 +132,12 @@ impl Snapshots {
 
     /// What an entry would survive.
     pub fn durability(&self, id: &str) -> Durability {
-        self.table.durability(id)
+        self.table_of(id).durability(id)
     }
 
     /// Waits until an entry would survive a power cut.
     pub async fn sync(&self, id: &str) -> Result<()> {
-        self.table.sync(id).await
+        self.table_of(id).sync(id).await
     }
 
     /// Whether an entry is so new that it may not be on the disk yet.
@@ -137,7 +147,15 @@ impl Snapshots {
 
     /// Waits until an entry is in the repository.
     pub async fn wait_stored(&self, id: &str) -> Result<()> {
-        self.table.wait_stored(id).await
+        self.table_of(id).wait_stored(id).await
+    }
+
+    fn table_of(&self, id: &str) -> &Table {
+        if self.checkpoints.contains(id) && !self.table.contains(id) {
+            &self.checkpoints
+        } else {
+            &self.table
+        }
     }
 
     pub(crate) fn table(&self) -> &Table {
@@ -172,7 +190,7 @@ impl Snapshots {
     pub fn template_env(&self, record: &SnapshotRecord) -> BTreeMap<String, String> {
         let stated = |record: &SnapshotRecord| match (&record.guest.template_env, &record.kind) {
             (Some(env), _) => Some(env.clone()),
-            (None, Kind::Snapshot { .. } | Kind::Resized { .. }) => None,
+            (None, Kind::Snapshot { .. } | Kind::Checkpoint { .. } | Kind::Resized { .. }) => None,
             (None, _) => Some(record.guest.env.clone()),
         };
         let inherited = || record.lineage.ancestors.iter().find_map(|id| stated(&self.get(id)?.record));
@@ -200,8 +218,12 @@ impl Snapshots {
     /// An entry's snapshot, with its layers checked.
     pub async fn snapshot(&self, entry: &Entry) -> Result<Snapshot> {
         let id = &entry.record.id;
-        match self.table.snapshot(id).await {
+        match self.table_of(id).snapshot(id).await {
             Err(_) if self.get(id).is_none() => Err(Error::NoSnapshot(id.clone())),
+            // It may have been promoted meanwhile.
+            Err(_) if entry.record.kind.is_checkpoint() && self.table.contains(id) => {
+                self.table.snapshot(id).await
+            }
             loaded => loaded,
         }
     }
@@ -235,10 +257,12 @@ impl Snapshots {
         let replication = match (&record.kind, &record.name) {
             // Each node makes these for itself.
             (Kind::Base { .. } | Kind::Pulled | Kind::Resized { .. }, _) => Replication::LocalOnly,
+            (Kind::Checkpoint { .. }, _) => Replication::LocalOnly,
             (_, Some(name)) => Replication::Labelled(name.stem.clone()),
             (_, None) => Replication::Stored,
         };
-        self.table.put_as(&record.id, &record, snapshot, replication).await?;
+        let table = if record.kind.is_checkpoint() { &self.checkpoints } else { &self.table };
+        table.put_as(&record.id, &record, snapshot, replication).await?;
         let entry = Arc::new(Entry { record });
         lock(&self.mapped).retain(|(id, _)| *id != entry.record.id);
         lock(&self.index).insert(entry.clone());
@@ -252,7 +276,7 @@ impl Snapshots {
         is_news: bool,
         change: impl FnOnce(&mut SnapshotRecord) + Send + 'static,
     ) -> Result<()> {
-        let edited = self.table.edit(id, is_news, change).await?;
+        let edited = self.table_of(id).edit(id, is_news, change).await?;
         let mut index = lock(&self.index);
         if let Some(record) = edited.filter(|_| index.by_id.contains_key(id)) {
             index.insert(Arc::new(Entry { record }));

@@ -120,6 +120,10 @@ impl Table {
         self.0.head(id).is_some()
     }
 
+    pub(crate) fn ids(&self) -> Vec<String> {
+        lock(&self.0.rows).keys().cloned().collect()
+    }
+
     /// Whether there is one that could not be read when the node started.
     pub fn is_unreadable(&self, id: &str) -> bool {
         lock(&self.0.rows).get(id).is_some_and(|row| row.head.is_none())
@@ -169,6 +173,9 @@ impl Table {
             inner.write_new(id, head, record, &snapshot)
         };
         self.local(id, put).await?;
+        if self.0.is_light() {
+            return Ok(());
+        }
         // It holds the table only while it syncs, so that a node can close.
         let (table, id, syncs) = (self.downgrade(), id.to_owned(), self.0.backing.background_syncs.clone());
         tokio::spawn(async move {
@@ -231,8 +238,23 @@ impl Table {
 
     /// A record's snapshot, ready to start from.
     pub async fn snapshot(&self, id: &str) -> Result<Snapshot> {
-        let snapshot = self.local(id, |inner, id| inner.snapshot_in(id, &inner.read(id)?)).await?;
-        self.with_layers(snapshot, |store, snapshot| Ok(store.prepare(&snapshot).map(|()| snapshot)?)).await
+        let (inner, id) = (self.0.clone(), id.to_owned());
+        // Local layers are checked on the same thread, which saves a hand-over.
+        let read = move || {
+            let snapshot = inner.locked(&id, || inner.snapshot_in(&id, &inner.read(&id)?))?;
+            let is_local = !snapshot.layers().any(Layer::is_remote);
+            is_local.then(|| inner.backing.store.prepare(&snapshot)).transpose()?;
+            Ok::<_, Error>((snapshot, is_local))
+        };
+        match blocking(read).await? {
+            (snapshot, true) => Ok(snapshot),
+            (snapshot, false) => {
+                self.with_layers(snapshot, |store, snapshot| {
+                    Ok(store.prepare(&snapshot).map(|()| snapshot)?)
+                })
+                .await
+            }
+        }
     }
 
     /// Runs work that opens a snapshot's layers, which may have to be fetched.
@@ -282,6 +304,11 @@ impl Table {
 }
 
 impl Inner {
+    /// Whether its records may be lost in a power cut.
+    fn is_light(&self) -> bool {
+        self.kind == RecordKind::Checkpoint
+    }
+
     fn key(&self, id: &str) -> Key {
         (self.kind, id.to_owned())
     }

@@ -39,7 +39,7 @@ pub async fn add_step(catalog: &Catalog, parent: Option<&Entry>, snapshot: Snaps
     let (kind, name) = (Kind::Snapshot { sandbox_id: id.clone() }, Name::parse(&format!("run:{id}"))?);
     let record = SnapshotRecord {
         name: Some(name),
-        lineage: parent.map(|parent| parent.record.lineage.child_of(&parent.record.id)).unwrap_or_default(),
+        lineage: parent.map(|parent| parent.record.child_lineage()).unwrap_or_default(),
         ..SnapshotRecord::new(id, kind, Scope::DiskOnly, size, 0, GuestSetup::default())
     };
     Ok(catalog.snapshots.add(record, snapshot).await?)

@@ -10,9 +10,10 @@ use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::refusal::stream_error;
+use super::steps::Step;
 
 /// A longer frame is passed on in pieces, so that a guest cannot make the server hold it.
 const MAX_HELD_BYTES: usize = 256 << 10;
@@ -24,6 +25,8 @@ pub(super) struct Framer {
     /// What is still to come of a long frame that has been begun.
     owed: usize,
     has_ended: bool,
+    /// That of a command whose last event has been among the frames.
+    exit_code: Option<i32>,
 }
 
 impl Framer {
@@ -38,11 +41,19 @@ impl Framer {
                 break;
             }
             self.has_ended |= header.is_end;
+            self.exit_code = self.exit_code.or_else(|| exit_code(connect::split(&self.held[ready..])?.0));
             self.owed = whole.saturating_sub(present);
             ready += whole.min(present);
         }
         self.held.split_to(ready).freeze()
     }
+}
+
+/// Only a message that begins like a command's last event is parsed.
+fn exit_code(message: &[u8]) -> Option<i32> {
+    let event: Value =
+        serde_json::from_slice(Some(message).filter(|it| it.starts_with(br#"{"event":{"end":"#))?).ok()?;
+    event["event"]["end"]["exitCode"].as_i64()?.try_into().ok()
 }
 
 fn end_frame(message: &str) -> Bytes {
@@ -51,21 +62,27 @@ fn end_frame(message: &str) -> Bytes {
 }
 
 /// The guest's stream, with a last frame of ours if it breaks off without one.
-pub(super) fn ending_cleanly(body: Incoming, guest: GuestClient) -> Body {
-    Body::from_stream(futures_util::stream::unfold(Some((body, guest, Framer::default())), |state| async {
-        let (mut body, guest, mut framer) = state?;
-        while let Some(Ok(frame)) = body.frame().await {
-            let ready = frame.data_ref().map(|bytes| framer.push(bytes)).unwrap_or_default();
-            if !ready.is_empty() {
-                return Some((Ok(ready), Some((body, guest, framer))));
+pub(super) fn ending_cleanly(body: Incoming, guest: GuestClient, command: Option<Step>) -> Body {
+    Body::from_stream(futures_util::stream::unfold(
+        Some((body, guest, Framer::default(), command)),
+        |state| async {
+            let (mut body, guest, mut framer, mut command) = state?;
+            while let Some(Ok(frame)) = body.frame().await {
+                let ready = frame.data_ref().map(|bytes| framer.push(bytes)).unwrap_or_default();
+                if let Some(command) = command.take_if(|_| framer.exit_code.is_some()) {
+                    command.end(&guest, framer.exit_code);
+                }
+                if !ready.is_empty() {
+                    return Some((Ok(ready), Some((body, guest, framer, command))));
+                }
             }
-        }
-        match framer {
-            Framer { owed: 0, has_ended: true, .. } => None,
-            Framer { owed: 0, .. } => Some((Ok(end_frame(&stream_error(guest.ending().await))), None)),
-            _ => Some((Err(io::Error::from(io::ErrorKind::UnexpectedEof)), None)),
-        }
-    }))
+            match framer {
+                Framer { owed: 0, has_ended: true, .. } => None,
+                Framer { owed: 0, .. } => Some((Ok(end_frame(&stream_error(guest.ending().await))), None)),
+                _ => Some((Err(io::Error::from(io::ErrorKind::UnexpectedEof)), None)),
+            }
+        },
+    ))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aenv_build::Image;
 use aenv_cluster::wire::{Hint, Relay};
 use aenv_common::sha256;
-use aenv_sandbox::{NewSandbox, OnTimeout, Timings};
+use aenv_sandbox::{CheckpointPolicy, NewSandbox, OnTimeout, Timings};
 use aenv_store::Scope;
 use aenv_types::{ExtensionParams, Secret};
 use axum::extract::State;
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::checkpoints::CheckpointConfig;
 use super::images::{AttachedDrive, ImageDrive, named_image};
 use super::network::NetworkConfig;
 use super::volumes::VolumeMounts;
@@ -67,6 +68,8 @@ pub struct CreateRequest {
     idle_timeout: Option<u32>,
     /// How long it may stay paused.
     paused_retention_seconds: Option<u32>,
+    /// When it takes checkpoints. Its forks inherit this.
+    checkpoints: Option<CheckpointConfig>,
     /// Labels, by which sandboxes can be listed.
     metadata: Option<BTreeMap<String, String>>,
     /// Variables for all its commands.
@@ -162,6 +165,7 @@ impl CreateRequest {
             auto_resume,
             idle_timeout,
             retention: wire::retention(self.paused_retention_seconds)?,
+            checkpoints: self.checkpoints.unwrap_or_default().applied_to(CheckpointPolicy::default())?,
             metadata: self.metadata.unwrap_or_default(),
             env: self.env_vars.unwrap_or_default(),
             ingress,

@@ -12,6 +12,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::checkpoints::CheckpointConfig;
 use super::network::NetworkConfig;
 use super::repository::Storage;
 use super::volumes::VolumeMount;
@@ -37,6 +38,7 @@ pub struct ListedSandbox {
     disk_size_mb: u64,
     metadata: BTreeMap<String, String>,
     volume_mounts: Vec<VolumeMount>,
+    checkpoints: CheckpointConfig,
     #[schema(required)]
     paused_retention_seconds: Option<u32>,
     /// When a paused sandbox will be deleted.
@@ -58,6 +60,7 @@ impl ListedSandbox {
             },
             disk_size_mb: record.disk_bytes >> 20,
             metadata: record.metadata.clone(),
+            checkpoints: record.checkpoints.into(),
             volume_mounts: VolumeMount::all_of(record),
             paused_retention_seconds: record.lifecycle.retention,
             expires_at: record.lifecycle.expires_at(),

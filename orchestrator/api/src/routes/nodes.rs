@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::Kind;
 use aenv_common::{blocking, processors};
 use aenv_sandbox::HostMemory;
 use axum::Json;
@@ -125,7 +124,7 @@ pub async fn node(State(context): Shared, PathId(id): PathId) -> ApiResult<Json<
         return Err(ApiError::new(StatusCode::NOT_FOUND, format!("node {id} was not found")));
     }
     let entries = context.node.snapshots().entries();
-    let templates = entries.iter().filter(|entry| !matches!(entry.record.kind, Kind::Snapshot { .. }));
+    let templates = entries.iter().filter(|entry| entry.record.kind.sandbox_id().is_none());
     let cached_builds = templates.map(|entry| entry.record.id.clone()).collect();
     Ok(Json(NodeDetail { node: this_node(context).await, cached_builds }))
 }

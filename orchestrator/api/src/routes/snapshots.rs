@@ -1,7 +1,7 @@
 //! Snapshots: taking, finding and deleting them, rewinding to one, and the tree that they form.
 
 use aenv_catalog::{Kind, SnapshotRecord};
-use aenv_sandbox::Rewind;
+use aenv_sandbox::{Rewind, Timings};
 use aenv_store::Scope;
 use aenv_types::{Name, Size};
 use axum::Json;
@@ -45,16 +45,12 @@ pub struct SnapshotInfo {
     ancestry: Ancestry,
 }
 
-fn source_of(record: &SnapshotRecord) -> Option<&String> {
-    if let Kind::Snapshot { sandbox_id } = &record.kind { Some(sandbox_id) } else { None }
-}
-
 impl SnapshotInfo {
     fn new(context: &Context, record: &SnapshotRecord) -> SnapshotInfo {
         SnapshotInfo {
             snapshot_id: record.id.clone(),
             names: context.node.snapshots().current_name(record).iter().map(ToString::to_string).collect(),
-            sandbox_id: source_of(record).cloned(),
+            sandbox_id: record.kind.sandbox_id().cloned(),
             memory: record.scope == Scope::Full,
             storage: context.node.snapshots().durability(&record.id).into(),
             cpu_count: record.size.vcpus,
@@ -84,9 +80,23 @@ pub async fn create_snapshot(
     Query(wait): Query<Wait>,
     Body(request): Body<SnapshotRequest>,
 ) -> ApiResult<Response> {
-    let name = request.name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?;
-    let (entry, mut timings) = context.node.snapshot(&sandbox, name, wire::scope(request.memory)).await?;
-    let (catalog, id) = (context.node.snapshots(), &entry.record.id);
+    let (entry, timings) =
+        context.node.snapshot(&sandbox, parse_name(request.name)?, wire::scope(request.memory)).await?;
+    saved(&context, &entry.record, wait, timings).await
+}
+
+pub(super) fn parse_name(name: Option<String>) -> ApiResult<Option<Name>> {
+    Ok(name.as_deref().filter(|name| !name.is_empty()).map(Name::parse).transpose()?)
+}
+
+/// The answer about a new snapshot, once that is as safe as the request asks.
+pub(super) async fn saved(
+    context: &Context,
+    record: &SnapshotRecord,
+    wait: Wait,
+    mut timings: Timings,
+) -> ApiResult<Response> {
+    let (catalog, id) = (context.node.snapshots(), &record.id);
     let named = |error: aenv_catalog::Error| ApiError {
         message: format!("snapshot {id}: {error}"),
         ..ApiError::from(error)
@@ -98,7 +108,7 @@ pub async fn create_snapshot(
         catalog.wait_stored(id).await.map_err(named)?;
     }
     timings.lap("wait");
-    Ok((StatusCode::CREATED, server_timing(&timings), Json(SnapshotInfo::new(&context, &entry.record)))
+    Ok((StatusCode::CREATED, server_timing(&timings), Json(SnapshotInfo::new(context, record)))
         .into_response())
 }
 
@@ -127,8 +137,7 @@ pub async fn list_snapshots(
         None => catalog.entries(),
     };
     entries.retain(|entry| {
-        source_of(&entry.record)
-            .is_some_and(|source| filter.sandbox_id.as_ref().is_none_or(|asked| asked == source))
+        matches!(&entry.record.kind, Kind::Snapshot { sandbox_id } if filter.sandbox_id.as_ref().is_none_or(|asked| asked == sandbox_id))
     });
     paging.respond(
         entries,
@@ -168,7 +177,7 @@ pub async fn delete_snapshot(State(context): Shared, PathId(reference): PathId) 
 
 #[derive(Deserialize, ToSchema)]
 pub struct RewindRequest {
-    /// The ID or name of any snapshot or template.
+    /// The ID or name of any snapshot, checkpoint or template.
     #[serde(rename = "snapshotID")]
     snapshot_id: String,
     /// A new lifetime in seconds. Without it a running sandbox keeps its deadline.
@@ -199,7 +208,7 @@ pub async fn rewind(
 #[serde(rename_all = "camelCase")]
 pub struct LineageItem {
     id: String,
-    /// `template`, `snapshot` or `sandbox`.
+    /// `template`, `snapshot`, `checkpoint` or `sandbox`.
     kind: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
@@ -235,13 +244,17 @@ impl LineageItem {
     }
 }
 
-/// The tree of all templates, snapshots and sandboxes
+/// The tree of all templates, snapshots, checkpoints and sandboxes
 #[utoipa::path(get, path = "/lineage", responses((status = 200, description = "Oldest first", body = Vec<LineageItem>)))]
 pub async fn lineage(State(context): Shared) -> Json<Vec<LineageItem>> {
     let (node, mut items) = (&context.node, Vec::new());
     for entry in node.snapshots().entries().iter().filter(|entry| !entry.record.kind.is_cached_disk()) {
         let record = &entry.record;
-        let kind = if source_of(record).is_some() { "snapshot" } else { "template" };
+        let kind = match record.kind {
+            Kind::Snapshot { .. } => "snapshot",
+            Kind::Checkpoint { .. } => "checkpoint",
+            _ => "template",
+        };
         let item = LineageItem::new(
             &record.id,
             kind,

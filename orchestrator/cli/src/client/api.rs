@@ -88,6 +88,10 @@ impl Api {
         self.post::<IgnoredAny>(path, body).await.map(drop)
     }
 
+    pub async fn patch(&self, path: &str, body: &Value) -> Result<()> {
+        self.send(Method::PATCH, path, &[], Some(body)).await.map(drop)
+    }
+
     /// Sends a file to a signed link.
     pub async fn put_file(&self, path_and_query: &str, file: std::fs::File) -> Result<()> {
         let body = streamed_body(ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10));

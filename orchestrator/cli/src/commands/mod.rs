@@ -4,6 +4,7 @@ mod attach;
 mod auth;
 mod bench;
 mod build;
+mod checkpoint;
 mod compose;
 mod context;
 mod download;
@@ -72,7 +73,10 @@ pub enum Command {
     /// Take, list, export and delete snapshots
     #[command(subcommand, visible_alias = "snap")]
     Snapshot(snapshot::Command),
-    /// Put a sandbox back to a snapshot, under the same ID
+    /// List, take and promote a sandbox's checkpoints
+    #[command(subcommand, visible_alias = "checkpoints")]
+    Checkpoint(checkpoint::Command),
+    /// Put a sandbox back to a snapshot or a checkpoint, under the same ID
     Rewind(snapshot::Rewind),
     /// Create, list, inspect and delete volumes
     #[command(subcommand, visible_alias = "volumes")]
@@ -132,6 +136,7 @@ impl Command {
             Self::Delete(command) => return Ok(command.run(&api()?).await),
             Self::Fork(command) => return command.run(&api()?).await,
             Self::Snapshot(command) => return command.run(&api()?).await,
+            Self::Checkpoint(command) => command.run(&api()?).await?,
             Self::Rewind(command) => command.run(&api()?).await?,
             Self::Volume(command) => return command.run(&api()?).await,
             Self::Pull(command) => command.run(&api()?).await?,

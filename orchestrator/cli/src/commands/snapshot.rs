@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
+use super::checkpoint::id_of_step;
 use super::{for_each, id_even_if_gone, running_sandbox};
 use crate::client::segment;
 use crate::client::{Api, Snapshot};
@@ -106,7 +107,11 @@ pub struct Rewind {
     /// The sandbox's ID
     sandbox: String,
     /// The snapshot's ID or name
-    snapshot: String,
+    #[arg(required_unless_present = "step", conflicts_with = "step")]
+    snapshot: Option<String>,
+    /// The step of one of its checkpoints
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
     /// Also put its volumes back, and erase what has been written to them since
     #[arg(long)]
     volumes: bool,
@@ -114,10 +119,13 @@ pub struct Rewind {
 
 impl Rewind {
     pub async fn run(self, api: &Api) -> Result<()> {
-        let (sandbox, snapshot) = tokio::try_join!(api.sandbox(&self.sandbox), api.snapshot(&self.snapshot))?;
-        api.act(&sandbox.path("/rewind"), &json!({ "snapshotID": snapshot.id, "volumes": self.volumes }))
-            .await?;
-        output::tell(format!("Rewound {} to {}.", sandbox.id, snapshot.id));
+        let sandbox = api.sandbox(&self.sandbox).await?;
+        let target = match self.step {
+            Some(step) => id_of_step(api, &sandbox, step).await?,
+            None => api.snapshot(&self.snapshot.unwrap_or_default()).await?.id,
+        };
+        api.act(&sandbox.path("/rewind"), &json!({ "snapshotID": target, "volumes": self.volumes })).await?;
+        output::tell(format!("Rewound {} to {target}.", sandbox.id));
         Ok(())
     }
 }

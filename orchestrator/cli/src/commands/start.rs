@@ -42,6 +42,9 @@ struct Blueprint {
     /// Cut it off from the internet
     #[arg(long)]
     no_internet: bool,
+    /// Take a checkpoint after each command, and keep this many
+    #[arg(long, value_name = "N")]
+    checkpoints: Option<u32>,
     /// AgentENV's flag. Here every sandbox has an access token.
     #[arg(long, hide = true)]
     secure: bool,
@@ -58,6 +61,7 @@ impl Blueprint {
             "envVars": self.env.iter().cloned().collect::<BTreeMap<_, _>>(),
             "metadata": self.metadata.iter().cloned().collect::<BTreeMap<_, _>>(),
             "volumeMounts": Vec::from_iter(self.volume.iter().map(|(path, name)| json!({ "path": path, "name": name }))),
+            "checkpoints": self.checkpoints.map(|keep| json!({ "after": "command", "keep": keep })),
             "allowInternetAccess": self.no_internet.then_some(false),
         });
         if self.cold {

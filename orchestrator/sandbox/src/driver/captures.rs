@@ -14,6 +14,7 @@ use crate::guest_client::Ending;
 use crate::launcher::Source;
 use crate::lifecycle::{Action, State, Step};
 use crate::machine::AfterCapture;
+use crate::record::Record;
 use crate::sandbox_log::Level;
 use crate::timings::Timings;
 
@@ -127,8 +128,7 @@ impl Driver {
     ) -> Result<Arc<Entry>> {
         name.iter().try_for_each(|name| self.node.catalog.snapshots.check_name(name))?;
         let snapshot = self.share(step, timings).await?;
-        let mut next = self.draft();
-        let record = SnapshotRecord { name, ..next.captured_as(self.node.ids.next(), &snapshot) };
+        let record = SnapshotRecord { name, ..self.record.captured_as(self.node.ids.next(), &snapshot) };
         let snapshots = &self.node.catalog.snapshots;
         let entry = snapshots.add(record, snapshot).await?;
         if let Err(error) = snapshots.supersede_namesakes(std::slice::from_ref(&entry)).await {
@@ -136,12 +136,18 @@ impl Driver {
         }
         aenv_common::failpoint::reach("snapshot.saved");
         self.log(Level::Info, &format!("captured as snapshot {}", entry.record.id));
-        next.lineage = entry.record.lineage.child_of(&entry.record.id);
-        if let Err(error) = self.persist(next).await {
-            // The snapshot is whole; the sandbox only stays where it was in the tree.
-            self.log(Level::Warn, &describe(&error));
-        }
+        self.descend_from(&entry).await;
         timings.lap("save");
         Ok(entry)
+    }
+
+    /// Puts the sandbox under an entry that it has just been captured as.
+    pub(super) async fn descend_from(&mut self, entry: &Entry) {
+        if let Err(error) =
+            self.persist(Record { lineage: entry.record.child_lineage(), ..self.draft() }).await
+        {
+            // The entry is whole; the sandbox only stays where it was in the tree.
+            self.log(Level::Warn, &describe(&error));
+        }
     }
 }

@@ -30,7 +30,7 @@ impl Driver {
 
     /// Keeps every other node from a paused sandbox that is about to run or to end.
     pub(super) async fn acquire(&self) -> Result<Option<Acquired>> {
-        if self.instance.is_some() {
+        if self.is_running() {
             return Ok(None);
         }
         let acquired = Acquired(self.node.clone(), self.record.id.clone());

@@ -1,9 +1,7 @@
-//! Resuming and rewinding: a guest is started beside whatever the sandbox holds, and that is given up only once
-//! the guest is ready.
+//! Starting a guest beside whatever the sandbox holds, which is given up only once the guest is ready.
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::Entry;
 use aenv_common::describe;
 use aenv_store::{Scope, Snapshot, Stack};
 use aenv_types::now;
@@ -12,17 +10,16 @@ use super::{Driver, unless_killed};
 use crate::error::{Error, Result};
 use crate::guest_client::Ending;
 use crate::lifecycle::{State, Step};
-use crate::machine::AfterCapture;
-use crate::operation::{Connect, Rewind};
+use crate::operation::Connect;
 use crate::record::{Record, disk_only};
 use crate::sandbox_log::Level;
-use crate::starting_volumes::{StartingVolumes, written};
+use crate::starting_volumes::StartingVolumes;
 use crate::templates::written_back;
 use crate::timings::Timings;
 
 impl Driver {
     /// `replacements` are the volumes that the guest is to have in place of those in `from`.
-    async fn start(
+    pub(super) async fn start(
         &mut self,
         step: &Step,
         mut next: Record,
@@ -69,7 +66,7 @@ impl Driver {
     /// Says whether there was anything to keep. A pause that has not reached the disk was promised to nobody,
     /// and is not waited for.
     async fn keep_for_recovery(&self) -> Result<bool> {
-        if self.instance.is_some() || self.node.catalog.paused.is_unsynced(&self.record.id) {
+        if self.is_running() || self.node.catalog.paused.is_unsynced(&self.record.id) {
             return Ok(false);
         }
         // A rewind can replace a pause that is damaged.
@@ -133,55 +130,5 @@ impl Driver {
             }
             outcome => outcome,
         }
-    }
-
-    pub(super) async fn rewind(
-        &mut self,
-        step: &Step,
-        entry: &Entry,
-        how: Rewind,
-        timings: &mut Timings,
-    ) -> Result<()> {
-        let (node, target) = (self.node.clone(), &entry.record);
-        node.launcher.admission.disk.check()?;
-        let mut from = node.catalog.snapshots.snapshot_to_start(entry).await?;
-        timings.lap("load");
-        let mut next = self.draft();
-        (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
-        next.guest = node.catalog.snapshots.setup_with(target, next.guest.env);
-        next.egress = next.egress.or(&target.egress);
-        next.lineage = target.lineage.child_of(&target.id);
-        let shared = node.catalog.volumes.inherit(&next.id, &mut next.guest.drives, &self.attachments);
-        // The old guest must flush nothing that the new one does not get.
-        let freezes = self.is_writing_volumes();
-        self.flush_and_save_volumes(AfterCapture::StayFrozen).await?;
-        let mut former = Vec::new();
-        let started = async {
-            for (attachment, _) in written(&self.attachments, &self.record.guest) {
-                former.push((attachment.id().to_owned(), attachment.disk().await?));
-            }
-            let replacements = self.carry_volumes_over(&mut next.guest, &mut from, how.volumes).await?;
-            self.start(step, next, (from, replacements), timings).await
-        };
-        if let Err(error) = started.await {
-            self.undo_rewind(&former, freezes).await?;
-            return Err(error);
-        }
-        self.attachments.extend(shared);
-        self.log(Level::Info, &format!("rewound to {}", target.id));
-        Ok(())
-    }
-
-    async fn undo_rewind(&mut self, volumes: &[(String, Stack)], is_frozen: bool) -> Result<()> {
-        let mut outcome = Ok(());
-        for attachment in self.attachments.iter().filter(|attachment| attachment.writes()) {
-            if let Some((_, disk)) = volumes.iter().find(|(id, _)| id == attachment.id()) {
-                outcome = outcome.and(attachment.commit(disk, None).await);
-            }
-        }
-        if is_frozen {
-            self.running()?.machine.resume().await?;
-        }
-        Ok(outcome?)
     }
 }

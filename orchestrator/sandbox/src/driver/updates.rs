@@ -4,8 +4,8 @@ use aenv_common::describe;
 use aenv_types::{Egress, ExtensionParams, now};
 
 use super::{Driver, unless_killed};
+use crate::egress::policy;
 use crate::error::{Error, Result};
-use crate::launcher::policy;
 use crate::lifecycle::Step;
 use crate::operation::Connect;
 use crate::record::Record;

@@ -21,11 +21,14 @@ pub(crate) enum Event {
     Extend(Seconds),
     SetRetention(Option<Seconds>),
     SetEgress,
+    SetCheckpointPolicy,
+    /// Nothing but a wait for the checkpoints that are due.
+    ListCheckpoints,
     PatchParams,
     /// One of its ancestors is being deleted.
     Reparent,
     ReadConsole,
-    /// For a snapshot or a fork.
+    /// For a snapshot, a checkpoint or a fork.
     Capture(Scope),
     Rewind {
         ttl: Option<Seconds>,
@@ -67,6 +70,7 @@ pub(crate) enum Action {
     /// Keep the next lifecycle, if it differs.
     Update,
     ApplyEgress,
+    ApplyCheckpointPolicy,
     PatchParams,
     Reparent,
     ReadConsole,
@@ -89,7 +93,7 @@ pub(crate) enum Action {
     Capture(Scope),
     /// Hand out the saved snapshot.
     ShareSaved,
-    /// Start a machine on another snapshot, in place of whatever there is.
+    /// Run another snapshot in place of whatever there is.
     Replace,
     Transfer,
     VerifyOwner,
@@ -160,7 +164,8 @@ impl Lifecycle {
             (State::Gone, _) => return Err(Refusal::Gone),
             (_, Event::Kill) => Action::Destroy(Cause::Killed),
             (_, Event::Rewind { .. }) => Action::Replace,
-            (_, Event::SetRetention(_)) => Action::Update,
+            (_, Event::SetRetention(_) | Event::ListCheckpoints) => Action::Update,
+            (_, Event::SetCheckpointPolicy) => Action::ApplyCheckpointPolicy,
             (_, Event::SetEgress) => Action::ApplyEgress,
             (_, Event::Reparent) => Action::Reparent,
             (_, Event::VolumeLost) => Action::DetachVolumes,

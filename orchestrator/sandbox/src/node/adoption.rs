@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use aenv_catalog::Attachment;
 use aenv_common::describe;
 
 use super::Node;
 use crate::error::Result;
-use crate::launcher::AdoptionRecord;
+use crate::instance::{AdoptionRecord, UnfinishedRewind};
 use crate::lifecycle::{self, Event};
 use crate::machine::Survivor;
 use crate::operation::Operation;
@@ -36,17 +37,33 @@ impl Node {
                     describe(&error)
                 );
             }
-            self.adopt(survivor).await?;
+            if survivor.is_torn { self.rewind_again(survivor).await? } else { self.adopt(survivor).await? }
         }
         for record in paused.into_values() {
             catalog.paused.allow_release(&record.id);
-            let attachments = catalog.volumes.reattach(&record.id, &record.guest.drives);
-            for attachment in attachments.iter().filter(|attachment| attachment.writes()) {
-                attachment.adopt_guest(None).await;
-            }
+            let attachments = self.reattach_without_guest(&record).await;
             self.0.drivers.spawn_paused(record, attachments)?;
         }
         Ok(())
+    }
+
+    async fn reattach_without_guest(&self, record: &Record) -> Vec<Attachment> {
+        let attachments = self.catalog().volumes.reattach(&record.id, &record.guest.drives);
+        for attachment in attachments.iter().filter(|attachment| attachment.writes()) {
+            attachment.adopt_guest(None).await;
+        }
+        attachments
+    }
+
+    /// Starts a guest on the target of a rewind in place that did not finish. Without the target the sandbox is lost.
+    async fn rewind_again(&self, survivor: Survivor<AdoptionRecord<Record>>) -> Result<()> {
+        survivor.machine.kill().await;
+        let AdoptionRecord { record, rewind, .. } = survivor.owner;
+        let again = |UnfinishedRewind { target, how }| {
+            Some(Operation::Rewind { entry: self.snapshots().get(&target)?, how })
+        };
+        let attachments = self.reattach_without_guest(&record).await;
+        self.0.drivers.spawn(record, None, attachments, rewind.and_then(again)).map(drop)
     }
 
     async fn adopt(&self, survivor: Survivor<AdoptionRecord<Record>>) -> Result<()> {
@@ -57,8 +74,12 @@ impl Node {
             instance.machine.rejoin_chain(disk, attachment.chain().clone());
             attachment.adopt_guest(instance.machine.chain_position(disk)).await;
         }
-        let sandbox =
-            self.0.drivers.spawn(record, Some(instance), attachments, Some(Event::Adopt { is_frozen }))?;
+        let sandbox = self.0.drivers.spawn(
+            record,
+            Some(instance),
+            attachments,
+            Some(Operation::Plain(Event::Adopt { is_frozen })),
+        )?;
         if let Err(error) = network {
             // A resume gives it a new network.
             tracing::warn!(sandbox = sandbox.record().id, "pausing it: {}", describe(&error));

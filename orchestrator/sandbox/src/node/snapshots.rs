@@ -9,6 +9,7 @@ use aenv_types::Name;
 
 use super::Node;
 use crate::error::{Error, Result};
+use crate::lifecycle::Event;
 use crate::operation::Operation;
 use crate::record::Record;
 use crate::sandbox::Sandbox;
@@ -28,6 +29,35 @@ impl Node {
             self.snapshots().publish(std::slice::from_ref(&entry)).await;
         }
         Ok((entry, timings))
+    }
+
+    /// A sandbox's checkpoints by their steps, once those that are due have been taken.
+    pub async fn checkpoints(&self, sandbox: &Sandbox) -> Result<Vec<Arc<Entry>>> {
+        let outcome = sandbox.run(Operation::Plain(Event::ListCheckpoints)).await?;
+        Ok(self.snapshots().checkpoints_of(&outcome.record.id))
+    }
+
+    /// Makes a checkpoint a snapshot with the same ID. One that has been promoted under that name stays as it is.
+    pub async fn promote(&self, reference: &str, name: Option<Name>) -> Result<Arc<Entry>> {
+        let (node, id) = (self.clone(), self.snapshots().find(reference).await?.record.id.clone());
+        to_the_end(async move {
+            let (snapshots, _turn) = (node.snapshots(), node.0.promotions.of(id.clone()).lock_owned().await);
+            let entry = snapshots.get(&id).ok_or_else(|| CatalogError::NoSnapshot(id.clone()))?;
+            if !entry.record.kind.is_checkpoint() {
+                let is_repeat = entry.record.step.is_some() && entry.record.name == name;
+                return is_repeat
+                    .then_some(entry)
+                    .ok_or(Error::Conflict(format!("{id} is a snapshot already")));
+            }
+            name.iter().try_for_each(|name| snapshots.check_name(name))?;
+            let promoted = [snapshots.promote(&entry, name).await?];
+            snapshots.supersede_namesakes(&promoted).await?;
+            if promoted[0].record.name.is_some() {
+                snapshots.publish(&promoted).await;
+            }
+            Ok(promoted[0].clone())
+        })
+        .await
     }
 
     /// Deletes the snapshot with this ID, or all that were given this name. Their descendants stay whole.
@@ -94,7 +124,7 @@ impl Node {
             let parent = parent.record();
             return lineage.descent(Some((&parent.id, &parent.lineage)));
         }
-        let parent = lineage.ancestors.iter().find_map(|id| self.snapshots().get(id));
+        let parent = self.snapshots().parent(lineage);
         lineage.descent(parent.as_ref().map(|entry| (entry.record.id.as_str(), &entry.record.lineage)))
     }
 }

@@ -13,8 +13,11 @@ use aenv_types::{Drive, Egress, ExtensionParams, MAX_MOUNTS, Secret, SizeRequest
 use tokio::task::JoinSet;
 
 use super::Node;
+use crate::checkpoints::CheckpointPolicy;
+use crate::egress::policy;
 use crate::error::{Error, Result};
-use crate::launcher::{Instance, Source, policy};
+use crate::instance::Instance;
+use crate::launcher::Source;
 use crate::lifecycle::{Lifecycle, OnTimeout, Seconds};
 use crate::operation::Operation;
 use crate::record::{Ingress, Record, disk_only};
@@ -41,6 +44,8 @@ pub struct NewSandbox {
     pub idle_timeout: Option<Seconds>,
     /// How long it may stay paused.
     pub retention: Option<Seconds>,
+    /// When it takes checkpoints.
+    pub checkpoints: CheckpointPolicy,
     /// The client's labels.
     pub metadata: BTreeMap<String, String>,
     /// Variables on top of the template's.
@@ -127,7 +132,9 @@ impl Node {
                     new.retention,
                     new.idle_timeout,
                 ),
-                lineage: entry.record.lineage.child_of(&entry.record.id),
+                checkpoints: new.checkpoints,
+                last_step: 0,
+                lineage: entry.record.child_lineage(),
             };
             let volumes =
                 StartingVolumes::begin(&attachments, &record.guest, &snapshot.disks, BTreeMap::new()).await?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use aenv_types::Time;
 
+use super::retention::Retention;
 use crate::lineage::{ANCESTORS_KEPT, Lineage};
 use crate::snapshot_record::{Entry, Kind, SnapshotRecord};
 
@@ -56,6 +57,7 @@ pub struct Index {
     ancestor_of: HashMap<String, String>,
     /// The IDs of living sandboxes. An entry with one of them is shown only once its sandbox is lost.
     pub hidden: HashSet<String>,
+    pub retention: Retention,
 }
 
 impl Index {
@@ -107,14 +109,23 @@ impl Index {
             groups.insert(key, &entry);
         }
         self.link(&entry);
+        self.retention.add(&entry, &self.by_id);
         self.by_id.insert(entry.record.id.clone(), entry);
     }
 
     fn take(&mut self, id: &str) {
         let Some(entry) = self.by_id.remove(id) else { return };
         self.unlink(&entry.record);
+        self.retention.remove(&entry.record);
         for (groups, key) in self.groups_of(&entry.record) {
             groups.remove(&key, &entry.record);
+        }
+    }
+
+    /// One that has been promoted meanwhile stays.
+    pub fn remove_checkpoint(&mut self, id: &str) {
+        if self.by_id.get(id).is_some_and(|entry| entry.record.kind.is_checkpoint()) {
+            self.remove(id);
         }
     }
 

@@ -23,12 +23,21 @@ impl Snapshots {
         (line.len() > 1).then_some(line)
     }
 
-    /// Removes entries, and their cached sizes.
+    /// Removes entries, their cached sizes, and the checkpoints that are no longer kept.
     pub async fn remove(&self, entries: impl IntoIterator<Item = Arc<Entry>>) -> Result<()> {
         let mut doomed = Vec::from_iter(entries);
         doomed.reverse();
-        while let Some(entry) = doomed.pop() {
+        loop {
+            if doomed.is_empty() {
+                doomed = lock(&self.index).retention.take_surplus();
+            }
+            let Some(entry) = doomed.pop() else { return Ok(()) };
             let id = &entry.record.id;
+            if entry.record.kind.is_checkpoint() {
+                self.remove_checkpoint(id).await?;
+                doomed.extend(self.resized(id));
+                continue;
+            }
             let descendants = Vec::from_iter(lock(&self.index).by_ancestor.get(id).cloned());
             for descendant in descendants {
                 if let Some(line) = self.ancestors_without(&descendant.record.lineage, id) {
@@ -47,7 +56,6 @@ impl Snapshots {
             }
             doomed.extend(self.resized(id));
         }
-        Ok(())
     }
 
     /// Removes the cached sizes of entries whose removal was cut short. This looks at every entry.

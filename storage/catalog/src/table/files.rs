@@ -88,7 +88,8 @@ impl Inner {
         }
         self.write(id, &RecordFile { head: head.clone(), record, manifest }, is_durable)?;
         let unsynced = (!is_durable).then_some(head.version.revision);
-        let row = Row { head: Some(head), pins: Pins::of(snapshot), unsynced };
+        let pins = if self.is_light() { Pins::unsynced(snapshot) } else { Pins::of(snapshot) };
+        let row = Row { head: Some(head), pins, unsynced };
         let replaced = lock(&self.rows).insert(id.to_owned(), row);
         if is_durable {
             // If this fails, the old layers stay until the next start.

@@ -40,6 +40,7 @@ impl Table {
         let mut records = Vec::new();
         for entry in names {
             match entry.file_name().to_str().and_then(|name| name.rsplit_once('.')) {
+                Some((id, RECORD)) if inner.is_light() => records.extend(inner.open_light_record(id)?),
                 Some((id, RECORD)) => records.extend(inner.open_record(id)),
                 Some((id, TOMBSTONE)) => inner.open_tombstone(id),
                 Some((_, DRAFT)) => fs::remove_file(entry.path()).map_err(Error::file(entry.path()))?,
@@ -91,6 +92,27 @@ impl Inner {
         record
     }
 
+    /// One that a power cut has damaged is removed.
+    fn open_light_record<T: DeserializeOwned>(&self, id: &str) -> Result<Option<T>> {
+        let path = self.path(id, RECORD);
+        let file = RecordFile::decode(&fs::read(&path).map_err(Error::file(&path))?).ok();
+        let opened = file.and_then(|file| {
+            let record = self.parse(id, &file.record).ok()?;
+            let pins = self.backing.store.pin_manifest(&file.manifest).ok()?;
+            Some((record, Row { head: Some(file.head), pins, unsynced: None }))
+        });
+        match opened {
+            Some((record, row)) if !row.pins.has_lost_layers() => {
+                lock(&self.rows).insert(id.to_owned(), row);
+                Ok(Some(record))
+            }
+            lost => {
+                lost.into_iter().for_each(|(_, row)| row.pins.release());
+                fs::remove_file(&path).map(|()| None).map_err(Error::file(path))
+            }
+        }
+    }
+
     fn open_tombstone(&self, id: &str) {
         let file = fs::read(self.path(id, TOMBSTONE)).and_then(|bytes| RecordFile::decode(&bytes));
         let sent = file.ok().and_then(|file| file.head.sent);
@@ -105,7 +127,7 @@ impl Inner {
     /// and those with owners only by their owners.
     fn restore<T: DeserializeOwned + Send>(&self) -> Vec<T> {
         let marker = self.dir.path().join(RESTORED);
-        let is_due = !self.is_owned() && !marker.exists();
+        let is_due = !self.is_owned() && !self.is_light() && !marker.exists();
         let Some(config) = self.backing.store.remote_config().filter(|_| is_due) else { return Vec::new() };
         let restored = std::sync::Mutex::new(Vec::new());
         let restore_all = || {

@@ -16,7 +16,10 @@ use crate::record_file::RecordKind;
 impl Inner {
     /// The cluster, if there is one and this table's records have owners in it.
     fn owners(&self) -> Option<&dyn Coordinator> {
-        self.backing.coordinator.as_deref().filter(|_| self.kind != RecordKind::Snapshot)
+        self.backing
+            .coordinator
+            .as_deref()
+            .filter(|_| matches!(self.kind, RecordKind::Paused | RecordKind::Volume))
     }
 
     pub(super) fn is_owned(&self) -> bool {
