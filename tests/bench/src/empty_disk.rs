@@ -3,17 +3,15 @@
 //! Two real nodes are driven by the `aenv` command. Each request is held for 20 ms, and then until the
 //! node has gone quiet: those that are let go together could not depend on each other, and are one trip.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use aenv_baremetal::built_binary;
 use aenv_test_support::s3::{Fault, KEY, Server};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
+use crate::local_node::{Node, isolated};
 use crate::row::Row;
-use crate::{Options, network, report};
+use crate::{Options, report};
 
 const LATENCY: Duration = Duration::from_millis(20);
 /// An emulated node takes about this much longer to send requests that are meant to go out together.
@@ -42,52 +40,27 @@ fn hold(trips: &Mutex<Trips>, let_go: &Condvar, quiet: Duration) {
     let_go.notify_all();
 }
 
-struct Node(tempfile::TempDir);
-
-impl Node {
-    fn up(name: &str, repository: &str) -> Result<Self> {
-        let node = Self(tempfile::tempdir()?);
-        let settings = [
-            ("AENV_NODE_ID", name),
-            ("AENV_REPOSITORY", repository),
-            ("AWS_ACCESS_KEY_ID", KEY.0),
-            ("AWS_SECRET_ACCESS_KEY", KEY.1),
-            ("AWS_EC2_METADATA_DISABLED", "true"),
-        ];
-        aenv(node.0.path(), &["up", "--port", "0"], &settings).map(|_| node)
-    }
-
-    fn run(&self, args: &[&str]) -> Result<String> {
-        aenv(self.0.path(), args, &[])
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        let _ = self.run(&["down"]);
-    }
-}
-
-fn aenv(data_dir: &Path, args: &[&str], settings: &[(&str, &str)]) -> Result<String> {
-    let mut command = Command::new(built_binary("aenv")?);
-    command.arg("--data-dir").arg(data_dir).args(args).envs(settings.iter().copied());
-    let output = command.env_remove("E2B_API_URL").env_remove("E2B_API_KEY").stdin(Stdio::null()).output()?;
-    ensure!(output.status.success(), "aenv {}: {}", args.join(" "), String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+fn node(name: &str, repository: &str) -> Result<Node> {
+    let settings = [
+        ("AENV_NODE_ID", name),
+        ("AENV_REPOSITORY", repository),
+        ("AWS_ACCESS_KEY_ID", KEY.0),
+        ("AWS_SECRET_ACCESS_KEY", KEY.1),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+    ];
+    Node::up(&settings)
 }
 
 fn sample(is_emulated: bool) -> Result<f64> {
-    network::isolate().context("cannot make a network namespace")?;
-    ensure!(Command::new("ip").args(["link", "set", "lo", "up"]).status()?.success(), "ip failed");
     let s3 = Server::start()?;
     let repository = s3.url(if is_emulated { "10.0.2.2" } else { "127.0.0.1" }, "bench");
-    let first = Node::up("first", &repository)?;
+    let first = node("first", &repository)?;
     let id = first.run(&["start", "--detach", "--timeout", "3600", "base"])?;
     first.run(&["exec", &id, "bash", "-c", START])?;
     first.run(&["pause", "--wait", "stored", &id])?;
     drop(first);
 
-    let second = Node::up("second", &repository)?;
+    let second = node("second", &repository)?;
     let (trips, let_go) = (Arc::new(Mutex::new(Trips::default())), Condvar::new());
     let (counted, quiet) = (trips.clone(), LATENCY * if is_emulated { EMULATION_SLOWDOWN } else { 1 });
     s3.set_rule(move |_, _| {
@@ -105,12 +78,9 @@ fn sample(is_emulated: bool) -> Result<f64> {
 }
 
 pub fn measure(row: &Row, options: &Options) -> Result<()> {
-    let emulated = aenv_node::doctor::examine(false).mode != aenv_node::Mode::Native;
-    // Making the images needs the network that a sample goes without.
-    aenv(&options.dir, &["debug", "images", "--node"], &[])?;
-    let isolated =
-        |_| std::thread::spawn(move || sample(emulated)).join().ok().context("a sample panicked")?;
-    let samples = (0..options.samples.unwrap_or(row.samples)).map(isolated).collect::<Result<_>>()?;
-    report::print_row(row, &[samples, Vec::new()], &Options { emulated, ..options.clone() });
+    let count = options.samples.unwrap_or(row.samples);
+    let (samples, options) =
+        isolated(options, |is_emulated| (0..count).map(|_| sample(is_emulated)).collect())?;
+    report::print_row(row, &[samples, Vec::new()], &options);
     Ok(())
 }

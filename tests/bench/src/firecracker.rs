@@ -2,7 +2,8 @@
 //!
 //! It runs unjailed, is spawned ahead wherever ours is warm, keeps its API connection open, and
 //! takes diff snapshots. For a fork it writes the diff straight onto a copy of the parent's memory
-//! file that was made before the clock started. Its guests share their raw disks, uncopied.
+//! file that was made before the clock started. Its guests share their raw disks, uncopied. Its rewind is a restore
+//! into a process spawned ahead, and the old one is ended after the clock has stopped.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -23,6 +24,7 @@ use tokio::process::{Child, ChildStdin, ChildStdout};
 
 use crate::http::Client;
 use crate::network;
+use crate::row::Setup;
 use crate::vmm::{CaptureTimes, Guest, Images, SCRATCH_DISK_BYTES, Vmm};
 
 /// Relative to each process's own directory.
@@ -31,6 +33,7 @@ const VSOCK: &str = "vsock";
 pub struct Firecracker {
     binary: PathBuf,
     linux: Option<Images>,
+    setup: Setup,
     spawned: RefCell<Vec<Process>>,
     dir: TempDir,
 }
@@ -47,15 +50,15 @@ pub struct Process {
 pub struct Snapshot(TempDir);
 
 impl Firecracker {
-    pub fn new(binary: &Path, parent: &Path, images: Option<&Images>) -> Result<Self> {
+    pub fn new(binary: &Path, parent: &Path, setup: Setup, images: Option<&Images>) -> Result<Self> {
         let binary = binary.canonicalize().with_context(|| format!("cannot find {}", binary.display()))?;
         let dir = tempfile::Builder::new().prefix("firecracker-").tempdir_in(parent)?;
         std::fs::write(dir.path().join("kernel"), KERNEL)?;
         if let Some(images) = images {
             write_raw(&images.base_disk, &File::create(dir.path().join("root"))?)?;
-            File::create(dir.path().join("scratch"))?.set_len(SCRATCH_DISK_BYTES)?;
         }
-        Ok(Self { binary, linux: images.cloned(), spawned: RefCell::default(), dir })
+        File::create(dir.path().join("scratch"))?.set_len(SCRATCH_DISK_BYTES)?;
+        Ok(Self { binary, linux: images.cloned(), setup, spawned: RefCell::default(), dir })
     }
 
     fn new_snapshot(&self) -> Result<Snapshot> {
@@ -120,16 +123,14 @@ impl Process {
         self.call("PATCH", "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn add_linux_devices(&mut self, disks: &Path) -> Result<()> {
-        for name in ["root", "scratch"] {
+    async fn add_disks_and_network(&mut self, disks: &Path, names: &[&str]) -> Result<()> {
+        for name in names {
             let drive = json!({"drive_id": name, "path_on_host": disks.join(name), "is_root_device": false});
             self.call("PUT", &format!("/drives/{name}"), drive).await?;
         }
-        let mac = aenv_machine::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        let mac = network::address(aenv_machine::GUEST_MAC);
         let interface = json!({"iface_id": "eth0", "host_dev_name": network::TAP, "guest_mac": mac});
-        self.call("PUT", "/network-interfaces/eth0", interface).await?;
-        self.call("PUT", "/vsock", json!({"guest_cid": 3, "uds_path": VSOCK})).await?;
-        self.call("PUT", "/entropy", json!({})).await
+        self.call("PUT", "/network-interfaces/eth0", interface).await
     }
 }
 
@@ -147,6 +148,9 @@ impl Vmm for Firecracker {
             process
                 .call("PUT", "/boot-source", json!({"kernel_image_path": self.dir.path().join("kernel")}))
                 .await?;
+            if self.setup == Setup::WithDevices {
+                process.add_disks_and_network(self.dir.path(), &["scratch"]).await?;
+            }
             process.call("PUT", "/actions", start).await?;
             ensure!(process.answer().await? == GREETING, "the guest did not greet");
             return Ok(process);
@@ -156,7 +160,9 @@ impl Vmm for Firecracker {
             "console=ttyS0 panic=-1 pci=off quiet i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
         let source = json!({"kernel_image_path": images.kernel, "initrd_path": images.initramfs, "boot_args": boot_args});
         process.call("PUT", "/boot-source", source).await?;
-        process.add_linux_devices(self.dir.path()).await?;
+        process.add_disks_and_network(self.dir.path(), &["root", "scratch"]).await?;
+        process.call("PUT", "/vsock", json!({"guest_cid": 3, "uds_path": VSOCK})).await?;
+        process.call("PUT", "/entropy", json!({})).await?;
         let booted = UnixListener::bind(process.dir.path().join(format!("{VSOCK}_{BOOTED_PORT}")))?;
         process.call("PUT", "/actions", start).await?;
         tokio::select! {
@@ -207,6 +213,15 @@ impl Vmm for Firecracker {
         // Like ours, its files stay until the guest ends: freeing them now would lend the next step warm pages.
         std::fs::rename(snapshot.0.path(), tempfile::tempdir_in(&guest.dir)?.keep())?;
         Ok(CaptureTimes { frozen, complete: frozen })
+    }
+
+    async fn mark(&self, guest: &mut Process, origin: &Snapshot) -> Result<Snapshot> {
+        let copy = self.plan_fork(origin).await?;
+        guest.save_diff_and_resume(&copy).await.map(|()| copy)
+    }
+
+    async fn rewind(&self, guest: &mut Process, mark: &Snapshot) -> Result<Option<Process>> {
+        Ok(Some(std::mem::replace(guest, self.start(mark).await?)))
     }
 
     async fn plan_fork(&self, origin: &Snapshot) -> Result<Snapshot> {

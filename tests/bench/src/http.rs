@@ -25,11 +25,16 @@ impl Client {
 
     /// The same, for any request.
     pub async fn send(&mut self, request: hyper::Request<Full<Bytes>>) -> Result<Bytes> {
+        Ok(self.exchange(request).await?.into_body())
+    }
+
+    /// The same, with the answer's head.
+    pub async fn exchange(&mut self, request: hyper::Request<Full<Bytes>>) -> Result<hyper::Response<Bytes>> {
         let (method, path) = (request.method().clone(), request.uri().clone());
         self.0.ready().await?;
-        let response = self.0.send_request(request).await?;
-        let (status, body) = (response.status(), response.into_body().collect().await?.to_bytes());
+        let (head, body) = self.0.send_request(request).await?.into_parts();
+        let (status, body) = (head.status, body.collect().await?.to_bytes());
         ensure!(status.is_success(), "{method} {path}: {status}: {}", String::from_utf8_lossy(&body));
-        Ok(body)
+        Ok(hyper::Response::from_parts(head, body))
     }
 }

@@ -1,7 +1,9 @@
 //! `aenv-bench`: measures aenv's VMM beside Firecracker, on the same guests in the same run.
 
+mod api;
 mod catalog;
 mod cluster;
+mod commands;
 mod daemon;
 mod empty_disk;
 mod emulated;
@@ -9,6 +11,7 @@ mod firecracker;
 mod growth;
 mod http;
 mod images;
+mod local_node;
 mod network;
 mod ours;
 mod report;
@@ -71,12 +74,32 @@ fn main() -> Result<()> {
     }
     // One thread, so that neither VMM's figures include a hop between the benchmark's own threads.
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let (networked, bare_metal): (Vec<&Row>, Vec<&Row>) =
+        bare_metal.into_iter().partition(|row| row.scenario.needs_network());
     runtime()?.block_on(run::measure(&bare_metal, &options, None))?;
+    for row in networked {
+        let measure = || {
+            network::isolate()
+                .and_then(|()| network::allow_long_frames())
+                .context("cannot make a network namespace")?;
+            match row.scenario {
+                Scenario::Api(kind) => runtime()?.block_on(api::measure(row, kind, &options)),
+                _ => runtime()?.block_on(run::measure(&[row], &options, None)),
+            }
+        };
+        // Only that thread enters the namespace.
+        let measured = std::thread::scope(|scope| scope.spawn(measure).join());
+        measured.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    }
     let mut scales = None;
     let is_apart = |row: &mut &Row| {
         matches!(
             row.scenario,
-            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_) | Scenario::Growth(_)
+            Scenario::ResumeOnEmptyDisk
+                | Scenario::ShortCommands
+                | Scenario::Image(_)
+                | Scenario::Cluster(_)
+                | Scenario::Growth(_)
         )
     };
     for row in linux.extract_if(.., is_apart) {
@@ -84,6 +107,7 @@ fn main() -> Result<()> {
             Scenario::Image(kind) => images::measure(row, kind, &options),
             Scenario::Cluster(kind) => cluster::measure(row, kind, &options, &mut scales),
             Scenario::Growth(kind) => growth::measure(row, kind, &options),
+            Scenario::ShortCommands => commands::measure(row, &options),
             _ => empty_disk::measure(row, &options),
         };
         measured.with_context(|| format!("in row {}", row.name))?;

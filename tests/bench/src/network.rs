@@ -6,8 +6,8 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use aenv_guest_protocol::network::{GATEWAY, PREFIX_LENGTH};
-use anyhow::{Result, ensure};
+use aenv_guest_protocol::network::{GATEWAY, GUEST, PREFIX_LENGTH};
+use anyhow::{Context, Result, ensure};
 
 pub const TAP: &str = "tap0";
 
@@ -15,14 +15,38 @@ pub const TAP: &str = "tap0";
 pub fn isolate() -> Result<()> {
     // SAFETY: `unshare` takes no pointers, and a network namespace changes no descriptor.
     ensure!(unsafe { libc::unshare(libc::CLONE_NEWNET) } == 0, std::io::Error::last_os_error());
-    let mac = aenv_guest_protocol::network::GATEWAY_MAC.map(|byte| format!("{byte:02x}")).join(":");
-    for command in [
+    let mac = address(aenv_guest_protocol::network::GATEWAY_MAC);
+    ip([
+        "link set lo up".into(),
         format!("tuntap add {TAP} mode tap vnet_hdr"),
         // As in a sandbox's network, the host sends no IPv6 solicitations, which would wake the VMM.
         format!("link set {TAP} addrgenmode none"),
         format!("address add {GATEWAY}/{PREFIX_LENGTH} dev {TAP}"),
         format!("link set {TAP} address {mac} up"),
-    ] {
+    ])
+}
+
+/// Lets the host queue long frames for a guest that answers no ARP.
+pub fn allow_long_frames() -> Result<()> {
+    ip([
+        format!("link set {TAP} mtu 65000 txqueuelen 2000"),
+        format!("neighbour add {GUEST} lladdr {} dev {TAP}", address(aenv_machine::GUEST_MAC)),
+    ])
+}
+
+pub fn address(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+/// What the tap has taken in so far.
+pub fn bytes_from_guests() -> Result<u64> {
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev")?;
+    let counters = table.split_once(&format!("{TAP}:")).and_then(|(_, row)| row.split_whitespace().next());
+    Ok(counters.context("there is no tap")?.parse()?)
+}
+
+fn ip(commands: impl IntoIterator<Item = String>) -> Result<()> {
+    for command in commands {
         ensure!(
             std::process::Command::new("ip").args(command.split(' ')).status()?.success(),
             "ip {command} failed"

@@ -6,7 +6,7 @@ use std::time::Instant;
 use aenv_baremetal::{Command, Rig};
 use aenv_machine::{AfterCapture, Attachments, BootSpec, Shape};
 use aenv_store::{Layer, MemoryBacking, Snapshot, Stack};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::net::UnixStream;
 
 use crate::network;
@@ -17,6 +17,8 @@ pub struct Ours {
     rig: Rig,
     linux: Option<(Images, Vec<Stack>)>,
     modules: Option<Layer>,
+    /// Of a bare-metal guest that has a disk and a network.
+    scratch: Option<Stack>,
 }
 
 impl Ours {
@@ -33,7 +35,9 @@ impl Ours {
             (_, Some(images)) => Some(images.modules.clone()),
         };
         let modules = modules.map(|path| rig.store.import_layer(&path)).transpose()?;
-        Ok(Self { linux: images.map(with_disks).transpose()?, modules, rig })
+        let scratch =
+            (setup == Setup::WithDevices).then(|| rig.empty_disk(SCRATCH_DISK_BYTES / 4096)).transpose()?;
+        Ok(Self { linux: images.map(with_disks).transpose()?, modules, scratch, rig })
     }
 
     /// Nothing spawns Firecracker's next processes during a sample, so nothing may spawn ours.
@@ -43,7 +47,7 @@ impl Ours {
 
     fn attachments(&self) -> Result<Attachments> {
         Ok(Attachments {
-            tap: self.linux.as_ref().map(|_| network::open_tap()).transpose()?,
+            tap: (self.linux.is_some() || self.scratch.is_some()).then(network::open_tap).transpose()?,
             ..Attachments::default()
         })
     }
@@ -65,7 +69,10 @@ impl Vmm for Ours {
 
     async fn boot(&self, memory_mib: u64) -> Result<Self::Guest> {
         let spec = BootSpec { modules: self.modules.clone(), ..self.rig.spec(memory_mib) };
-        let Some((images, disks)) = self.linux.clone() else { return self.rig.boot(spec).await };
+        let Some((images, disks)) = self.linux.clone() else {
+            let spec = BootSpec { disks: Vec::from_iter(self.scratch.clone()), ..spec };
+            return self.rig.boot_with(spec, self.attachments()?).await;
+        };
         let (kernel, initramfs) = (images.kernel, Some(images.initramfs));
         let spec = BootSpec { kernel, initramfs, disks, extra_cmdline: "quiet".into(), ..spec };
         let mut machine = self.rig.host.boot(spec, self.attachments()?).await?;
@@ -104,11 +111,19 @@ impl Vmm for Ours {
 
     async fn capture(&self, guest: &mut Self::Guest) -> Result<CaptureTimes> {
         let began = Instant::now();
-        // With no child to start early, this is a capture that also tells when the guest runs again.
-        let point = guest.machine.fork_point(usize::MAX).await?;
+        let point = guest.machine.begin_capture().await?;
         let frozen = began.elapsed();
         point.snapshot().await?;
         Ok(CaptureTimes { frozen, complete: began.elapsed() })
+    }
+
+    async fn mark(&self, guest: &mut Self::Guest, _: &Template) -> Result<Template> {
+        Ok(Template(guest.machine.capture(AfterCapture::Resume).await?, Default::default()))
+    }
+
+    async fn rewind(&self, guest: &mut Self::Guest, mark: &Template) -> Result<Option<Self::Guest>> {
+        ensure!(guest.rewind(&mark.0).await?, "it cannot be rewound in place");
+        Ok(None)
     }
 
     async fn plan_fork(&self, origin: &Template) -> Result<Shape> {

@@ -7,7 +7,7 @@ use crate::row::{Against, Row, Target};
 use crate::scenario::Scenario;
 
 /// By nearest rank, so with fewer than 100 samples the 99th percentile is the largest.
-fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
+pub fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted.get((sorted.len() * percent).div_ceil(100).checked_sub(1)?).copied()

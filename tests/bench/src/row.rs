@@ -40,4 +40,6 @@ pub enum Setup {
     WithModules,
     /// Not even Linux does.
     WithoutModules,
+    /// The bare-metal guest gets a disk and a network.
+    WithDevices,
 }

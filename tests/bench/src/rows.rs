@@ -8,7 +8,7 @@ use crate::row::{Against, Row, Target};
 use crate::scenario::ClusterRow;
 use crate::scenario::Growth;
 use crate::scenario::ImageRow;
-use crate::scenario::{Dirty, Scenario, Stage, Transfer};
+use crate::scenario::{ApiRow, Children, Dirty, SIXTEEN, Scenario, Stage, Transfer};
 
 const fn versus(name: &'static str, scenario: Scenario, target: Target, samples: u32) -> Row {
     Row { name, scenario, setup: Setup::Usual, against: Against::Firecracker, target, samples, templates: 1 }
@@ -51,8 +51,28 @@ const fn tenfold(name: &'static str, kind: Growth) -> Row {
     Row { target: RatioAtMost(15.0), ..growth(name, scenario, "a tenth of the size", scenario, 9) }
 }
 
+const fn of_api(name: &'static str, row: ApiRow, target: Target) -> Row {
+    let against = if matches!(target, RatioAtMost(_)) { Against::Firecracker } else { Against::Nothing };
+    Row { against, ..versus(name, Scenario::Api(row), target, 30) }
+}
+
+const fn of_device(name: &'static str, transfer: Transfer) -> Row {
+    Row { setup: Setup::WithDevices, ..versus(name, Scenario::Drive(transfer), RatioAtMost(1.0), 20) }
+}
+
+const fn fork(children: Children, mib: u64, stride: u64) -> Scenario {
+    Scenario::Fork(Dirty { mib, stride }, children)
+}
+
 const fn start(memory_mib: u64, earlier_captures: u64) -> Scenario {
     Scenario::Start { memory_mib, earlier_captures, is_warm: true }
+}
+
+const fn after_captures(name: &'static str, count: u64) -> Row {
+    Row {
+        target: RatioAtMost(1.25),
+        ..growth(name, start(2048, count), "no earlier capture", start(2048, 0), 100)
+    }
 }
 
 const fn capture(mib: u64, stride: u64, stage: Stage) -> Scenario {
@@ -70,24 +90,41 @@ const fn small_freeze(memory_mib: u64, earlier_captures: u64) -> Scenario {
 
 use Target::{AtLeast, AtMost, RatioAtMost, Reported};
 
+const LATE_CHECKPOINT: Scenario = Scenario::Api(ApiRow::LateCheckpoint);
 const COLD_START: Scenario = Scenario::Start { memory_mib: 2048, earlier_captures: 0, is_warm: false };
 
 pub const ROWS: &[Row] = &[
-    versus("start-warm", start(2048, 0), RatioAtMost(0.25), 100),
+    versus("start-warm", start(2048, 0), RatioAtMost(0.1), 100),
+    versus("rewind-1m", Scenario::Rewind { reads_again: false }, RatioAtMost(0.1), 50),
+    versus("rewind-reuse-32m", Scenario::Rewind { reads_again: true }, RatioAtMost(0.25), 15),
+    of_api("checkpoint-1m", ApiRow::Checkpoint, RatioAtMost(0.5)),
+    growth("checkpoint-after-1000", LATE_CHECKPOINT, "steps 101 to 200", LATE_CHECKPOINT, 1),
+    of_api("api-create", ApiRow::Create, RatioAtMost(0.5)),
+    of_api("api-rewind", ApiRow::Rewind, RatioAtMost(0.25)),
+    of_api("api-creates", ApiRow::Creates, Reported),
+    of_api("api-pause", ApiRow::Pause, Reported),
+    of_api("api-resume", ApiRow::Resume, Reported),
+    of_api("api-snapshot", ApiRow::Snapshot, Reported),
+    of_device("device-disk-read", Transfer::DiskRead { is_random: false }),
+    of_device("device-disk-write", Transfer::DiskWrite { is_random: false }),
+    of_device("device-net-send", Transfer::Send),
+    of_device("device-net-receive", Transfer::Receive),
     Row { setup: Setup::Unjailed, ..versus("start-cold", COLD_START, RatioAtMost(1.0), 100) },
     versus("freeze-16m", capture(16, 1, Stage::Freeze), RatioAtMost(0.5), 30),
     versus("freeze-256m", capture(256, 1, Stage::Freeze), RatioAtMost(0.1), 7),
     versus("freeze-1g", capture(1024, 1, Stage::Freeze), RatioAtMost(0.06), 3),
     versus("capture-256m", capture(256, 1, Stage::Complete), RatioAtMost(0.8), 7),
-    versus("fork16-256m", Scenario::Fork(Dirty { mib: 256, stride: 1 }), RatioAtMost(0.6), 7),
-    versus("fork16-1g", Scenario::Fork(Dirty { mib: 1024, stride: 1 }), RatioAtMost(0.3), 3),
+    versus("fork16-256m", fork(SIXTEEN, 256, 1), RatioAtMost(0.6), 7),
+    versus("fork16-1g", fork(SIXTEEN, 1024, 1), RatioAtMost(0.35), 3),
+    versus("fork100-16m", fork(Children { count: 100, samples: 1 }, 16, 1), RatioAtMost(0.25), 5),
     versus("start-touch-32m", Scenario::StartAndTouch, RatioAtMost(0.6), 15),
     versus("fork16-1g-waiting", Scenario::ForkAfterCopy(Dirty { mib: 1024, stride: 1 }), Reported, 3),
-    versus("rewrite-256m", capture(256, 1, Stage::Rewrite), Reported, 5),
+    versus("rewrite-256m", capture(256, 1, Stage::Rewrite), RatioAtMost(1.0), 5),
     versus("freeze-256m-scattered", capture(256, 2, Stage::Freeze), Reported, 5),
     versus("capture-256m-scattered", capture(256, 2, Stage::Complete), Reported, 5),
-    versus("fork16-256m-scattered", Scenario::Fork(Dirty { mib: 256, stride: 2 }), Reported, 5),
-    growth("start-warm-after-100", start(2048, 100), "no earlier capture", start(2048, 0), 100),
+    versus("fork16-256m-scattered", fork(SIXTEEN, 256, 2), RatioAtMost(0.6), 5),
+    after_captures("start-warm-after-100", 100),
+    after_captures("start-warm-after-1000", 1000),
     growth("start-warm-large", start(2560, 0), "a 256 MiB guest", start(256, 0), 100),
     growth("freeze-16m-after-100", small_freeze(2048, 100), "no earlier capture", small_freeze(2048, 0), 9),
     growth("freeze-16m-large", small_freeze(2560, 0), "a 256 MiB guest", small_freeze(256, 0), 30),
@@ -129,6 +166,10 @@ pub const ROWS: &[Row] = &[
     alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
     alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),
     alone("resume-empty-disk", Scenario::ResumeOnEmptyDisk, AtMost(10.0)),
+    Row {
+        target: Reported,
+        ..growth("checkpoints-100", Scenario::ShortCommands, "no checkpoints", Scenario::ShortCommands, 2)
+    },
     of_images("image-convert", ImageRow::ConversionTime, "umoci and mke2fs", 1.0, 3),
     of_images("image-convert-memory", ImageRow::ConversionMemory, "a file of 16 MiB", 1.5, 1),
     of_images("template-lookup", ImageRow::Lookup, "1,000 templates", 2.0, 500),

@@ -32,7 +32,7 @@ async fn measure_row(row: &Row, options: &Options, images: Option<&Images>) -> R
     let first = Prepared::new(&first, row.scenario).await?;
     match (row.against, &options.firecracker) {
         (Against::Firecracker, Some(binary)) => {
-            let other = Firecracker::new(binary, &options.dir, images)?;
+            let other = Firecracker::new(binary, &options.dir, row.setup, images)?;
             interleave(first, Some((&other, row.scenario)), rounds).await
         }
         (Against::Baseline(_, scenario), _) => {

@@ -51,6 +51,12 @@ pub trait Vmm {
     /// Captures what changed, and lets the guest run on.
     async fn capture(&self, guest: &mut Self::Guest) -> Result<CaptureTimes>;
 
+    /// Captures `guest`, which started from `origin` and runs on, as something to rewind to.
+    async fn mark(&self, guest: &mut Self::Guest, origin: &Self::Snapshot) -> Result<Self::Snapshot>;
+
+    /// Makes `guest` go back to its mark. Gives the guest that it has replaced, if any, for the caller to stop.
+    async fn rewind(&self, guest: &mut Self::Guest, mark: &Self::Snapshot) -> Result<Option<Self::Guest>>;
+
     async fn plan_fork(&self, origin: &Self::Snapshot) -> Result<Self::ForkPlan>;
 
     /// Captures `source`, which started from the plan's origin, and returns a way to start children.

@@ -96,7 +96,6 @@ fn sample(kind: ImageRow, is_emulated: bool, directory: &Path, aenv: &str) -> Re
         "version: 0.1\nstorage: {{filesystem: {{rootdirectory: blobs}}}}\nhttp: {{addr: '{REGISTRY}'}}\n"
     );
     fs::write(directory.join("config.yml"), config)?;
-    shell(directory, "ip link set lo up")?;
     let mut command = Command::new("docker-registry");
     command.args(["serve", "config.yml"]).current_dir(directory).stderr(Stdio::null());
     let mut registry = Process(

@@ -1,4 +1,4 @@
-//! Starts, captures and forks of the bare-metal guest.
+//! Starts, captures, forks and rewinds of the bare-metal guest.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use aenv_baremetal::{Command, Pages};
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 
-use super::{Dirty, Stage};
+use super::{Children, Dirty, Stage};
 use crate::vmm::{Guest, Vmm};
 use crate::warm::{settle, warm_free_memory};
 
@@ -14,7 +14,8 @@ const PAGES_PER_MIB: u64 = 256;
 const WORKING_SET: Pages = Pages::run(0, 32 * PAGES_PER_MIB);
 /// Warmed beyond what a sample copies, for page tables and the like.
 const SPARE_MIB: u64 = 128;
-const CHILDREN: u64 = 16;
+/// Beyond the working set.
+const CHANGED: Pages = Pages::run(32 * PAGES_PER_MIB, PAGES_PER_MIB);
 
 impl Dirty {
     fn pages(self) -> Pages {
@@ -22,20 +23,20 @@ impl Dirty {
     }
 }
 
-async fn expect(guest: &mut impl Guest, command: Command, expected: u64) -> Result<()> {
+pub(super) async fn expect(guest: &mut impl Guest, command: Command, expected: u64) -> Result<()> {
     let answer = guest.ask(command).await?;
     ensure!(answer == expected, "the guest answered {command:?} with {answer}, not {expected}");
     Ok(())
 }
 
-fn verify(pages: Pages, seed: u64, sampler: u64) -> Command {
-    Command::Verify { pages, seed, samples: 1000, sampler }
+fn verify(pages: Pages, seed: u64, samples: u64, sampler: u64) -> Command {
+    Command::Verify { pages, seed, samples, sampler }
 }
 
 /// Captures again and again, each time after writing another MiB, apart from all the others.
 async fn capture_often<V: Vmm>(vmm: &V, guest: &mut V::Guest, times: u64) -> Result<()> {
     for time in 0..times {
-        expect(guest, Command::Write(Pages::run((32 + 2 * time) * PAGES_PER_MIB, PAGES_PER_MIB), 9), 0)
+        expect(guest, Command::Write(Pages::run((16 + 2 * time) * PAGES_PER_MIB, PAGES_PER_MIB), 9), 0)
             .await?;
         vmm.capture(guest).await?;
     }
@@ -112,8 +113,35 @@ pub async fn capture<V: Vmm>(
             expect(&mut guest, Command::Write(dirty.pages(), 2), 0).await.map(|()| (began.elapsed(), 2))?
         }
     };
-    expect(&mut guest, verify(dirty.pages(), seed, 0), 0).await?;
+    expect(&mut guest, verify(dirty.pages(), seed, 1000, 0), 0).await?;
     guest.stop().await?;
+    Ok(time)
+}
+
+/// The guest answers as in a start, with a count that it has in its memory; or with the sum of its working set.
+pub async fn rewind<V: Vmm>(vmm: &V, from: &V::Snapshot, reads_again: bool) -> Result<Duration> {
+    let (written, question, answer) = match reads_again {
+        true => (
+            Pages::run(0, WORKING_SET.count + CHANGED.count),
+            Command::Sum(WORKING_SET),
+            WORKING_SET.sum_after_write(1),
+        ),
+        false => (CHANGED, Command::Ping, 2),
+    };
+    let mut guest = vmm.start(from).await?;
+    expect(&mut guest, Command::Write(written, 1), 0).await?;
+    let mark = vmm.mark(&mut guest, from).await?;
+    expect(&mut guest, question, answer).await?;
+    expect(&mut guest, Command::Write(CHANGED, 2), 0).await?;
+    vmm.warm_up(from, 1).await?;
+    warm_free_memory(SPARE_MIB)?;
+    settle().await;
+    let began = Instant::now();
+    let replaced = vmm.rewind(&mut guest, &mark).await?;
+    expect(&mut guest, question, answer).await?;
+    let time = began.elapsed();
+    expect(&mut guest, Command::Sum(written), written.sum_after_write(1)).await?;
+    try_join_all(replaced.into_iter().chain([guest]).map(Guest::stop)).await?;
     Ok(time)
 }
 
@@ -122,22 +150,23 @@ pub async fn fork<V: Vmm>(
     vmm: &V,
     from: &V::Snapshot,
     dirty: Dirty,
+    Children { count: children, samples }: Children,
     may_start_early: bool,
 ) -> Result<Duration> {
-    let announced = if may_start_early { CHILDREN as usize } else { usize::MAX };
+    let announced = if may_start_early { children as usize } else { usize::MAX };
     let mut source = vmm.start(from).await?;
     expect(&mut source, Command::Write(dirty.pages(), 1), 0).await?;
     let plan = vmm.plan_fork(from).await?;
-    vmm.warm_up(from, CHILDREN as usize).await?;
-    warm_free_memory(dirty.mib + SPARE_MIB)?;
+    vmm.warm_up(from, children as usize).await?;
+    warm_free_memory(dirty.mib * dirty.stride + SPARE_MIB)?;
     settle().await;
     let began = Instant::now();
     let start_child = vmm.fork(&mut source, plan, announced).await?;
     let checked_child = async |sampler| {
         let mut child = start_child().await?;
-        expect(&mut child, verify(dirty.pages(), 1, sampler), 0).await.map(|()| child)
+        expect(&mut child, verify(dirty.pages(), 1, samples, sampler), 0).await.map(|()| child)
     };
-    let children = try_join_all((1..=CHILDREN).map(checked_child)).await?;
+    let children = try_join_all((1..=children).map(checked_child)).await?;
     let time = began.elapsed();
     try_join_all(children.into_iter().chain([source]).map(Guest::stop)).await?;
     Ok(time)

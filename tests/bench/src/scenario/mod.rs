@@ -1,13 +1,14 @@
 //! What is measured. Each scenario is written once for both VMMs, and checks its guest's answers.
 
 mod bare_metal;
+mod devices;
 mod footprint;
 mod linux;
 mod others;
 
 use anyhow::Result;
 
-pub use self::others::{ClusterRow, Growth, ImageRow, Work};
+pub use self::others::{ApiRow, ClusterRow, Growth, ImageRow, Work};
 use crate::vmm::Vmm;
 
 /// Pages that the bare-metal guest writes: so many MiB, every `stride`th page.
@@ -16,6 +17,15 @@ pub struct Dirty {
     pub mib: u64,
     pub stride: u64,
 }
+
+/// How many children a fork has, and how many of the dirty pages each checks.
+#[derive(Clone, Copy)]
+pub struct Children {
+    pub count: u64,
+    pub samples: u64,
+}
+
+pub const SIXTEEN: Children = Children { count: 16, samples: 1000 };
 
 /// The part of a capture that is timed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,9 +58,15 @@ pub enum Scenario {
         dirty: Dirty,
         stage: Stage,
     },
-    Fork(Dirty),
+    Fork(Dirty, Children),
     /// The same with children that wait for the copy, whatever its size.
     ForkAfterCopy(Dirty),
+    Rewind {
+        reads_again: bool,
+    },
+    /// The bare-metal guest drives a device itself.
+    Drive(Transfer),
+    Api(ApiRow),
     StartPython,
     Boot,
     Transfer(Transfer),
@@ -61,6 +77,7 @@ pub enum Scenario {
     IdleWakeups,
     Reclaim,
     ResumeOnEmptyDisk,
+    ShortCommands,
     Image(ImageRow),
     Cluster(ClusterRow),
     Growth(Growth),
@@ -73,9 +90,16 @@ impl Scenario {
             Self::Start { .. }
                 | Self::StartAndTouch
                 | Self::Capture { .. }
-                | Self::Fork(_)
+                | Self::Fork(..)
                 | Self::ForkAfterCopy(_)
+                | Self::Rewind { .. }
+                | Self::Drive(_)
+                | Self::Api(_)
         )
+    }
+
+    pub fn needs_network(self) -> bool {
+        matches!(self, Self::Drive(_) | Self::Api(_))
     }
 
     pub fn unit(self) -> &'static str {
@@ -84,6 +108,7 @@ impl Scenario {
             Self::IdleWakeups => "wake-ups",
             Self::Reclaim => "%",
             Self::ResumeOnEmptyDisk => "trips",
+            Self::Api(ApiRow::Creates) => "a second",
             Self::Image(row) => row.unit(),
             Self::Cluster(row) => row.unit(),
             _ => "ms",
@@ -109,7 +134,10 @@ impl<'a, V: Vmm> Prepared<'a, V> {
                 bare_metal::template(vmm, memory_mib, earlier_captures).await?
             }
             Scenario::Capture { memory_mib, .. } => bare_metal::template(vmm, memory_mib, 0).await?,
-            Scenario::Fork(_) | Scenario::ForkAfterCopy(_) => bare_metal::template(vmm, 2048, 0).await?,
+            Scenario::Fork(..) | Scenario::ForkAfterCopy(_) | Scenario::Rewind { .. } => {
+                bare_metal::template(vmm, 2048, 0).await?
+            }
+            Scenario::Drive(_) => devices::template(vmm).await?,
             Scenario::StartAndTouch => bare_metal::template_with_working_set(vmm).await?,
             _ => linux::template(vmm, scenario).await?,
         };
@@ -125,8 +153,10 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Capture { earlier_captures, dirty, stage, .. } => {
                 bare_metal::capture(vmm, from, earlier_captures, dirty, stage).await?
             }
-            Scenario::Fork(dirty) => bare_metal::fork(vmm, from, dirty, true).await?,
-            Scenario::ForkAfterCopy(dirty) => bare_metal::fork(vmm, from, dirty, false).await?,
+            Scenario::Rewind { reads_again } => bare_metal::rewind(vmm, from, reads_again).await?,
+            Scenario::Drive(transfer) => devices::transfer(vmm, from, transfer, round).await?,
+            Scenario::Fork(dirty, children) => bare_metal::fork(vmm, from, dirty, children, true).await?,
+            Scenario::ForkAfterCopy(dirty) => bare_metal::fork(vmm, from, dirty, SIXTEEN, false).await?,
             Scenario::StartPython => linux::start_python(vmm, from).await?,
             Scenario::Boot => linux::boot(vmm).await?,
             Scenario::Transfer(transfer) => linux::transfer(vmm, from, transfer, round).await?,
@@ -134,7 +164,12 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::Density => return footprint::density(vmm, from).await,
             Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
             Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
-            Scenario::ResumeOnEmptyDisk | Scenario::Image(_) | Scenario::Cluster(_) | Scenario::Growth(_) => {
+            Scenario::Api(_)
+            | Scenario::ResumeOnEmptyDisk
+            | Scenario::ShortCommands
+            | Scenario::Image(_)
+            | Scenario::Cluster(_)
+            | Scenario::Growth(_) => {
                 anyhow::bail!("it takes whole nodes")
             }
         };

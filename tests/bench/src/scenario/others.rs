@@ -1,8 +1,21 @@
-//! The scenarios that compare no VMMs.
+//! The scenarios that take more than a VMM.
 
 use std::path::Path;
 
 use anyhow::Result;
+
+/// What is asked of a real server.
+#[derive(Clone, Copy)]
+pub enum ApiRow {
+    Create,
+    Creates,
+    Checkpoint,
+    LateCheckpoint,
+    Rewind,
+    Pause,
+    Resume,
+    Snapshot,
+}
 
 #[derive(Clone, Copy)]
 pub enum ImageRow {
