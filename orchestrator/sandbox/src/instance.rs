@@ -18,8 +18,8 @@ use crate::error::{Error, Result};
 use crate::guest_client::{Ending, GuestClient};
 use crate::hooks::Announced;
 use crate::machine::{AfterCapture, Machine, RewindPlan};
-use crate::operation::Rewind;
 use crate::record::Record;
+use crate::rewind::UnfinishedRewind;
 use crate::starting_volumes::StartingVolumes;
 use crate::timings::Timings;
 
@@ -164,13 +164,6 @@ pub(crate) struct AdoptionRecord<R> {
     /// Present while its guest is torn. The record is then that from before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewind: Option<UnfinishedRewind>,
-}
-
-/// A rewind in place that has begun. If its server dies, the next one does it again.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct UnfinishedRewind {
-    pub target: String,
-    pub how: Rewind,
 }
 
 /// The way into a machine's present guest, and the way to tell its users why that has ended.

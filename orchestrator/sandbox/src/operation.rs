@@ -6,7 +6,6 @@ use aenv_catalog::{Entry, StepRecord};
 use aenv_cluster::wire::HandOver;
 use aenv_store::Scope;
 use aenv_types::{Egress, ExtensionParams, Name, SizeRequest};
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::checkpoints::{CheckpointPolicy, Due};
@@ -15,6 +14,7 @@ use crate::guest_client::GuestClient;
 use crate::launcher::Source;
 use crate::lifecycle::{Event, Seconds};
 use crate::record::Record;
+use crate::rewind::Rewind;
 use crate::timings::Timings;
 
 /// How to connect to a sandbox.
@@ -28,15 +28,6 @@ pub struct Connect {
     pub size: SizeRequest,
     /// Whether its deadline pauses it, where that is to change.
     pub auto_pause: Option<bool>,
-}
-
-/// How to rewind a sandbox.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Rewind {
-    /// Its new lifetime. Without one a deadline stays.
-    pub ttl: Option<Seconds>,
-    /// Whether its volumes go back too.
-    pub volumes: bool,
 }
 
 /// What came of an operation.

@@ -15,8 +15,9 @@ use crate::guest_client::GuestClient;
 use crate::idle::Traffic;
 use crate::lifecycle::{Cause, Event, Seconds, State};
 use crate::metrics::{History, Sample};
-use crate::operation::{Command, Connect, Operation, Outcome, Rewind};
+use crate::operation::{Command, Connect, Operation, Outcome};
 use crate::record::Record;
+use crate::rewind::Rewind;
 use crate::sandbox_log::SandboxLog;
 use crate::timings::Timings;
 

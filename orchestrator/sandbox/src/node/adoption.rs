@@ -7,11 +7,12 @@ use aenv_common::describe;
 
 use super::Node;
 use crate::error::Result;
-use crate::instance::{AdoptionRecord, UnfinishedRewind};
+use crate::instance::AdoptionRecord;
 use crate::lifecycle::{self, Event};
 use crate::machine::Survivor;
 use crate::operation::Operation;
 use crate::record::Record;
+use crate::rewind::UnfinishedRewind;
 use crate::starting_volumes::written;
 
 impl Node {
