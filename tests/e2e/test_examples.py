@@ -15,23 +15,24 @@ HARBOR = AENV.parents[1] / "harbor/bin"
 PROGRAMS = "chmod chown cp dirname env find grep gzip install mkdir mv rm sed seq stat tar test touch xargs"
 
 
+def run_example(name):
+    """What it printed."""
+    settings = os.environ | {"PATH": f"{AENV.parent}:{os.environ['PATH']}"}
+    ran = subprocess.run([sys.executable, ROOT / "examples" / name], capture_output=True, text=True, env=settings)
+    print(ran.stdout, ran.stderr)
+    assert ran.returncode == 0
+    return ran.stdout
+
+
 def test_group_rollouts_earn_the_same_by_forks_as_by_fresh_set_ups(node):
-    printed = subprocess.run(
-        [sys.executable, ROOT / "examples/group_rollouts.py"], capture_output=True, text=True
-    )
-    print(printed.stdout, printed.stderr)
-    assert printed.returncode == 0 and "The same rewards" in printed.stdout
+    assert "The same rewards" in run_example("group_rollouts.py")
     assert node.get("/v2/sandboxes") == []
 
 
 def test_four_patches_to_a_real_project_earn_four_rewards(node):
-    settings = os.environ | {"PATH": f"{AENV.parent}:{os.environ['PATH']}"}
-    printed = subprocess.run(
-        [sys.executable, ROOT / "examples/software_task.py"], capture_output=True, text=True, env=settings
-    )
-    print(printed.stdout, printed.stderr)
-    assert printed.returncode == 0 and "With the bug, 156 of 216 tests pass." in printed.stdout
-    assert re.findall(r"^\d-(\w+) +(\d+) of 216 tests pass, reward +(\S+)$", printed.stdout, re.M) == [
+    printed = run_example("software_task.py")
+    assert "With the bug, 156 of 216 tests pass." in printed
+    assert re.findall(r"^\d-(\w+) +(\d+) of 216 tests pass, reward +(\S+)$", printed, re.M) == [
         ("right", "216", "1.00"),
         ("partial", "189", "0.55"),
         ("useless", "156", "0.00"),
@@ -41,13 +42,9 @@ def test_four_patches_to_a_real_project_earn_four_rewards(node):
 
 
 def test_a_search_over_checkpoints_finds_both_fixes(node):
-    settings = os.environ | {"PATH": f"{AENV.parent}:{os.environ['PATH']}"}
-    printed = subprocess.run(
-        [sys.executable, ROOT / "examples/tree_search.py"], capture_output=True, text=True, env=settings
-    )
-    print(printed.stdout, printed.stderr)
-    assert printed.returncode == 0 and "All tests pass at step 13, after 2 edits." in printed.stdout
-    assert re.findall(r"from +(\d+)", printed.stdout) == ["1"] * 4 + ["5"] * 2
+    printed = run_example("tree_search.py")
+    assert "All tests pass at step 13, after 2 edits." in printed
+    assert re.findall(r"from +(\d+)", printed) == ["1"] * 4 + ["5"] * 2
     assert node.get("/v2/sandboxes") == [] and "checkpoint" not in node.api.get("/lineage").text
 
 

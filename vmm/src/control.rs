@@ -37,6 +37,7 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
     let userfaultfd = userfaultfd.map(|fd| outgoing.add(fd));
     let (ram_address, cpu) = (vm.ram.address() as u64, vm.platform.host_cpu());
     control.send(&Reply::Prepared { ram_address, userfaultfd, cpu }, outgoing)?;
+    crate::process::map_own_code();
 
     let mut outcome = control.run(&mut vm, &mut capturer, &notices, &mut succession);
     while !matches!(outcome, Ok(Parting::GuestStopped))
@@ -99,11 +100,16 @@ impl Control<'_> {
                 }
             } else if has_request {
                 let Some((request, descriptors)) = self.receive()? else { return Ok(Parting::ServerLeft) };
+                let drops_tables = matches!(request, Request::BeginRewind { has_shadow_paging: true, .. });
                 let reply = answer(vm, capturer, succession, request, descriptors);
                 self.send(
                     &reply.unwrap_or_else(|error| Reply::Failed(error.to_string())),
                     Descriptors::default(),
                 )?;
+                if drops_tables {
+                    // The rewind tries again.
+                    let _ = vm.drop_shadow_tables();
+                }
             } else {
                 vm.prefetch.step(&vm.ram, &vm.platform);
             }
@@ -152,7 +158,7 @@ fn answer(
             succession.count_seals(&captured.sealed);
             return Ok(Reply::Captured(captured));
         }
-        Request::BeginRewind { previous_kept } => {
+        Request::BeginRewind { previous_kept, .. } => {
             return rewind::begin(vm, capturer, previous_kept).map(Reply::Changed);
         }
         Request::Rewind(request) => rewind::finish(vm, capturer, request, &mut fds)?,

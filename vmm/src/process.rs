@@ -33,6 +33,17 @@ pub(crate) fn leave_shutdown_to_the_server() {
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
 }
 
+/// Maps the program's pages, so that a start takes no page fault for its code. All VMMs share them.
+pub(crate) fn map_own_code() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: the linker puts these around the constants and the code, and the advice changes no contents.
+    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_POPULATE_READ) };
+}
+
 /// Ends the process with one system call.
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: `_exit` takes no pointers and does not return.

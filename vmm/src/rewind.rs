@@ -15,7 +15,7 @@ use crate::memory::{Changes, Ram};
 use crate::vm::Vm;
 
 /// Small enough to stay in the processor's cache between being read, checked and copied.
-const CHUNK: u64 = 64 << 10;
+const CHUNK: u64 = 128 << 10;
 
 pub fn begin(vm: &mut Vm, capturer: &mut Capturer, previous_kept: bool) -> Result<Changed, Error> {
     vm.freeze();

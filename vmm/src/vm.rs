@@ -29,6 +29,8 @@ pub struct Vm {
     running: bool,
     /// A rewind has begun to change the guest, and has not finished.
     is_torn: bool,
+    /// The guest has run since KVM last dropped its page tables.
+    has_tables: bool,
 }
 
 impl Vm {
@@ -57,9 +59,19 @@ impl Vm {
         Filter::new(Role::Control)?.apply()?;
         confining.wait()?;
         let (vcpus, prefetch) = (vcpus.wait()?, Prefetch::default());
-        let (running, is_torn) = (false, false);
-        let vm =
-            Self { ram, platform, prefetch, shape, vcpus, device_thread, wiring, devices, running, is_torn };
+        let vm = Self {
+            ram,
+            platform,
+            prefetch,
+            shape,
+            vcpus,
+            device_thread,
+            wiring,
+            devices,
+            running: false,
+            is_torn: false,
+            has_tables: false,
+        };
         Ok((vm, userfaultfd))
     }
 
@@ -80,6 +92,7 @@ impl Vm {
     }
 
     pub fn boot(&mut self, request: Boot, descriptors: &mut Descriptors) -> Result<(), Error> {
+        self.map_memory(&[], &[])?;
         let devices = Devices::new(self.take_wiring()?, &self.ram, request.backends, descriptors, None)?;
         let kernel: File = descriptors.take(request.kernel)?;
         let initramfs: Option<File> = request.initramfs.map(|fd| descriptors.take(fd)).transpose()?;
@@ -140,7 +153,7 @@ impl Vm {
         (self.is_torn, self.prefetch) = (true, Prefetch::default());
         put_memory_back(self)?;
         if has_shadow_paging {
-            self.platform.drop_shadow_tables()?;
+            self.drop_shadow_tables()?;
         }
         self.vcpus.each_stopped(|index, vcpu| self.platform.rewind_vcpu(index, vcpu, &state.vcpus))?;
         self.platform.restore(&state.platform)?;
@@ -150,6 +163,15 @@ impl Vm {
         devices.generation.announce();
         self.is_torn = false;
         self.thaw();
+        Ok(())
+    }
+
+    /// Only a guest that runs makes KVM build new ones, so this may come at any time between a freeze and a thaw.
+    pub fn drop_shadow_tables(&mut self) -> Result<(), Error> {
+        if !self.running && self.has_tables {
+            self.platform.drop_shadow_tables()?;
+            self.has_tables = false;
+        }
         Ok(())
     }
 
@@ -176,6 +198,7 @@ impl Vm {
 
     pub fn thaw(&mut self) {
         if self.devices.get().is_some() && !self.is_torn && !std::mem::replace(&mut self.running, true) {
+            self.has_tables = true;
             self.vcpus.run();
             self.device_thread.unpark();
         }

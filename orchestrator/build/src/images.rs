@@ -11,7 +11,7 @@ use aenv_common::to_the_end;
 use aenv_image::{Credentials, DiskSize, Hasher, Image, MAX_DISK_BYTES, RunConfig, UNSIZED_BYTES};
 use aenv_overlaybd::LayerWriter;
 use aenv_sandbox::Output;
-use aenv_store::{Remote, Stack, Store};
+use aenv_store::{Remote, Stack, Store, stack_size};
 use aenv_types::{GuestSetup, check_variables};
 
 use crate::{Builder, Error, Result, invalid};
@@ -94,10 +94,6 @@ fn edit(
 ) -> Result<Stack> {
     let below = aenv_overlaybd::Stack::new(readers(&stack)?)?;
     add_layer(store, stack, |out| Ok(write(&below, out)?))
-}
-
-pub(crate) fn size_of(disk: &Stack) -> u64 {
-    disk.last().map_or(0, |top| top.virtual_size())
 }
 
 fn too_large() -> Error {
@@ -209,7 +205,7 @@ impl Builder {
             stack = self.make_once_for(purpose, key, GuestSetup::default(), make).await?;
         }
         let finish = move |this: &Builder| match size {
-            _ if is_overlaybd && size_of(&stack) > MAX_DISK_BYTES => Err(too_large()),
+            _ if is_overlaybd && stack_size(&stack) > MAX_DISK_BYTES => Err(too_large()),
             DiskSize::Exactly(bytes) if is_overlaybd => this.enlarged(stack, bytes),
             DiskSize::Spare(_) if is_overlaybd => Ok(stack),
             DiskSize::Exactly(bytes) | DiskSize::Spare(bytes) => {
@@ -317,7 +313,7 @@ impl Builder {
         self.check_size(stack.iter().map(|layer| layer.data_bytes()).sum())?;
         let extents = stack.iter().map(|layer| Ok(layer.index()?.extents().len()));
         // The lower layers of a disk that was converted and then exported state more than any disk has.
-        if size_of(&stack) > UNSIZED_BYTES || extents.sum::<Result<usize>>()? > MAX_EXTENTS {
+        if stack_size(&stack) > UNSIZED_BYTES || extents.sum::<Result<usize>>()? > MAX_EXTENTS {
             return Err(too_large());
         }
         Ok(stack)
@@ -334,10 +330,10 @@ impl Builder {
 
     /// The same disk with room at its end, into which the guest grows its root at the next boot. Blocks.
     pub(crate) fn enlarged(&self, disk: Stack, bytes: u64) -> Result<Stack> {
-        match bytes.cmp(&size_of(&disk)) {
+        match bytes.cmp(&stack_size(&disk)) {
             std::cmp::Ordering::Equal => Ok(disk),
             std::cmp::Ordering::Less => {
-                Err(invalid(format!("the disk has {} MiB, and cannot shrink", size_of(&disk) >> 20)))
+                Err(invalid(format!("the disk has {} MiB, and cannot shrink", stack_size(&disk) >> 20)))
             }
             std::cmp::Ordering::Greater => {
                 self.check_size(bytes)?;

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use aenv_catalog::Kind;
 use aenv_image::{DiskSize, RunConfig};
 use aenv_sandbox::{BuildVm, Level, NewTemplate};
-use aenv_store::Stack;
+use aenv_store::{Stack, stack_size};
 use aenv_types::{Egress, GuestSetup, Startup};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
@@ -23,7 +23,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use self::state::{State, layer_ids};
 use crate::build::{Build, Failure};
-use crate::images::{DEFAULT_SPARE_BYTES, setup_of, size_of};
+use crate::images::{DEFAULT_SPARE_BYTES, setup_of};
 use crate::plan::{Action, Base, Dialect, MAX_STEPS, Plan, Stage, Step};
 use crate::{Builder, Result, invalid};
 
@@ -222,7 +222,7 @@ impl<'a> Run<'a> {
 
     /// Cached, since the keys of the following steps name its layer.
     async fn enlarge(&mut self, bytes: u64) -> Result<()> {
-        if bytes != size_of(&self.state.disk) {
+        if bytes != stack_size(&self.state.disk) {
             let (key, disk) =
                 (self.state.hasher().add(format!("grow {bytes}")).hex(), self.state.disk.clone());
             self.state.disk = self
@@ -248,7 +248,8 @@ impl<'a> Run<'a> {
         self.vm = Some(vm);
         // The file system's own tables take some of what is added.
         let lacking = wanted.saturating_sub(total.saturating_sub(used));
-        self.enlarge(size_of(&self.state.disk) + (lacking + lacking / 16).next_multiple_of(128 << 20)).await
+        self.enlarge(stack_size(&self.state.disk) + (lacking + lacking / 16).next_multiple_of(128 << 20))
+            .await
     }
 
     async fn take_bench(&mut self) -> Result<BuildVm> {

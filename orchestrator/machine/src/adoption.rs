@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use aenv_jailer::Jailer;
 use aenv_overlaybd::{LayerIndex, MAX_ENTRIES, PAGE};
-use aenv_store::{LayerNote, Stack, Store};
+use aenv_store::{LayerNote, Stack, Store, stack_size};
 use aenv_vmm_protocol::{Descriptors, Shape, Standing};
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
@@ -198,7 +198,7 @@ fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Er
         Ok::<_, Error>(OpenUpper { reader: layer.open_reader()?, layer })
     };
     let stack = reclaim(store, &entry.lowers)?;
-    let size = stack.last().map_or(0, |top| top.virtual_size());
+    let size = stack_size(&stack);
     let mut lowers = LayerStack::new(stack, size);
     let upper = match entry.next {
         _ if seals == entry.seals => entry.upper,

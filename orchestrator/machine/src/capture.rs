@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use aenv_common::processors;
+use aenv_common::{briefly, processors};
 use aenv_store::{Snapshot, Stack};
 use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, Upper, side_channel};
 
@@ -18,7 +18,7 @@ use crate::{Error, ForkPoint, Machine, blocking};
 
 /// A child that starts early takes a detour through the writer for each of the thousand or so pages that
 /// it first touches. That costs as much time as copying this many pages.
-const EARLY_START_COST_PAGES: u64 = 12 << 10;
+const EARLY_START_COST_PAGES: u64 = 40 << 10;
 
 /// What the guest does once it has been captured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +69,7 @@ impl Machine {
 
     /// Captures the disks alone. What the guest has not written to them is not part of it.
     pub async fn capture_disks(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
-        let next = blocking(self.upper_creator()).await?;
+        let next = briefly(|| self.create_uppers())?;
         let outcome = async { self.freeze(None, next, after).await.and(self.disk_stacks().await) }.await;
         let disks = self.resume_if_failed(after, outcome).await?;
         let _ = self.write_journal(&[], false);
@@ -107,10 +107,9 @@ impl Machine {
         children: Option<Children>,
     ) -> Result<ForkPoint, Error> {
         self.settle_memory().await?;
-        let (store, is_early) = (self.store.clone(), children == Some(Children::StartEarly));
-        let create_uppers = self.upper_creator();
+        let is_early = children == Some(Children::StartEarly);
         let ((file, writer), mut next) =
-            blocking(move || Ok((LayerFile::create(&store, is_early)?, create_uppers()?))).await?;
+            briefly(|| Ok::<_, Error>((LayerFile::create(&self.store, is_early)?, self.create_uppers()?)))?;
         let (channel, far_channel) = side_channel::pair().context("make a socket pair")?;
         let target = MemoryTarget {
             layer: next.descriptors.add(writer),
@@ -188,17 +187,15 @@ impl Machine {
         Ok(())
     }
 
-    /// Gives a function that blocks, and creates the upper that each disk is to go on with.
-    fn upper_creator(&self) -> impl FnOnce() -> Result<NextUppers, Error> + use<> {
-        let (store, chains) =
-            (self.store.clone(), Vec::from_iter(self.disks.iter().map(|disk| disk.chain.clone())));
-        move || {
-            let mut descriptors = Descriptors::default();
-            let created =
-                chains.iter().map(|chain| OpenUpper::create(&store, chain.as_ref(), &mut descriptors));
-            let (open, uppers) = created.collect::<Result<_, _>>()?;
-            Ok(NextUppers { open, uppers, descriptors })
-        }
+    /// Creates the upper that each disk is to go on with. Blocks.
+    fn create_uppers(&self) -> Result<NextUppers, Error> {
+        let mut descriptors = Descriptors::default();
+        let created = self
+            .disks
+            .iter()
+            .map(|disk| OpenUpper::create(&self.store, disk.chain.as_ref(), &mut descriptors));
+        let (open, uppers) = created.collect::<Result<_, _>>()?;
+        Ok(NextUppers { open, uppers, descriptors })
     }
 
     /// Makes the request, and records the disk layers that it sealed, even if it then failed.
@@ -227,7 +224,7 @@ impl Machine {
             let OpenUpper { layer, reader } = std::mem::replace(&mut disk.upper, next);
             disk.seals += 1;
             let size = disk.lowers.virtual_size();
-            match blocking(move || layer_stack::seal(layer, size)).await {
+            match briefly(|| layer_stack::seal(layer, size)) {
                 Ok(layers) => disk.lowers.add_sealed(layers),
                 Err(error) => {
                     tracing::warn!("a disk's layer will be copied, since it cannot be sealed: {error}");

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use aenv_common::briefly;
 use aenv_store::{PendingLayer, Snapshot, Store};
 use aenv_vmm_protocol::{EarlyIndex, LayerKind, PAGE, PageRun, side_channel};
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -15,12 +16,12 @@ use tokio::io::Interest;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::Error;
 use crate::error::Context;
 use crate::layer_stack::{self, Addition};
 use crate::process::Allowance;
 use crate::reactor::{self, Watched};
 use crate::vmm::Vmm;
-use crate::{Error, blocking};
 
 /// The most runs that a child is asked to map early, whatever a VMM says.
 const MOST_EARLY_RUNS: usize = 8192;
@@ -165,7 +166,7 @@ impl MemoryCopy {
                     .await
                     .inspect_err(|_| process.end("its copy of memory never ended"));
                 ended.context("copy memory")?.flatten().context("write the memory layer")?;
-                blocking(move || file.backing.seal(size)).await
+                briefly(|| file.backing.seal(size))
             };
             let outcome = outcome.await.map_err(Arc::new);
             drop(process);

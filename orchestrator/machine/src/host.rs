@@ -12,7 +12,7 @@ use std::time::Duration;
 use aenv_common::lock;
 use aenv_jailer::Jailer;
 use aenv_store::{Layer, MemoryMap, Snapshot, Stack, Store, UpperChain, WorkingSet};
-use aenv_vmm_protocol::{Backends, Boot, Cpu, Descriptors, IoLimits, Mapping, PAGE, Request, Shape};
+use aenv_vmm_protocol::{Backends, Boot, Cpu, Descriptors, IoLimits, Request, Shape};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
@@ -21,12 +21,13 @@ use crate::error::Context;
 use crate::fork_point::{EarlyLayer, MemoryCopy};
 use crate::layer_stack::LayerStack;
 use crate::machine::{Disk, Unsettled, open_lower};
+use crate::mapping::map_request;
 use crate::pool::Pool;
 use crate::repairer::Repairer;
 use crate::userfaultfd::Userfaultfd;
 use crate::vmm::{Vmm, stored_fd};
 use crate::vmm_files::VmmDir;
-use crate::{Error, ForkPoint, Machine, Survivor, adoption, blocking, working_set};
+use crate::{Error, ForkPoint, Machine, Survivor, adoption, opening, working_set};
 
 /// A guest that starts on a deep stack has it compacted only after this long: many end sooner, uncaptured.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
@@ -145,7 +146,7 @@ impl Host {
 
     /// What this host offers guests. It takes a VMM to find out, which is then warm for one of `shape`.
     pub async fn cpu(&self, shape: Shape) -> Result<Cpu, Error> {
-        let vmm = self.pool.take(shape).await?;
+        let vmm = self.pool.take(shape, None).await?;
         let cpu = vmm.cpu.clone();
         self.pool.put_back(vmm);
         Ok(cpu)
@@ -155,7 +156,7 @@ impl Host {
     pub async fn boot(&self, spec: BootSpec, attachments: Attachments) -> Result<Machine, Error> {
         let kernel = open("the guest kernel", &spec.kernel)?;
         let initramfs = spec.initramfs.map(|path| open("the initramfs", &path)).transpose()?;
-        let mut vmm = self.pool.take(shape(spec.vcpus, spec.memory_bytes, &spec.disks)).await?;
+        let mut vmm = self.pool.take(shape(spec.vcpus, spec.memory_bytes, &spec.disks), None).await?;
         bound_files(&vmm, &spec.disks, attachments.limits);
         let (disks, backends, mut descriptors) =
             self.open_backends(spec.disks, spec.modules.clone(), attachments).await?;
@@ -176,17 +177,25 @@ impl Host {
         if known.machine_state.is_empty() {
             return Err(Error::NoMemory);
         }
-        let mut vmm = self.pool.take(shape(known.vcpus, known.memory_bytes, &known.disks)).await?;
         let copy = point.copy.as_ref();
+        // Memory that is still being copied has no map yet, and a VMM can be made meanwhile.
+        let whole = if copy.is_none() { Some(self.memory_map(&known.memory).await?) } else { None };
+        let mut vmm =
+            self.pool.take(shape(known.vcpus, known.memory_bytes, &known.disks), whole.as_ref()).await?;
         let early = copy.and_then(|copy| Some((copy, copy.early_layer()?, vmm.userfaultfd.take()?)));
         let memory = if early.is_some() { known.memory.clone() } else { point.snapshot().await?.memory };
-        let (store, stack) = (self.store.clone(), memory.clone());
-        let map = blocking(move || Ok(store.memory_map(&stack)?)).await?;
+        let map = match whole {
+            Some(map) => map,
+            None => self.memory_map(&memory).await?,
+        };
 
         // The VMM maps memory while the disks are being opened.
-        let (request, descriptors) = map_request(&map, early.as_ref().map(|(_, layer, _)| &**layer))?;
-        vmm.process.hold(map);
-        vmm.send(&request, descriptors).await?;
+        let must_map = early.is_some() || !vmm.has_mapped(&Arc::downgrade(&map));
+        vmm.process.hold(map.clone());
+        if must_map {
+            let (request, descriptors) = map_request(&map, early.as_ref().map(|(_, layer, _)| &**layer))?;
+            vmm.send(&request, descriptors).await?;
+        }
         bound_files(&vmm, &known.disks, attachments.limits);
         let (disks, mut backends, mut descriptors) =
             self.open_backends(known.disks.clone(), known.modules.clone(), attachments).await?;
@@ -205,7 +214,9 @@ impl Host {
         } else {
             // A VMM whose mapping failed refuses to restore, so this need not wait for the answer.
             vmm.send(&restore, descriptors).await?;
-            vmm.done().await?;
+            if must_map {
+                vmm.done().await?;
+            }
         }
         // A child of an unfinished layer would only keep the writer from the pages that others need.
         if let Some(prefetch) = working_set::prefetch(&known.working_set).filter(|_| unsettled.is_none()) {
@@ -222,6 +233,12 @@ impl Host {
         })
     }
 
+    async fn memory_map(&self, stack: &Stack) -> Result<Arc<MemoryMap>, Error> {
+        let is_quick = self.store.has_memory_map(stack) && stack.iter().all(Layer::is_at_hand);
+        let (store, stack) = (self.store.clone(), stack.clone());
+        opening(is_quick, move || Ok(store.memory_map(&stack)?)).await
+    }
+
     async fn open_backends(
         &self,
         stacks: Vec<Stack>,
@@ -229,6 +246,8 @@ impl Host {
         attachments: Attachments,
     ) -> Result<(Vec<Disk>, Backends, Descriptors), Error> {
         let (store, has_disks) = (self.store.clone(), !stacks.is_empty() || modules.is_some());
+        let is_quick =
+            attachments.chains.is_empty() && stacks.iter().flatten().chain(&modules).all(Layer::is_at_hand);
         let open = move || {
             let mut descriptors = Descriptors::default();
             let opened = (0..).zip(stacks).map(|(drive, stack)| {
@@ -249,7 +268,7 @@ impl Host {
             };
             Ok((disks, backends, descriptors))
         };
-        if has_disks { blocking(open).await } else { open() }
+        if has_disks { opening(is_quick, open).await } else { open() }
     }
 
     fn machine(
@@ -292,23 +311,6 @@ fn bound_files(vmm: &Vmm, disks: &[Stack], limits: IoLimits) {
     let uppers =
         disks.iter().filter_map(|stack| stack.last()).map(Layer::virtual_size).enumerate().map(upper);
     vmm.process.limit_file_size(uppers.fold(2 * vmm.shape.memory_bytes, u64::max) + SLACK);
-}
-
-fn map_request(map: &MemoryMap, early: Option<&EarlyLayer>) -> Result<(Request, Descriptors), Error> {
-    let mut descriptors = Descriptors::default();
-    let files = map.sources.iter().chain(early.map(|layer| &layer.file));
-    let sources = files.map(|file| Ok(descriptors.add(file.try_clone().context("share a memory layer")?)));
-    let sources = sources.collect::<Result<_, Error>>()?;
-    let mut mappings: Vec<_> = map.mappings.iter().map(|m| Mapping(m.offset, m.len, m.source)).collect();
-    if let Some(EarlyLayer { index, .. }) = early {
-        let mut file_offset = PAGE;
-        for run in &index.written {
-            mappings.push(Mapping(run.offset(), run.bytes(), Some((map.sources.len(), file_offset))));
-            file_offset += run.bytes();
-        }
-        mappings.extend(index.freed.iter().map(|run| Mapping(run.offset(), run.bytes(), None)));
-    }
-    Ok((Request::MapMemory { sources, mappings }, descriptors))
 }
 
 /// Has the writer serve a child that has mapped its layer. If the copy fails the child is ended, before

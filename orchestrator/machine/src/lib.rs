@@ -17,6 +17,7 @@ mod host;
 mod journal;
 mod layer_stack;
 mod machine;
+mod mapping;
 mod pool;
 mod process;
 mod reactor;
@@ -47,4 +48,12 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|error| Error::Io { action: "finish a task", source: error.into() })?
+}
+
+/// Runs work that opens layers: at once if `is_quick`, which it is not if one of them may have to be fetched.
+async fn opening<T: Send + 'static>(
+    is_quick: bool,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    if is_quick { aenv_common::briefly(work) } else { blocking(work).await }
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WorkingSet};
+use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WorkingSet, stack_size};
 use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
 
 use crate::fork_point::MemoryCopy;
@@ -91,7 +91,7 @@ impl Disk {
         let (lowers, checksums) =
             stack.iter().map(|layer| open_lower(layer, descriptors)).collect::<Result<_, _>>()?;
         let (open, upper) = OpenUpper::create(store, chain.as_ref(), descriptors)?;
-        let (size, is_durable) = (stack.last().map_or(0, |top| top.virtual_size()), chain.is_some());
+        let (size, is_durable) = (stack_size(&stack), chain.is_some());
         let disk = Self { lowers: LayerStack::new(stack, size), upper: open, seals: 0, chain };
         Ok((disk, Drive { lowers, checksums, upper, is_durable }))
     }

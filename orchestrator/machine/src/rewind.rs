@@ -7,14 +7,14 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use aenv_store::{Layer, MemoryPatch, Snapshot, Stack, UpperChain};
+use aenv_store::{Layer, MemoryPatch, Snapshot, Stack, UpperChain, stack_size};
 use aenv_vmm_protocol::{
     Changed, Descriptors, MOST_CHANGED_RUNS, Mapping, Patch, REWINDS_SINCE, Reply, Request, Rewind,
 };
 use serde::Serialize;
 
 use crate::machine::Disk;
-use crate::{Error, Machine, blocking};
+use crate::{Error, Machine, opening};
 
 /// Unless KVM says that it has EPT or NPT. PVM says nothing.
 static HAS_SHADOW_PAGING: LazyLock<bool> = LazyLock::new(|| {
@@ -33,10 +33,6 @@ pub struct RewindPlan {
     disks: Vec<Option<Disk>>,
 }
 
-fn size_of(stack: &[Layer]) -> u64 {
-    stack.last().map_or(0, Layer::virtual_size)
-}
-
 impl Machine {
     /// Whether `target` is of the same boot, with the same devices.
     fn is_related_to(&self, target: &Snapshot) -> bool {
@@ -44,7 +40,7 @@ impl Machine {
         target.memory.first().is_some_and(|boot| self.memory.sealed().first() == Some(boot))
             && (target.vcpus, target.memory_bytes) == (self.vmm.shape.vcpus, self.vmm.shape.memory_bytes)
             && target.modules == self.modules
-            && sizes.eq(target.disks.iter().map(|stack| size_of(stack)))
+            && sizes.eq(target.disks.iter().map(|stack| stack_size(stack)))
     }
 
     /// Gives a plan if the machine can become `target` in place. Whatever the outcome, the guest is unchanged, and
@@ -58,7 +54,8 @@ impl Machine {
         if self.vmm.revision < REWINDS_SINCE || !self.is_related_to(target) {
             return Ok(None);
         }
-        let request = Request::BeginRewind { previous_kept: self.previous_kept };
+        let request =
+            Request::BeginRewind { previous_kept: self.previous_kept, has_shadow_paging: *HAS_SHADOW_PAGING };
         let (Reply::Changed(Changed { pages, drives }), _) =
             self.vmm.call(&request, Descriptors::default()).await?
         else {
@@ -78,7 +75,9 @@ impl Machine {
         let (store, present, started) =
             (self.store.clone(), self.memory.sealed().to_vec(), self.started.clone());
         let (memory, state) = (target.memory.clone(), target.machine_state.to_vec());
-        blocking(move || {
+        let is_quick =
+            present.iter().chain(started.iter().flatten()).chain(target.layers()).all(Layer::is_at_hand);
+        opening(is_quick, move || {
             let MemoryPatch { sources, parts } =
                 MemoryPatch::new(&present, changed, started.as_deref(), &memory)?;
             if parts.len() > MOST_CHANGED_RUNS {

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use aenv_jailer::{Jailer, Limits};
-use aenv_store::LayerId;
+use aenv_store::{LayerId, MemoryMap};
 use aenv_vmm_protocol::{
     Cpu, Descriptors, Incoming, Outgoing, PageRun, Prepare, REVISION, Reply, Request, Shape, Standing,
     StopReason, StoredFds, side_channel,
@@ -50,6 +50,8 @@ pub struct Vmm {
     pub cpu: Cpu,
     /// Absent where the host has none, and once the guest has started.
     pub userfaultfd: Option<Userfaultfd>,
+    /// The memory that it has mapped while it was warm.
+    pub mapped: Option<Weak<MemoryMap>>,
     /// Where its journal goes, if it can outlive the server and has none yet.
     pub log: Option<Log>,
     /// That of the protocol which it speaks.
@@ -221,6 +223,7 @@ impl Vmm {
             ram_address: 0,
             cpu: Cpu::default(),
             userfaultfd: None,
+            mapped: None,
             log: None,
             socket,
             incoming: Incoming::default(),

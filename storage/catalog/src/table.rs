@@ -20,7 +20,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use aenv_common::{DirSync, KeyedMutex, blocking, describe, lock, since_1970};
+use aenv_common::{DirSync, KeyedMutex, blocking, briefly, describe, lock, since_1970};
 use aenv_store::{Layer, Pins, Snapshot, Store};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -141,7 +141,12 @@ impl Table {
         work: impl FnOnce(&Inner, &str) -> T + Send + 'static,
     ) -> T {
         let (inner, id) = (self.0.clone(), id.to_owned());
-        blocking(move || inner.locked(&id, || work(&inner, &id))).await
+        self.on_files(move || inner.locked(&id, || work(&inner, &id))).await
+    }
+
+    /// A light record never waits for the disk, and its caller is in a hurry.
+    async fn on_files<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        if self.0.is_light() { briefly(work) } else { blocking(work).await }
     }
 
     /// Runs work that may wait for the repository or the cluster.
@@ -246,7 +251,7 @@ impl Table {
             is_local.then(|| inner.backing.store.prepare(&snapshot)).transpose()?;
             Ok::<_, Error>((snapshot, is_local))
         };
-        match blocking(read).await? {
+        match self.on_files(read).await? {
             (snapshot, true) => Ok(snapshot),
             (snapshot, false) => {
                 self.with_layers(snapshot, |store, snapshot| {

@@ -18,7 +18,7 @@ pub use self::files::{
     write_durably,
 };
 pub use self::keyed_mutex::KeyedMutex;
-pub use self::tasks::{blocking, to_the_end};
+pub use self::tasks::{blocking, briefly, to_the_end};
 pub use self::threads::{in_parallel, lock, processors};
 
 /// Bytes from the kernel's random generator.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::check_range;
 use crate::source::{field, u32_at};
-use crate::{Error, PAGE, Source};
+use crate::{Error, PAGE, Source, page_crc};
 
 const MAGIC: &[u8; 8] = b"AENVSUMS";
 const VERSION: u32 = 1;
@@ -20,9 +20,10 @@ const ENTRY_BYTES: u64 = 4;
 /// How much of a layer, or of a table, is read at once.
 const CHUNK: u64 = 1 << 20;
 
-/// Never zero. Every read of a guest waits for this, so it takes the crate that is quickest on one page.
-fn checksum(page: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(page).max(1)
+/// One for each page of `parts`, and never zero.
+fn checksums(parts: &[&[u8]]) -> Vec<u32> {
+    let pages = Vec::from_iter(parts.iter().flat_map(|part| part.chunks(PAGE as usize)));
+    page_crc::of_each(&pages).into_iter().map(|crc| crc.max(1)).collect()
 }
 
 /// The open file of a layer's checksums.
@@ -48,8 +49,7 @@ impl Checksums {
         for at in (0..size).step_by(CHUNK as usize) {
             let chunk = &mut buffer[..CHUNK.min(size - at) as usize];
             layer.read_into(chunk, at)?;
-            let entries: Vec<u8> =
-                chunk.chunks(PAGE as usize).flat_map(|page| checksum(page).to_le_bytes()).collect();
+            let entries: Vec<u8> = checksums(&[chunk]).into_iter().flat_map(u32::to_le_bytes).collect();
             self.0.write_all_at(&entries, HEADER_BYTES + at / PAGE * ENTRY_BYTES)?;
             table_crc = crc32c::crc32c_append(table_crc, &entries);
         }
@@ -83,11 +83,16 @@ impl Checksums {
 
     /// Checks `bytes`, which were read from the start of a page up to the end of one, or of the layer.
     pub fn check(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        let pages = bytes.chunks(PAGE as usize);
-        let mut entries = vec![0; pages.len() * ENTRY_BYTES as usize];
+        self.check_parts(&[bytes], offset)
+    }
+
+    /// The same for bytes that lie apart. Each part but the last is whole pages.
+    pub fn check_parts(&self, parts: &[&[u8]], offset: u64) -> Result<(), Error> {
+        let found = checksums(parts);
+        let mut entries = vec![0; found.len() * ENTRY_BYTES as usize];
         let known = self.0.read_at(&mut entries, HEADER_BYTES + offset / PAGE * ENTRY_BYTES)?;
         let expected = entries[..known].as_chunks().0.iter().copied().map(u32::from_le_bytes);
-        match pages.zip(expected).position(|(page, expected)| expected != 0 && expected != checksum(page)) {
+        match expected.zip(found).position(|(expected, found)| expected != 0 && expected != found) {
             Some(page) => Err(Error::Damaged(offset + page as u64 * PAGE)),
             None => Ok(()),
         }
@@ -185,7 +190,7 @@ mod tests {
     #[test]
     fn a_pages_checksum_is_its_crc32c() {
         let (_, bytes) = checked();
-        assert!(bytes.chunks(PAGE as usize).all(|page| checksum(page) == crc32c::crc32c(page)));
+        assert_eq!(checksums(&[&bytes]), Vec::from_iter(bytes.chunks(PAGE as usize).map(crc32c::crc32c)));
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod flush_log;
 mod index;
 mod layer;
 mod lsmt;
+mod page_crc;
 mod piece;
 mod source;
 mod stack;

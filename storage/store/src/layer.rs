@@ -202,6 +202,12 @@ impl Layer {
         }
     }
 
+    /// Whether its local file has been checked, so that opening it is quick unless the file has changed. It never waits.
+    pub fn is_at_hand(&self) -> bool {
+        self.0.checked.try_lock().is_ok_and(|checked| matches!(*checked, Some((Some(_), _))))
+            && !self.is_remote()
+    }
+
     /// Checks the layer, and gives its index.
     pub fn index(&self) -> Result<Arc<LayerIndex>> {
         self.note_use();
@@ -343,6 +349,11 @@ impl WeakLayer {
     pub fn upgrade(&self) -> Option<Layer> {
         self.0.upgrade().map(Layer)
     }
+}
+
+/// The size of the disk or memory that a stack makes up.
+pub fn stack_size(stack: &[Layer]) -> u64 {
+    stack.last().map_or(0, Layer::virtual_size)
 }
 
 pub(crate) fn ids(layers: &[Layer]) -> Vec<LayerId> {

@@ -94,6 +94,11 @@ impl Store {
         self.0.mapper.map(stack)
     }
 
+    /// Whether that answer is in use already. It never waits.
+    pub fn has_memory_map(&self, stack: &[Layer]) -> bool {
+        self.0.mapper.is_mapped(stack)
+    }
+
     /// The same contents in fewer layers, or `None` if the stack is shallow enough. This copies data.
     pub fn compact(&self, stack: &[Layer]) -> Result<Option<Stack>> {
         crate::compact::compact(&self.0.root, stack)

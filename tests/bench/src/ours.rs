@@ -19,6 +19,7 @@ pub struct Ours {
     modules: Option<Layer>,
     /// Of a bare-metal guest that has a disk and a network.
     scratch: Option<Stack>,
+    setup: Setup,
 }
 
 impl Ours {
@@ -37,7 +38,7 @@ impl Ours {
         let modules = modules.map(|path| rig.store.import_layer(&path)).transpose()?;
         let scratch =
             (setup == Setup::WithDevices).then(|| rig.empty_disk(SCRATCH_DISK_BYTES / 4096)).transpose()?;
-        Ok(Self { linux: images.map(with_disks).transpose()?, modules, scratch, rig })
+        Ok(Self { linux: images.map(with_disks).transpose()?, modules, scratch, setup, rig })
     }
 
     /// Nothing spawns Firecracker's next processes during a sample, so nothing may spawn ours.
@@ -84,7 +85,7 @@ impl Vmm for Ours {
         let snapshot = guest.machine.capture(AfterCapture::StayFrozen).await?;
         guest.stop().await?;
         let map = self.rig.store.memory_map(&snapshot.memory)?;
-        Ok(Template(snapshot, map))
+        Ok(Template(snapshot, if self.setup == Setup::FirstStart { Default::default() } else { map }))
     }
 
     async fn warm_up(&self, template: &Template, count: usize) -> Result<()> {

@@ -34,6 +34,8 @@ pub enum Target {
 pub enum Setup {
     /// Jailed, with memory mapped from the layers' files.
     Usual,
+    /// The snapshot's memory is not kept open, so each start is like its first.
+    FirstStart,
     Unjailed,
     Ublk,
     /// Even the bare-metal guest gets the disk of modules.

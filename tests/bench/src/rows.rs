@@ -95,6 +95,7 @@ const COLD_START: Scenario = Scenario::Start { memory_mib: 2048, earlier_capture
 
 pub const ROWS: &[Row] = &[
     versus("start-warm", start(2048, 0), RatioAtMost(0.1), 100),
+    Row { setup: Setup::FirstStart, ..versus("start-first", start(2048, 0), Reported, 100) },
     versus("rewind-1m", Scenario::Rewind { reads_again: false }, RatioAtMost(0.1), 50),
     versus("rewind-reuse-32m", Scenario::Rewind { reads_again: true }, RatioAtMost(0.25), 15),
     of_api("checkpoint-1m", ApiRow::Checkpoint, RatioAtMost(0.5)),
@@ -125,6 +126,7 @@ pub const ROWS: &[Row] = &[
     versus("fork16-256m-scattered", fork(SIXTEEN, 256, 2), RatioAtMost(0.6), 5),
     after_captures("start-warm-after-100", 100),
     after_captures("start-warm-after-1000", 1000),
+    Row { setup: Setup::FirstStart, target: Reported, ..after_captures("start-first-after-1000", 1000) },
     growth("start-warm-large", start(2560, 0), "a 256 MiB guest", start(256, 0), 100),
     growth("freeze-16m-after-100", small_freeze(2048, 100), "no earlier capture", small_freeze(2048, 0), 9),
     growth("freeze-16m-large", small_freeze(2560, 0), "a 256 MiB guest", small_freeze(256, 0), 30),

@@ -74,7 +74,7 @@ fn requests() -> Vec<Vec<u8>> {
         Request::MapMemory { sources: vec![fd], mappings: vec![Mapping(0, PAGE, Some((0, PAGE)))] },
         Request::Restore { state: vec![1; 20], backends: backends() },
         Request::Capture(Capture { memory: Some(memory), next_uppers: vec![upper()], resume: true }),
-        Request::BeginRewind { previous_kept: true },
+        Request::BeginRewind { previous_kept: true, has_shadow_paging: true },
         Request::Rewind(Rewind {
             layers: vec![(fd, Some(fd))],
             patches: vec![Patch(Mapping(0, PAGE, Some((0, PAGE))), true)],

@@ -6,8 +6,8 @@
 //! may come at any time. The order of requests is:
 //!
 //! ```text
-//! Prepare ─┬─> Boot ─────────────────┬─> (any other)*
-//!          └─> MapMemory ─> Restore ─┘
+//! Prepare ─> MapMemory* ─┬─> Boot ────┬─> (any other)*
+//!                        └─> Restore ─┘
 //! ```
 //!
 //! A VMM that has a listening socket outlives a server that closes the control socket. The next server connects
@@ -56,7 +56,7 @@ pub enum Request {
     Prepare(Prepare),
     /// Load a kernel and run it.
     Boot(Boot),
-    /// Lay a snapshot's memory over the guest's RAM, without touching it.
+    /// Make the guest's RAM a snapshot's memory, without touching it. What was mapped before goes.
     MapMemory {
         /// The files that `mappings` name by position.
         sources: Vec<Fd>,
@@ -77,6 +77,9 @@ pub enum Request {
     BeginRewind {
         /// See [`MemoryTarget::previous_kept`].
         previous_kept: bool,
+        /// See [`Rewind::has_shadow_paging`]. The VMM then begins that work while the server plans.
+        #[serde(default)]
+        has_shadow_paging: bool,
     },
     /// Make that guest another one of the same boot, and run it. After a failure no guest runs any more.
     Rewind(Rewind),

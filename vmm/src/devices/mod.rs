@@ -24,6 +24,7 @@ use self::serial::{Serial, SerialState};
 pub use self::thread::DeviceThread;
 pub use self::virtio::Windows;
 use self::virtio::balloon::Balloon;
+use self::virtio::block::DriveWiring;
 pub use self::virtio::block::{Block, DriveFiles, LowerFiles, UpperFiles};
 use self::virtio::net::Net;
 use self::virtio::rng::Rng;
@@ -57,6 +58,8 @@ pub struct Devices {
     drives: Vec<Arc<Mmio<Block>>>,
     /// Every virtio device, by slot.
     virtio: Vec<Option<Arc<Mmio<dyn Device>>>>,
+    /// Closing its ring would hold up the start.
+    _unused: Option<Mutex<DriveWiring>>,
 }
 
 impl Devices {
@@ -90,6 +93,7 @@ impl Devices {
             let files = DriveFiles::take(&drive, descriptors)?;
             blocks.push(slots.plug(slot, ram, Block::new(ahead, files, backends.limits)?)?);
         }
+        let mut _unused = None;
         match backends.modules {
             Some(layer) => {
                 let lowers = LowerFiles::take_all(&[layer], &[backends.modules_checksums], descriptors)?;
@@ -99,7 +103,7 @@ impl Devices {
             None if slots.was_saved(MODULES_SLOT) => {
                 return Err(Error::BadRequest("the guest has a disk of modules, and none was given"));
             }
-            None => {}
+            None => _unused = Some(Mutex::new(modules)),
         }
         let serial =
             Serial::new(lines.get(layout::SERIAL_IRQ), console_input, saved.map(|saved| &saved.serial))?;
@@ -109,6 +113,7 @@ impl Devices {
             vsock,
             drives: blocks,
             virtio: slots.into_devices(),
+            _unused,
         })
     }
 

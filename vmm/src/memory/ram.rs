@@ -49,6 +49,8 @@ struct Inner {
     freed: Marks,
     /// Each huge page's worth in which zeros have been mapped over what the guest started with.
     remapped: Mutex<BTreeSet<u64>>,
+    /// Where layers have been mapped.
+    mapped: Mutex<Vec<Range<u64>>>,
 }
 
 /// The numbers of the huge pages that a range touches.
@@ -67,6 +69,13 @@ fn spans(mappings: &[Mapping]) -> impl Iterator<Item = Range<u64>> {
         }
         Some(span)
     })
+}
+
+/// The same in whatever order they come.
+fn covered(mappings: &[Mapping]) -> Vec<Range<u64>> {
+    let mut sorted = mappings.to_vec();
+    sorted.sort_unstable_by_key(|mapping| mapping.0);
+    spans(&sorted).collect()
 }
 
 impl Ram {
@@ -90,8 +99,8 @@ impl Ram {
         let guest = GuestMemory::from_regions(regions)
             .map_err(io::Error::other)
             .context("describe the guest's memory")?;
-        let (freed, remapped) = (Marks::for_bytes(bytes), Mutex::default());
-        let ram = Self(Arc::new(Inner { address, bytes, guest, freed, remapped }));
+        let (freed, remapped, mapped) = (Marks::for_bytes(bytes), Mutex::default(), Mutex::default());
+        let ram = Self(Arc::new(Inner { address, bytes, guest, freed, remapped, mapped }));
         ram.advise(0, bytes, Advice::LinuxDontFork).context("reserve the guest's memory")?;
         Ok(ram)
     }
@@ -142,9 +151,11 @@ impl Ram {
         Ok(mapped.map(drop)?)
     }
 
-    /// Lays layers over the RAM of a guest that has not started, which is all zeros. A mapping covers
+    /// Makes the RAM of a guest that has not started these layers, and zeros elsewhere. A mapping covers
     /// those before it. After an error the RAM must never be used.
     pub fn map(&self, sources: &[File], mappings: &[Mapping]) -> io::Result<()> {
+        let former = std::mem::replace(&mut *lock(&self.0.mapped), covered(mappings));
+        former.into_iter().try_for_each(|span| self.map_one(span.start, span.end - span.start, None))?;
         // Filling a hole in order takes a third of the time of cutting mappings out of one another.
         for span in spans(mappings) {
             let len = span.end - span.start;
@@ -242,6 +253,7 @@ mod tests {
         fn every_page_holds_its_last_mapping_or_zeros(
             parts in prop::collection::vec((0..120u64, 0..4u64, any::<bool>()), 0..12),
             in_order in 0..12usize,
+            earlier in prop::collection::vec(0..120u64, 0..6),
         ) {
             let mut parts = parts;
             let sorted = in_order.min(parts.len());
@@ -256,7 +268,10 @@ mod tests {
             }
 
             let ram = Ram::new(128 * MIB).unwrap();
-            ram.map(&[file], &mappings).unwrap();
+            let sources = [file];
+            let earlier = Vec::from_iter(earlier.into_iter().map(|mib| Mapping(mib * MIB, 4 * MIB, Some((0, 0)))));
+            ram.map(&sources, &earlier).unwrap();
+            ram.map(&sources, &mappings).unwrap();
             let read = |at| ram.guest().read_obj::<u8>(GuestAddress(at)).unwrap();
             for (mib, byte) in (0..).zip(expected) {
                 prop_assert_eq!((read(mib * MIB), read((mib + 1) * MIB - 1)), (byte, byte), "at {} MiB", mib);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_catalog::{BASE, Entry, Kind, SnapshotRecord, Snapshots};
 use aenv_common::{describe, to_the_end};
 use aenv_guest_protocol::boot;
-use aenv_store::{Scope, Snapshot, Stack};
+use aenv_store::{Scope, Snapshot, Stack, stack_size};
 use aenv_types::{Egress, GuestSetup, MAX_MOUNTS, Name, Size, SizeRequest, new_id, now};
 use http_body_util::Empty;
 
@@ -20,7 +20,7 @@ fn on_disk(disk: Stack, size: Size) -> Snapshot {
 }
 
 fn record(kind: Kind, scope: Scope, disk: &Stack, size: Size, guest: GuestSetup) -> SnapshotRecord {
-    SnapshotRecord::new(new_id(), kind, scope, size, disk.last().map_or(0, |top| top.virtual_size()), guest)
+    SnapshotRecord::new(new_id(), kind, scope, size, stack_size(disk), guest)
 }
 
 /// A template that is yet to be booted.

@@ -5,8 +5,9 @@ mod plan;
 mod sources;
 mod view_file;
 
+use std::any::Any;
 use std::fs::File;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use aenv_common::lock;
 use aenv_overlaybd::{LayerIndex, PAGE, flatten};
@@ -38,9 +39,17 @@ pub struct MemoryMap {
     pub sources: Vec<File>,
     /// To be applied over anonymous memory, with `MAP_PRIVATE | MAP_FIXED`.
     pub mappings: Vec<Mapping>,
+    watchers: Mutex<Vec<Box<dyn Any + Send>>>,
     devices: Vec<Arc<aenv_ublk::Device>>,
     /// A device is recovered from its layers' files.
     _stack: Stack,
+}
+
+impl MemoryMap {
+    /// Keeps `watcher` until the map is dropped, which tells someone who must not keep the map when that is.
+    pub fn drop_along(&self, watcher: impl Any + Send) {
+        lock(&self.watchers).push(Box::new(watcher));
+    }
 }
 
 /// A stack's plan, which lasts as long as its top layer, and its map, which lasts while it is used.
@@ -58,6 +67,13 @@ impl Mapper {
     /// Also gives the devices that an earlier process left.
     pub fn start(root: &Arc<StoreDir>, config: &StoreConfig) -> Result<(Self, Devices)> {
         Sources::start(root, config).map(|(sources, devices)| (Self { sources }, devices))
+    }
+
+    /// Whether a map of `stack` is in use, so that [`Self::map`] has next to nothing to do. It never waits.
+    pub fn is_mapped(&self, stack: &[Layer]) -> bool {
+        let slot = stack.last().and_then(|top| top.derived().memory.try_lock().ok());
+        let cached = slot.as_deref().and_then(|slot| slot.as_ref()?.downcast_ref::<Cached>());
+        cached.is_some_and(|cached| cached.map.strong_count() > 0 && cached.of == ids(stack))
     }
 
     pub fn map(&self, stack: &[Layer]) -> Result<Arc<MemoryMap>> {

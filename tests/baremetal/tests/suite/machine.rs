@@ -1,7 +1,8 @@
 //! What a machine is made of, and that all of it survives a capture.
 
-use aenv_baremetal::{Command, Pages};
+use aenv_baremetal::{Command, Pages, Rig};
 use aenv_machine::{AfterCapture, Attachments, BootSpec, Cause, IoLimits, Shape};
+use aenv_store::{Layer, MemoryBacking};
 
 use super::{MIB, PAGES_PER_MIB, rig};
 
@@ -74,6 +75,55 @@ async fn a_warm_vmm_starts_a_guest_like_a_new_one() {
         let mut child = rig.restore(&snapshot).await.unwrap();
         assert_eq!(child.ask(Command::Ping).await.unwrap(), 2);
         child.machine.kill().await;
+    }
+    rig.host.keep_warm(shape, 0).await.unwrap();
+}
+
+/// How many of the rig's VMMs have mapped a layer.
+fn mappers_of(layer: &Layer) -> usize {
+    let maps = std::fs::read_dir("/proc").unwrap().map(|process| process.unwrap().path().join("maps"));
+    let maps = maps.filter_map(|path| std::fs::read_to_string(path).ok());
+    let name = layer.id().to_string();
+    maps.filter(|maps| maps.contains(&name)).count()
+}
+
+#[tokio::test]
+async fn warm_vmms_map_popular_memory_ahead_show_it_to_no_other_guest_and_let_go_of_it() {
+    let rig = Rig::new(&std::env::temp_dir(), MemoryBacking::Files, true).unwrap();
+    let (secret, other) = (Pages::run(3000, 100), Pages::run(10, 100));
+    let mut snapshots = Vec::new();
+    for pages in [secret, other] {
+        let mut source = rig.boot(rig.spec(64)).await.unwrap();
+        source.ask(Command::Write(pages, 7)).await.unwrap();
+        snapshots.push(source.machine.capture(AfterCapture::StayFrozen).await.unwrap());
+        source.machine.kill().await;
+    }
+    let (popular, shape) = (&snapshots[0], Shape { vcpus: 1, memory_bytes: 64 * MIB, drives: 0 });
+    let map = rig.store.memory_map(&popular.memory).unwrap();
+    for mappers in [0, 1, 1] {
+        rig.host.keep_warm(shape, 1).await.unwrap();
+        let mut child = rig.restore(popular).await.unwrap();
+        assert_eq!(child.ask(Command::Sum(secret)).await.unwrap(), secret.sum_after_write(7));
+        child.ask(Command::Write(secret, 8)).await.unwrap();
+        child.machine.kill().await;
+        rig.host.keep_warm(shape, 1).await.unwrap();
+        assert_eq!(mappers_of(&popular.memory[0]), mappers);
+    }
+
+    for restores in [true, false] {
+        let started = if restores { rig.restore(&snapshots[1]).await } else { rig.boot(rig.spec(64)).await };
+        let mut stranger = started.unwrap();
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", stranger.machine.pid())).unwrap();
+        assert!(!maps.contains(&popular.memory[0].id().to_string()));
+        assert_eq!(stranger.ask(Command::Sum(secret)).await.unwrap(), secret.sum_after_write(0));
+        stranger.machine.kill().await;
+        rig.host.keep_warm(shape, 1).await.unwrap();
+        assert_eq!(mappers_of(&popular.memory[0]), 1);
+    }
+
+    drop(map);
+    while mappers_of(&popular.memory[0]) > 0 {
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
     rig.host.keep_warm(shape, 0).await.unwrap();
 }

@@ -43,7 +43,7 @@ impl Verifier {
         memory: &GuestMemory,
         notices: &Notices,
     ) -> Verdict {
-        if self.matches(offset, buffers.clone(), memory) {
+        if self.matches(offset, buffers, memory) {
             return Verdict::Sound;
         }
         // They may not be whole pages of the layer, and the guest may have changed them itself.
@@ -60,14 +60,16 @@ impl Verifier {
         if since.elapsed() < REPAIR_TIMEOUT { Verdict::Suspect } else { Verdict::Damaged }
     }
 
-    fn matches(&self, offset: u64, mut buffers: Buffers, memory: &GuestMemory) -> bool {
-        let (len, mut chunk) = (buffers.len(), vec![0; buffers.len().min(CHUNK)]);
-        (offset | len as u64).is_multiple_of(PAGE)
-            && (0..len).step_by(CHUNK).all(|done| {
-                let part = &mut chunk[..CHUNK.min(len - done)];
-                buffers.read(memory, part).is_ok()
-                    && self.layer.checksums().check(part, offset + done as u64).is_ok()
-            })
+    #[allow(unsafe_code)]
+    fn matches(&self, offset: u64, buffers: &Buffers, memory: &GuestMemory) -> bool {
+        // SAFETY: guest memory stays mapped. The bytes only go into a checksum, so a guest that changes them
+        // meanwhile changes nothing but the verdict on its own read.
+        let bytes =
+            |part: libc::iovec| unsafe { std::slice::from_raw_parts(part.iov_base.cast(), part.iov_len) };
+        let Ok(parts) = buffers.iovecs(memory) else { return false };
+        let parts: Vec<&[u8]> = parts.into_iter().map(bytes).collect();
+        parts.iter().fold(offset, |all, part| all | part.len() as u64).is_multiple_of(PAGE)
+            && self.layer.checksums().check_parts(&parts, offset).is_ok()
     }
 
     fn read_again(&self, offset: u64, mut buffers: Buffers, memory: &GuestMemory) -> Result<(), Error> {
