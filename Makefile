@@ -7,6 +7,8 @@ NODEJS := $(abspath $(TARGET))/nodejs
 JS_TOOLS := PATH=$(NODEJS)/bin:$$PATH $(abspath tests/e2e/js/node_modules/.bin)
 SDKS := $(VENV)/installed $(VENV)-august/installed $(NODEJS)/installed
 CARGO_DENY := $(TARGET)/cargo-deny/bin/cargo-deny
+QEMU := $(TARGET)/qemu/installed
+test test-full test-rust test-cluster test-stock soak: export PATH := $(abspath $(TARGET))/qemu/bin:$(PATH)
 # The last release, whose stored data and running guests this one must take over.
 RELEASED := 813d2e6
 CARGO_FLAGS := --release --workspace --locked
@@ -20,6 +22,7 @@ SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
+SCRIPTS += examples/demo tests/install/stock-host tests/support/qemu/install
 SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh)
 TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) $(wildcard tests/check_*.py)
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
@@ -36,18 +39,14 @@ pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; \
 	$(VENV)/bin/pytest $(1) $(CLUSTER) && [ $$first = 0 ] && [ $$second = 0 ]
 
-.PHONY: s3-server bench build check demo deploy-tools dist docs fuzz kernel soak test test-cluster test-full lint test-rust packages test-packages
+.PHONY: s3-server bench build check demo deploy-tools dist docs fuzz kernel soak test test-cluster test-full test-stock lint test-rust packages test-packages
 .NOTPARALLEL:
 
 build: packages
 	cargo build $(CARGO_FLAGS)
 
 demo: build $(VENV)/installed
-	$(AENV) up
-	@settings="$$($(AENV) env)" && eval "$$settings" && $(VENV)/bin/python examples/fork_rollouts.py
-	@echo
-	@echo 'The node is still running. Point an E2B SDK at it:  eval "$$($(AENV) env)"'
-	@echo 'Stop it:  $(AENV) down'
+	@examples/demo $(AENV) $(VENV)/bin/python
 
 dist: build
 	resources/dist/build $(TARGET)/release $(TARGET)/dist
@@ -57,7 +56,7 @@ docs: packages
 	UPDATE_EXPECT=1 cargo test $(CARGO_FLAGS) the_reference_is_up_to_date
 
 # For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
-bench: build s3-server
+bench: build s3-server $(SOFTWARE_TASK)
 	$(TARGET)/release/aenv-bench $(BENCH)
 
 # For example: make fuzz FUZZ='tar ext4' FUZZ_SECONDS=60
@@ -84,18 +83,27 @@ test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar 
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
 	$(call pytest-in-halves,-m 'not soak')
+	$(MAKE) test-stock
 
 test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
 
-test-cluster: build s3-server $(VENV)/installed
+# The end-to-end tests on the package, in an emulated Debian as its packages leave it. Those that are left out have nodes
+# of their own, or need more than the package.
+NOT_ON_STOCK := cluster compose docker guides kernel repository soak upgrade
+test-stock: dist $(SDKS) $(QEMU) | test-packages
+	@resources/install-packages openssh-client
+	[ -d $(TARGET)/stock-host ] || tests/install/stock-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/stock-host
+	$(VENV)/bin/pytest --stock -m 'not full' $(patsubst %,--ignore=tests/e2e/test_%.py,$(NOT_ON_STOCK)) tests/e2e
+
+test-cluster: build s3-server $(QEMU) $(VENV)/installed
 	@resources/install-packages chromium
 	$(VENV)/bin/pytest $(CLUSTER)
 
-soak: build $(VENV)/installed
+soak: build $(QEMU) $(VENV)/installed
 	cargo test $(CARGO_FLAGS) --test native -- --ignored --nocapture --test-threads 1 soak
 	$(VENV)/bin/pytest --capture no tests/e2e/test_soak.py
 
-test-rust: build s3-server
+test-rust: build s3-server $(QEMU)
 	cargo test $(CARGO_FLAGS) --no-fail-fast
 
 lint: test-packages $(CARGO_DENY) $(VENV)/installed $(NODEJS)/installed
@@ -145,6 +153,10 @@ $(TARGET)/released/bin/aenv: | packages
 	$@ debug images --node >/dev/null
 
 $(TARGET)/harbor/installed: tests/e2e/install-harbor
+	$< $(abspath $(@D))
+	touch $@
+
+$(QEMU): tests/support/qemu/install | packages
 	$< $(abspath $(@D))
 	touch $@
 

@@ -18,6 +18,7 @@ LOOPBACK_UP = ["ip", "link", "set", "lo", "up"]
 
 def pytest_addoption(parser):
     parser.addoption("--native", action="store_true", help="leave out the tests that start an emulated node")
+    parser.addoption("--stock", action="store_true", help="the shared node is the package on a stock Debian")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,6 +27,9 @@ def pytest_collection_modifyitems(config, items):
 
     # The node that those of `e2e` share runs until the end, so tests with nodes of their own go first.
     items.sort(key=lambda item: item.path.parent.name == "e2e")
+    if not config.getoption("stock"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("stock")])
+        items[:] = [item for item in items if not item.get_closest_marker("stock")]
     if config.getoption("native"):
         config.hook.pytest_deselected(items=[item for item in items if is_emulated(item)])
         items[:] = [item for item in items if not is_emulated(item)]

@@ -57,9 +57,9 @@ impl Jailer {
     }
 
     /// Takes charge of a process that a predecessor started. How it ends will not be known.
-    pub fn adopt(&self, pid: u32, pidfd: OwnedFd) -> Process {
+    pub fn adopt(&self, pid: u32, pidfd: impl Into<Arc<OwnedFd>>) -> Process {
         let cgroup = self.jail.as_ref().and_then(|jail| jail.cgroups.spared(pid));
-        Process::new(pid, pidfd, cgroup, self.reaper.clone())
+        Process::new(pid, pidfd.into(), cgroup, self.reaper.clone())
     }
 
     /// Starts the program with these as its standard input, output and error, and no other descriptor.
@@ -73,7 +73,7 @@ impl Jailer {
         let binary = self.binary.display();
         let pidfd = crate::clone::start(&plan, entrance.v2.as_ref().map(File::as_fd))
             .map_err(failed(format_args!("start {binary}")))?;
-        let process = Process::new(plan.pid.get() as u32, pidfd, cgroup, self.reaper.clone());
+        let process = Process::new(plan.pid.get() as u32, pidfd.into(), cgroup, self.reaper.clone());
         match plan.failure.get() {
             Some((step, errno)) => Err(failed::<Errno>(format_args!("start {binary}: cannot {step}"))(errno)),
             None => Ok(process),

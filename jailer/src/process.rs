@@ -27,8 +27,8 @@ pub struct Process {
 }
 
 impl Process {
-    pub(crate) fn new(pid: u32, pidfd: OwnedFd, cgroup: Option<Cgroup>, reaper: Reaper) -> Self {
-        Self { pid, pidfd: Arc::new(pidfd), cgroup, status: None, reaper }
+    pub(crate) fn new(pid: u32, pidfd: Arc<OwnedFd>, cgroup: Option<Cgroup>, reaper: Reaper) -> Self {
+        Self { pid, pidfd, cgroup, status: None, reaper }
     }
 
     /// Its PID on the host.
@@ -68,6 +68,16 @@ impl Process {
     /// Sends it `SIGKILL`. In a jail that ends its children too.
     pub fn kill(&self) {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    /// Stops all its threads, or lets them go on.
+    pub fn set_stopped(&self, is_stopped: bool) {
+        let _ = pidfd_send_signal(&self.pidfd, if is_stopped { Signal::STOP } else { Signal::CONT });
+    }
+
+    /// The descriptor that becomes readable when it ends.
+    pub fn pidfd(&self) -> Arc<OwnedFd> {
+        self.pidfd.clone()
     }
 
     /// How it ended, if it has. For an adopted process this is an error.

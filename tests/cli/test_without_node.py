@@ -1,11 +1,14 @@
 """What `aenv` does while no node runs."""
 
+import json
 import re
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from command_line import Cli
+from e2e import AENV
 
 
 @pytest.fixture
@@ -44,3 +47,27 @@ def test_bash_completes_commands(tmp_path):
     script = Cli(tmp_path).text("completion", "bash")
     script += '\nCOMP_WORDS=(aenv rew) COMP_CWORD=1; _aenv aenv rew aenv; echo "${COMPREPLY[@]}"'
     assert subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout == "rewind\n"
+
+
+@pytest.mark.full
+def test_the_self_test_has_a_node_of_its_own_and_tells_no_secret(tmp_path):
+    images = subprocess.run([AENV, "debug", "images"], capture_output=True, check=True).stdout
+    cache = Path(json.loads(images)["kernel"]).parents[1]
+    # A node with these settings would not start.
+    secret = "never-shown"
+    aenv = Cli(tmp_path, AENV_CACHE_DIR=str(cache), AENV_API_KEY=secret, AENV_REPOSITORY=f"{secret}://")
+    printed = aenv("doctor", "--self-test", "--json")
+    test = json.loads(printed.stdout)["selfTest"]
+    assert {"create", "fork 4", "pause", "resume", "rewind"} <= {
+        row["operation"] for row in test["operations"]
+    }
+    assert test["failure"] is None and test["bootSeconds"] > 0
+    assert 0 < test["limits"][0]["sandboxes"] == min(limit["sandboxes"] for limit in test["limits"])
+    assert secret.encode() not in printed.stdout + printed.stderr and list(tmp_path.iterdir()) == []
+
+
+def test_a_self_test_that_fails_says_why(aenv):
+    assert (
+        "FAILED: aenv: cannot find the kernel"
+        in aenv("doctor", "--self-test", "--kernel", "/none", code=1).stdout.decode()
+    )

@@ -10,6 +10,7 @@ import pytest
 from e2b import Sandbox
 from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PROGRAMS, TIMEOUT, Node, self_signed, serve
 from oci import FROM_NODE
+from stock import StockNode
 
 PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted"]
 
@@ -71,10 +72,10 @@ def profiles(certificate):
 
 
 @pytest.fixture(scope="session")
-def shared_node(tmp_path_factory):
-    node = Node(tmp_path_factory.mktemp("node"))
+def shared_node(request, tmp_path_factory):
+    node = (StockNode if request.config.getoption("stock") else Node)(tmp_path_factory.mktemp("node"))
     yield node
-    node.stop()
+    node.power_off()
     shutil.rmtree(node.directory)
 
 

@@ -85,10 +85,13 @@ class Node:
         self.stop()
         inherited = {name: value for name, value in os.environ.items() if name != "AENV_API_KEY"}
         self.aenv("up", *["--offline"] * self.offline, "--port", "0", env=inherited | settings)
-        self.settings = settings
         for line in self.aenv("env").stdout.splitlines():
             name, _, value = shlex.split(line)[1].partition("=")
             os.environ[name] = value
+        self.connect(settings)
+
+    def connect(self, settings):
+        self.settings = settings
         self.url, self.key = os.environ["E2B_API_URL"], os.environ["E2B_API_KEY"]
         self.port = httpx.URL(self.url).port
         self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": self.key}, timeout=TIMEOUT)
@@ -99,7 +102,13 @@ class Node:
             self.settings = None
             self.api.close()
             self.anonymous.close()
-            self.aenv("down")
+            self.stop_server()
+
+    def stop_server(self):
+        self.aenv("down")
+
+    def power_off(self):
+        self.stop()
 
     def emulator(self):
         """The ID of its QEMU."""

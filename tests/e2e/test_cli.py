@@ -152,7 +152,7 @@ def test_bench_times_each_operation_and_leaves_nothing(aenv):
     rows = {
         row["operation"]: row for row in aenv.json("bench", "--runs", "2", "--forks", "2", "--dirty", "1")
     }
-    assert list(rows) == ["create", "first command", "snapshot", "fork 2", "pause", "resume"]
+    assert list(rows) == ["create", "first command", "snapshot", "fork 2", "pause", "resume", "rewind"]
     assert all(row["runs"] == 2 and 0 < row["medianMs"] <= row["p99Ms"] for row in rows.values())
     assert 0 < dict(rows["create"]["stagesMs"])["total"] <= rows["create"]["medianMs"]
     assert aenv.json("list") == [] and aenv.json("snapshot", "list") == snapshots

@@ -330,6 +330,9 @@ def test_a_gateway_etcd_a_partition_and_a_node_fail_in_the_middle_of_traffic(clu
             "while :; do echo -n stale >/mnt/note; sync; sleep 5; done", background=True, timeout=0
         ).disconnect()
         victim.cut_off()
+        listing = second.api.get("/v2/sandboxes")
+        assert (listing.status_code, listing.headers["X-Missing-Nodes"]) == (200, "a")
+        assert writer.sandbox_id not in listing.text
         cluster.wait_for("b")
         assert "lost" in error_of(first.api.get(f"/sandboxes/{writer.sandbox_id}"), 404)
         assert "lost" in second.anonymous.get("/health", headers=routing(writer, 49983)).json()["reason"]

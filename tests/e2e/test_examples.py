@@ -18,7 +18,9 @@ PROGRAMS = "chmod chown cp dirname env find grep gzip install mkdir mv rm sed se
 def run_example(name):
     """What it printed."""
     settings = os.environ | {"PATH": f"{AENV.parent}:{os.environ['PATH']}"}
-    ran = subprocess.run([sys.executable, ROOT / "examples" / name], capture_output=True, text=True, env=settings)
+    ran = subprocess.run(
+        [sys.executable, ROOT / "examples" / name], capture_output=True, text=True, env=settings
+    )
     print(ran.stdout, ran.stderr)
     assert ran.returncode == 0
     return ran.stdout

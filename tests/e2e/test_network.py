@@ -223,3 +223,14 @@ def test_it_works_beside_a_firewall_that_drops_and_leaves_its_rules_alone(node, 
         assert fetch(sandbox, PUBLIC, OTHER, PRIVATE[0]) == [PUBLIC, None, None]
     finally:
         node.shell("nft delete table ip filter")
+
+
+def test_sandboxes_take_no_room_in_the_hosts_table_of_neighbours(node, world, sandbox):
+    # A table with no room to spare stands for the default one with a thousand sandboxes.
+    assert fetch(sandbox, PUBLIC) == [PUBLIC]
+    limit = "/proc/sys/net/ipv4/neigh/default/gc_thresh3"
+    before = node.shell(f"cat {limit}; echo 0 >{limit}")
+    try:
+        assert fetch(fork(sandbox, 1)[0], PUBLIC) == [PUBLIC]
+    finally:
+        node.shell(f"echo {before.strip()} >{limit}")

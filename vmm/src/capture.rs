@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 
 use aenv_seccomp::{Filter, Role};
 use aenv_vmm_protocol::{
-    Capture, Captured, Descriptors, EarlyIndex, Frozen, LayerKind, PAGE, PageRun, side_channel,
+    Capture, Captured, Descriptors, Frozen, LayerKind, PAGE, PageRun, pagemap, side_channel,
 };
 
 use crate::devices::UpperFiles;
@@ -44,8 +44,33 @@ impl Capturer {
         }
     }
 
-    pub fn written_so_far(&mut self, vm: &Vm) -> Result<Vec<PageRun>, Error> {
-        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())?;
+    /// Adds what the guest has changed to `uncaptured`.
+    fn collect(&mut self, vm: &mut Vm) -> Result<(), Error> {
+        if vm.pagemap.is_some() {
+            vm.while_frozen(|vm| self.begin_log(vm))?;
+        }
+        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())
+    }
+
+    /// A guest that was booted began with zeros, so what it has written is in those of its pages that are not.
+    fn begin_log(&mut self, vm: &mut Vm) -> Result<(), Error> {
+        const ACTION: &str = "find the pages that the guest has written";
+        let Some(file) = &vm.pagemap else { return Ok(()) };
+        vm.platform.log_writes(true)?;
+        for run in pagemap::private_runs(file, vm.ram.address() as u64, vm.ram.bytes()).context(ACTION)? {
+            let note = |bytes: &mut [u8]| {
+                let pages = (run.0..).zip(bytes.chunks(PAGE as usize));
+                let written = pages.filter(|(_, page)| **page != [0; PAGE as usize]);
+                self.uncaptured.add_written(written.map(|(number, _)| number));
+            };
+            vm.ram.change(run.offset(), run.bytes(), note).context(ACTION)?;
+        }
+        vm.pagemap = None;
+        Ok(())
+    }
+
+    pub fn written_so_far(&mut self, vm: &mut Vm) -> Result<Vec<PageRun>, Error> {
+        self.collect(vm)?;
         Ok(self.uncaptured.index().written)
     }
 
@@ -57,10 +82,10 @@ impl Capturer {
     }
 
     /// The pages of a frozen guest that are in no layer which the server has kept.
-    pub fn changes(&mut self, vm: &Vm, previous_kept: bool) -> Result<EarlyIndex, Error> {
+    pub fn changes(&mut self, vm: &mut Vm, previous_kept: bool) -> Result<&Changes, Error> {
         self.confirm(previous_kept);
-        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())?;
-        Ok(self.uncaptured.index())
+        self.collect(vm)?;
+        Ok(&self.uncaptured)
     }
 
     pub fn uncaptured(&self) -> &Changes {
@@ -107,7 +132,7 @@ impl Capturer {
 
     fn copy_out(
         &mut self,
-        vm: &Vm,
+        vm: &mut Vm,
         layer: File,
         channel: OwnedFd,
         kind: LayerKind,
@@ -115,7 +140,7 @@ impl Capturer {
         in_background: bool,
     ) -> Result<Frozen, Error> {
         let state = vm.save()?.encode()?;
-        self.log.collect(&mut self.uncaptured, &vm.ram, vm.platform.vm())?;
+        self.collect(vm)?;
         if is_for_fork {
             self.uncaptured.join_runs(MOST_EARLY_RUNS);
         }

@@ -14,9 +14,9 @@ use crate::capture::Capturer;
 use crate::devices::{DriveFiles, LowerFiles};
 use crate::error::{Context, Error};
 use crate::notice::Notices;
-use crate::rewind;
 use crate::succession::Succession;
 use crate::vm::Vm;
+use crate::{remap, rewind};
 
 /// Runs a VMM for whoever is at the other end of `socket`. The calling thread stays confined, and
 /// the guest's threads stay alive, so the process must end afterwards, by [`crate::exit_now`].
@@ -162,6 +162,9 @@ fn answer(
             return rewind::begin(vm, capturer, previous_kept).map(Reply::Changed);
         }
         Request::Rewind(request) => rewind::finish(vm, capturer, request, &mut fds)?,
+        Request::Remap { sources, mappings, previous_kept } => {
+            remap::remap(vm, capturer, &fds.take_all(&sources)?, &mappings, previous_kept)?
+        }
         Request::Resume => vm.thaw(),
         Request::ReplaceLowers { drive, lowers, checksums } => {
             let lowers = LowerFiles::take_all(&lowers, &checksums, &mut fds)?;

@@ -16,6 +16,7 @@ mod notice;
 mod prefetch;
 mod process;
 mod program;
+mod remap;
 mod rewind;
 mod standalone;
 mod state;

@@ -44,6 +44,19 @@ pub(crate) fn map_own_code() {
     unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_POPULATE_READ) };
 }
 
+/// Has the scheduler run the calling thread as soon as it wakes. Otherwise, woken on the CPU of a vCPU that does not
+/// halt, it waits out that vCPU's time slice for each request. Kernels before 6.12 ignore it.
+pub(crate) fn take_short_slices() {
+    let slice = std::time::Duration::from_micros(100);
+    // SAFETY: the structure is integers.
+    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+    attributes.size = size_of::<libc::sched_attr>() as u32;
+    attributes.sched_nice = rustix::process::getpriority_process(None).unwrap_or(0);
+    attributes.sched_runtime = slice.as_nanos() as u64;
+    // SAFETY: the kernel reads one structure of the stated size.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
+}
+
 /// Ends the process with one system call.
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: `_exit` takes no pointers and does not return.
@@ -54,10 +67,16 @@ pub fn exit_now(code: i32) -> ! {
 pub(crate) struct Confining(mpsc::Receiver<Result<Pid, aenv_seccomp::Error>>);
 
 impl Confining {
-    /// Starts a thread that runs `work` under `filter`, for as long as the process lives.
-    pub fn spawn(name: String, filter: Filter, work: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
+    /// Starts a thread that runs `first`, and then `work` under `filter`, for as long as the process lives.
+    pub fn spawn(
+        name: String,
+        first: fn(),
+        filter: Filter,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<Self, Error> {
         let (report, outcome) = mpsc::channel();
         let run = move || {
+            first();
             let thread = rustix::thread::gettid();
             let confined = filter.apply().map(|()| thread);
             let is_confined = confined.is_ok();

@@ -19,7 +19,7 @@ const CHUNK: u64 = 128 << 10;
 
 pub fn begin(vm: &mut Vm, capturer: &mut Capturer, previous_kept: bool) -> Result<Changed, Error> {
     vm.freeze();
-    let changes = capturer.changes(vm, previous_kept)?;
+    let changes = capturer.changes(vm, previous_kept)?.index();
     let pages =
         Some([changes.written, changes.freed].concat()).filter(|runs| runs.len() <= MOST_CHANGED_RUNS);
     Ok(Changed { pages, drives: vm.devices()?.written_drives() })

@@ -65,6 +65,7 @@ pub fn run(path: &Path) -> Result<(), Error> {
         initramfs: config.initramfs.map(|initramfs| open(&mut fds, &initramfs)).transpose()?,
         extra_cmdline: config.cmdline,
         cpu: None,
+        pagemap: Some(open(&mut fds, "/proc/self/pagemap".as_ref())?),
         backends: Backends { drives, modules, ..Backends::default() },
     };
     let drives = u8::try_from(config.disks.len()).unwrap_or(u8::MAX);

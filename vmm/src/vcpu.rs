@@ -64,7 +64,7 @@ impl Vcpus {
             let vcpu: &'static Vcpu = Box::leak(Box::new(Vcpu { fd, may_run, wake, immediate_exit }));
             let (devices, notices) = (devices.clone(), notices.clone());
             let work = move || vcpu.serve(&devices, &notices);
-            threads.push((vcpu, Confining::spawn(format!("vcpu{index}"), filter.clone(), work)?));
+            threads.push((vcpu, Confining::spawn(format!("vcpu{index}"), || (), filter.clone(), work)?));
         }
         Ok(StartingVcpus(rustix::process::getpid(), threads))
     }

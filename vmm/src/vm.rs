@@ -20,6 +20,8 @@ pub struct Vm {
     pub ram: Ram,
     pub platform: Platform,
     pub prefetch: Prefetch,
+    /// Present from a cold boot until KVM's log has begun. Till then it alone knows what the guest has written.
+    pub pagemap: Option<File>,
     shape: Shape,
     vcpus: Vcpus,
     device_thread: DeviceThread,
@@ -63,6 +65,7 @@ impl Vm {
             ram,
             platform,
             prefetch,
+            pagemap: None,
             shape,
             vcpus,
             device_thread,
@@ -97,6 +100,8 @@ impl Vm {
         let kernel: File = descriptors.take(request.kernel)?;
         let initramfs: Option<File> = request.initramfs.map(|fd| descriptors.take(fd)).transpose()?;
         self.ram.prefer_huge_pages();
+        self.pagemap = request.pagemap.map(|fd| descriptors.take(fd)).transpose()?;
+        self.platform.log_writes(self.pagemap.is_none())?;
         let images = arch::BootImages { kernel, initramfs, extra_cmdline: request.extra_cmdline };
         let entry = arch::load(self.ram.guest(), images, self.shape.vcpus, &devices.slots())?;
         request.cpu.iter().for_each(|cpu| self.platform.offer_only(cpu));
@@ -188,6 +193,17 @@ impl Vm {
             self.vcpus.stop();
             self.device_thread.park();
         }
+    }
+
+    /// Does `work` on a frozen guest, and leaves it frozen only if it was.
+    pub fn while_frozen<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let was_running = self.running;
+        self.freeze();
+        let outcome = work(self);
+        if was_running {
+            self.thaw();
+        }
+        outcome
     }
 
     /// Leaves the volumes of a guest that has stopped with all that it wrote to them.

@@ -43,7 +43,38 @@ pub fn find() -> Vec<Hierarchy> {
     found
 }
 
+/// The options with which to remount version 2 so that it favours dynamic changes, if that would help.
+///
+/// Before Linux 6.13, making a VM moves a kernel thread into the VMM's cgroup. Each move waits for a grace period
+/// under a lock that every fork on the host needs, unless the mount has `favordynmods`.
+fn options_to_favor_changes(release: &str, mounts: &str) -> Option<String> {
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
+    let is_affected = (numbers.next(), numbers.next()) < (Some(6), Some(13));
+    let options = mounts.lines().rev().find_map(|line| line.split_once(&format!(" {MOUNT} cgroup2 ")))?.1;
+    // A remount clears the options that it does not repeat.
+    let own =
+        |option: &&str| ["nsdelegate", "memory_", "pids_", "favor"].iter().any(|own| option.starts_with(own));
+    let options = Vec::from_iter(options.split(' ').next()?.split(',').filter(own));
+    (is_affected && !options.contains(&"favordynmods"))
+        .then(|| [&options[..], &["favordynmods"]].concat().join(","))
+}
+
 impl Hierarchy {
+    /// Starts only take longer where this fails.
+    pub fn favor_dynamic_changes(&self) {
+        use rustix::mount::{MountFlags, mount_remount};
+        let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        if let Some(options) = options_to_favor_changes(&release, &mounts) {
+            match mount_remount(MOUNT, MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, &options)
+            {
+                Ok(()) => tracing::info!("remounted {MOUNT} with {options}"),
+                Err(error) => tracing::warn!("cannot remount {MOUNT} with {options}: {error}"),
+            }
+        }
+    }
+
     /// The root that a container sees is an ordinary cgroup, which limits no children while it has processes.
     fn is_occupied(&self) -> bool {
         self.dir.join("cgroup.type").exists()
@@ -81,4 +112,18 @@ pub fn describe(found: &[Hierarchy]) -> CgroupSupport {
         ),
     };
     CgroupSupport { found, remedy }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_affected_kernel_gets_favordynmods_and_keeps_its_other_options() {
+        let mounts = "proc /proc proc rw 0 0\ncgroup2 /sys/fs/cgroup cgroup2 rw,nosuid,nsdelegate,memory_recursiveprot 0 0";
+        let options = options_to_favor_changes("6.8.0-31-generic", mounts);
+        assert_eq!(options.as_deref(), Some("nsdelegate,memory_recursiveprot,favordynmods"));
+        assert_eq!(options_to_favor_changes("6.13.1", mounts), None);
+        assert_eq!(options_to_favor_changes("6.8.0", &mounts.replace("nosuid", "favordynmods")), None);
+    }
 }

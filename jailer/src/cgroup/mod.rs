@@ -2,7 +2,7 @@
 
 mod hierarchy;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -55,7 +55,7 @@ pub struct Parents {
 impl Parents {
     /// Does what the host allows, and warns of the rest.
     pub fn create(node: &str, to_spare: &[u32]) -> Self {
-        let mut spared = HashMap::new();
+        let (mut spared, to_spare) = (HashMap::new(), &HashSet::from_iter(to_spare.iter().copied()));
         let mut hierarchies = hierarchy::find();
         hierarchies.retain_mut(|hierarchy| {
             let dir = hierarchy.dir.join(format!("aenv-{node}"));
@@ -102,7 +102,7 @@ impl Drop for Parents {
 fn prepare(
     hierarchy: &Hierarchy,
     dir: &Path,
-    to_spare: &[u32],
+    to_spare: &HashSet<u32>,
     spared: &mut HashMap<u32, u64>,
 ) -> io::Result<()> {
     fs::create_dir_all(dir)?;
@@ -118,6 +118,7 @@ fn prepare(
         }
     }
     if hierarchy.v2 {
+        hierarchy.favor_dynamic_changes();
         let enable: String = hierarchy.controllers.iter().map(|name| format!("+{name} ")).collect();
         fs::write(hierarchy.dir.join("cgroup.subtree_control"), &enable)?;
         fs::write(dir.join("cgroup.subtree_control"), &enable)?;

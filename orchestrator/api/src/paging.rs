@@ -54,26 +54,40 @@ impl Paging {
         Ok((AppendHeaders(next.map(|token| ("x-next-token", token))), Json(page)).into_response())
     }
 
+    /// How many items a page has.
+    pub fn limit(&self) -> ApiResult<usize> {
+        match self.limit {
+            Some(0) => Err(ApiError::invalid("limit must be at least 1")),
+            limit => Ok(limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT)),
+        }
+    }
+
+    /// Whether the oldest come first.
+    pub fn is_ascending(&self) -> ApiResult<bool> {
+        match self.order.as_ref().map(|order| order.trim().to_ascii_lowercase()).as_deref() {
+            None | Some("desc") => Ok(false),
+            Some("asc") => Ok(true),
+            Some(_) => Err(ApiError::invalid("order must be asc or desc")),
+        }
+    }
+
+    /// The last item of the page before.
+    pub(crate) fn after(&self) -> ApiResult<Option<(Time, &str)>> {
+        let Some(token) = &self.next_token else { return Ok(None) };
+        let last = token
+            .split_once('_')
+            .and_then(|(micros, id)| Some((Time::from_timestamp_micros(micros.parse().ok()?)?, id)));
+        last.map(Some).ok_or_else(|| ApiError::invalid("nextToken is not one that this API gave out"))
+    }
+
     fn page<T>(
         &self,
         mut items: Vec<T>,
         key: impl Fn(&T) -> (Time, &str),
     ) -> ApiResult<(Vec<T>, Option<String>)> {
-        let limit = match self.limit {
-            Some(0) => return Err(ApiError::invalid("limit must be at least 1")),
-            limit => limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT),
-        };
-        let ascending = match self.order.as_ref().map(|order| order.trim().to_ascii_lowercase()).as_deref() {
-            None | Some("desc") => false,
-            Some("asc") => true,
-            Some(_) => return Err(ApiError::invalid("order must be asc or desc")),
-        };
+        let (limit, ascending) = (self.limit()?, self.is_ascending()?);
         let compare = |a: (Time, &str), b: (Time, &str)| if ascending { a.cmp(&b) } else { b.cmp(&a) };
-        if let Some(token) = &self.next_token {
-            let last = token
-                .split_once('_')
-                .and_then(|(micros, id)| Some((Time::from_timestamp_micros(micros.parse().ok()?)?, id)))
-                .ok_or_else(|| ApiError::invalid("nextToken is not one that this API gave out"))?;
+        if let Some(last) = self.after()? {
             items.retain(|item| compare(key(item), last).is_gt());
         }
         let has_more = items.len() > limit;

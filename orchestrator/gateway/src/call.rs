@@ -87,6 +87,17 @@ impl Call {
         fields.iter().find_map(|field| self.json[field].as_str()).unwrap_or_default().trim()
     }
 
+    /// A GET of the same target, but for one parameter.
+    pub fn with_parameter(&self, name: &str, value: &str) -> Call {
+        let (path, query) = self.target.split_once('?').unwrap_or((&self.target, ""));
+        let others = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key != name);
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(others)
+            .append_pair(name, value)
+            .finish();
+        Call::get(format!("{path}?{query}"))
+    }
+
     pub fn parameter(&self, name: &str) -> Option<String> {
         let mut pairs = form_urlencoded::parse(self.target.split_once('?')?.1.as_bytes());
         pairs.find(|(key, value)| key == name && !value.is_empty()).map(|(_, value)| value.into())

@@ -53,8 +53,8 @@ impl Gateway {
                 None => return cluster.page(&call, &paging?, SNAPSHOTS).await,
             },
             ("GET", ["lineage"]) => return cluster.whole_list(&call, LINEAGE).await,
-            ("GET", ["templates"]) => return Ok(Json(cluster.templates().await?).into_response()),
-            ("GET", ["v2", "templates"]) => return cluster.page_of_templates(&paging?).await,
+            ("GET", ["templates"]) => return cluster.templates(None).await,
+            ("GET", ["v2", "templates"]) => return cluster.templates(Some(&paging?)).await,
             ("POST", ["v3", "templates"]) | (_, ["templates", "tags"]) => {
                 cluster.to_keeper(call.text(&["target", "name", "alias"]), &call).await?
             }

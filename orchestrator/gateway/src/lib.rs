@@ -16,6 +16,7 @@ mod placement;
 mod remote;
 mod replay;
 mod sandboxes;
+mod survey;
 mod traffic;
 mod volumes;
 

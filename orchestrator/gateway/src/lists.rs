@@ -1,22 +1,23 @@
 //! Lists, merged from every node.
 //!
 //! A page's token names its last item, so each node can be asked for the same page, and the first items of
-//! all the answers are the cluster's. If a member does not answer, the list fails: it is never short.
+//! all the answers are the cluster's. Each node is first asked only for about its share of the page.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use aenv_api::{ApiResult, Paging};
 use aenv_types::Time;
 use axum::Json;
-use axum::response::{IntoResponse, Response};
-use futures_util::future::try_join_all;
+use axum::response::Response;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::Cluster;
 use crate::call::{Answer, Call};
-use crate::remote::Remote;
+use crate::survey::{Answers, Survey};
+
+/// Added to twice a node's share of a page, so that few have to be asked again.
+const SPARE_ITEMS: usize = 2;
 
 /// The fields by which a list is in order, and whether it starts with its oldest when it has no pages.
 #[derive(Clone, Copy)]
@@ -54,50 +55,88 @@ pub fn sorted(mut items: Vec<Item>, Order(.., is_ascending): Order) -> Vec<Item>
     items
 }
 
-impl Cluster {
-    /// What `read` makes of each node's answer.
-    pub(crate) async fn gather<T>(
-        &self,
-        call: &Call,
-        read: impl AsyncFn(Answer) -> ApiResult<T> + Sync,
-    ) -> ApiResult<Vec<(Arc<Remote>, T)>> {
-        let read = &read;
-        let ask = |node: Arc<Remote>| async move { Ok((node.clone(), read(node.send(call).await?).await?)) };
-        try_join_all(self.directory.nodes_up().into_iter().map(ask)).await
-    }
+/// One node's items, and whether it has more.
+struct Page {
+    items: Vec<Item>,
+    goes_on: bool,
+}
 
-    /// Every node's items, each once, and whether any node has more. The owner's copy counts.
-    pub(crate) async fn merged(&self, call: &Call, order: Order) -> ApiResult<(Vec<Item>, bool)> {
-        let read = async |answer: Answer| {
-            let goes_on = answer.response.headers().contains_key("x-next-token");
-            Ok((answer.json::<Vec<Value>>().await?, goes_on))
-        };
-        let (mut items, mut any_goes_on) = (HashMap::new(), false);
-        for (node, (page, goes_on)) in self.gather(call, read).await? {
-            any_goes_on |= goes_on;
-            for item in page.into_iter().map(|json| Item::new(json, order)) {
+async fn read_page(answer: Answer) -> ApiResult<(Vec<Value>, bool)> {
+    let goes_on = answer.response.headers().contains_key("x-next-token");
+    Ok((answer.json().await?, goes_on))
+}
+
+fn pages_in(order: Order, answers: Answers<(Vec<Value>, bool)>) -> Answers<Page> {
+    let items = |list: Vec<Value>| list.into_iter().map(|json| Item::new(json, order)).collect();
+    answers.into_iter().map(|(node, (list, goes_on))| (node, Page { items: items(list), goes_on })).collect()
+}
+
+/// For each of `pages`, whether its node may have more items that are among the first `limit` of all.
+fn may_lack_items(pages: &[&Page], limit: usize, is_ascending: bool) -> Vec<bool> {
+    let compare = |a: &(Time, &str), b: &(Time, &str)| if is_ascending { a.cmp(b) } else { b.cmp(a) };
+    let mut keys = Vec::from_iter(pages.iter().flat_map(|page| &page.items).map(Item::key));
+    keys.sort_unstable_by(compare);
+    keys.dedup();
+    let ends_early = |page: &Page| {
+        page.items.last().zip(keys.get(limit - 1)).is_none_or(|(own, last)| compare(&own.key(), last).is_lt())
+    };
+    pages.iter().map(|page| page.goes_on && ends_early(page)).collect()
+}
+
+impl Cluster {
+    /// The items of all pages, each once. The owner's copy counts.
+    fn merge(&self, pages: Answers<Page>) -> Vec<Item> {
+        let mut items = HashMap::new();
+        for (node, page) in pages {
+            for item in page.items {
                 let is_owner = || self.directory.owner(&item.id).is_some_and(|owner| owner.node == node.tag);
                 if !items.contains_key(&item.id) || is_owner() {
                     items.insert(item.id.clone(), item);
                 }
             }
         }
-        Ok((items.into_values().collect(), any_goes_on))
+        items.into_values().collect()
+    }
+
+    pub(crate) async fn merged(
+        &self,
+        survey: &mut Survey,
+        call: &Call,
+        order: Order,
+    ) -> ApiResult<Vec<Item>> {
+        Ok(self.merge(pages_in(order, survey.ask_all(self, call, read_page).await?)))
     }
 
     pub(crate) async fn page(&self, call: &Call, paging: &Paging, order: Order) -> ApiResult<Response> {
-        let (items, goes_on) = self.merged(call, order).await?;
-        paging.merge(items, goes_on, Item::key)
+        let (mut survey, limit) = (Survey::default(), paging.limit()?);
+        let share = limit.min(2 * limit / self.directory.nodes_up().len().max(1) + SPARE_ITEMS);
+        let mut pages = pages_in(
+            order,
+            survey.ask_all(self, &call.with_parameter("limit", &share.to_string()), read_page).await?,
+        );
+        let lacking = may_lack_items(
+            &Vec::from_iter(pages.iter().map(|(_, page)| page)),
+            limit,
+            paging.is_ascending()?,
+        );
+        let mut lacking = lacking.into_iter();
+        let again = pages.extract_if(.., |_| lacking.next() == Some(true)).map(|(node, _)| node).collect();
+        pages.extend(pages_in(order, survey.ask(again, call, read_page).await?));
+        let goes_on = pages.iter().any(|(_, page)| page.goes_on);
+        Ok(survey.respond(paging.merge(self.merge(pages), goes_on, Item::key)?))
     }
 
     pub(crate) async fn whole_list(&self, call: &Call, order: Order) -> ApiResult<Response> {
-        Ok(Json(sorted(self.merged(call, order).await?.0, order)).into_response())
+        let mut survey = Survey::default();
+        let items = self.merged(&mut survey, call, order).await?;
+        Ok(survey.respond(Json(sorted(items, order))))
     }
 
     /// Nodes differ about a template's age, since each has its own `base` and only a builder knows of a build
     /// under way. So all of them are fetched, and the description with the most builds counts.
-    pub(crate) async fn templates(&self) -> ApiResult<Vec<Item>> {
-        let lists = self.gather(&Call::get("/templates"), Answer::json::<Vec<Value>>).await?;
+    pub(crate) async fn templates(&self, paging: Option<&Paging>) -> ApiResult<Response> {
+        let mut survey = Survey::default();
+        let lists = survey.ask_all(self, &Call::get("/templates"), Answer::json::<Vec<Value>>).await?;
         let mut all: Vec<_> =
             lists.into_iter().flat_map(|(_, list)| list).map(|json| Item::new(json, TEMPLATES)).collect();
         all.sort_by_key(|item| {
@@ -110,25 +149,54 @@ impl Cluster {
             }
             copy.id == kept.id
         });
-        Ok(sorted(all, TEMPLATES))
-    }
-
-    pub(crate) async fn page_of_templates(&self, paging: &Paging) -> ApiResult<Response> {
-        paging.merge(self.templates().await?, false, Item::key)
+        Ok(match paging {
+            Some(paging) => survey.respond(paging.merge(all, false, Item::key)?),
+            None => survey.respond(Json(sorted(all, TEMPLATES))),
+        })
     }
 
     pub(crate) async fn sandbox_metrics(&self, call: &Call) -> ApiResult<Response> {
-        let mut all = Map::new();
-        for (_, mut answer) in self.gather(call, Answer::json::<Value>).await? {
+        let (mut survey, mut all) = (Survey::default(), Map::new());
+        for (_, mut answer) in survey.ask_all(self, call, Answer::json::<Value>).await? {
             all.extend(answer["sandboxes"].as_object_mut().map(std::mem::take).unwrap_or_default());
         }
-        Ok(Json(serde_json::json!({ "sandboxes": all })).into_response())
+        Ok(survey.respond(Json(serde_json::json!({ "sandboxes": all }))))
     }
 
     pub(crate) async fn list_nodes(&self, call: &Call) -> ApiResult<Response> {
-        let lists = self.gather(call, Answer::json::<Vec<Value>>).await?;
+        let mut survey = Survey::default();
+        let lists = survey.ask_all(self, call, Answer::json::<Vec<Value>>).await?;
         let mut nodes: Vec<_> = lists.into_iter().flat_map(|(_, list)| list).collect();
         nodes.sort_by_key(|node| node["id"].as_str().map(str::to_owned));
-        Ok(Json(nodes).into_response())
+        Ok(survey.respond(Json(nodes)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn asking_again_only_those_that_may_lack_items_gives_the_whole_page(
+            nodes in prop::collection::vec(prop::collection::btree_set(0..60i64, 0..20), 1..6),
+            (share, more) in (1..6usize, 0..9usize),
+            is_ascending: bool,
+        ) {
+            let first = |times: Vec<i64>, count| {
+                let mut times = Vec::from_iter(std::collections::BTreeSet::from_iter(times));
+                times.sort_by_key(|time| if is_ascending { *time } else { -time });
+                times.into_iter().take(count).collect::<Vec<_>>()
+            };
+            let item = |time| Item { time: Time::from_timestamp_micros(time).unwrap(), id: String::new(), json: Value::Null };
+            let (limit, nodes) = (share + more, Vec::from_iter(nodes.into_iter().map(Vec::from_iter)));
+            let page = |all: &Vec<i64>| Page { items: first(all.clone(), share).into_iter().map(item).collect(), goes_on: all.len() > share };
+            let pages = Vec::from_iter(nodes.iter().map(page));
+            let lacking = may_lack_items(&Vec::from_iter(&pages), limit, is_ascending);
+            let heard = nodes.iter().zip(lacking).flat_map(|(all, lacks)| first(all.clone(), if lacks { limit } else { share }));
+            prop_assert_eq!(first(heard.collect(), limit), first(nodes.concat(), limit));
+        }
     }
 }

@@ -19,9 +19,14 @@ use crate::directory::Volume;
 use crate::lists::{Item, VOLUMES, sorted};
 use crate::placement::Need;
 use crate::sandboxes::{MOST_HOPS, unsettled};
+use crate::survey::Survey;
 
 /// How long a volume that another gateway has just made may take to be heard of.
 const NEWS_TIMEOUT: Duration = Duration::from_secs(1);
+
+fn readers_of(volume: &str) -> Call {
+    Call::get(format!("/cluster/volumes/{volume}/readers"))
+}
 
 impl Cluster {
     async fn to_volume(&self, reference: &str, call: &Call) -> ApiResult<Answer> {
@@ -39,9 +44,7 @@ impl Cluster {
 
     /// The sandboxes, on all nodes, that have a read-only volume mounted.
     async fn readers(&self, id: &str) -> ApiResult<Vec<String>> {
-        let lists = self
-            .gather(&Call::get(format!("/cluster/volumes/{id}/readers")), Answer::json::<Vec<String>>)
-            .await?;
+        let lists = self.gather(&readers_of(id), Answer::json::<Vec<String>>).await?;
         Ok(lists.into_iter().flat_map(|(_, ids)| ids).collect())
     }
 
@@ -53,9 +56,11 @@ impl Cluster {
         })
     }
 
-    async fn add_readers(&self, shown: &mut Value) -> ApiResult<()> {
+    async fn add_readers(&self, survey: &mut Survey, shown: &mut Value) -> ApiResult<()> {
         if let Some(id) = shown["volumeID"].as_str().filter(|_| shown["mode"] == "ro") {
-            shown["mountedBy"] = self.readers(id).await?.into();
+            let lists =
+                survey.ask(self.directory.nodes_up(), &readers_of(id), Answer::json::<Vec<String>>).await?;
+            shown["mountedBy"] = lists.into_iter().flat_map(|(_, ids)| ids).collect();
         }
         Ok(())
     }
@@ -76,12 +81,14 @@ impl Cluster {
             return Ok(answer.into_response());
         }
         let mut shown = answer.json().await?;
-        self.add_readers(&mut shown).await.map(|()| Json(shown).into_response())
+        let mut survey = Survey::default();
+        self.add_readers(&mut survey, &mut shown).await.map(|()| survey.respond(Json(shown)))
     }
 
     /// A volume whose node is away is shown from its ownership record: looking at it must not take it from its writer.
     pub(crate) async fn list_volumes(&self, call: &Call) -> ApiResult<Response> {
-        let (mut items, _) = self.merged(call, VOLUMES).await?;
+        let mut survey = Survey::default();
+        let mut items = self.merged(&mut survey, call, VOLUMES).await?;
         let listed: HashSet<_> =
             items.iter().filter_map(|item| item.json["volumeID"].as_str().map(str::to_owned)).collect();
         for Volume { id, node, about } in self.directory.volumes().iter().map(Arc::as_ref) {
@@ -95,9 +102,9 @@ impl Cluster {
             }
         }
         for item in &mut items {
-            self.add_readers(&mut item.json).await?;
+            self.add_readers(&mut survey, &mut item.json).await?;
         }
-        Ok(Json(sorted(items, VOLUMES)).into_response())
+        Ok(survey.respond(Json(sorted(items, VOLUMES))))
     }
 
     pub(crate) async fn volume_content(&self, reference: &str, mut call: Call) -> Response {

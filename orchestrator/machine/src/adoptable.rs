@@ -3,10 +3,10 @@
 use crate::error::Context;
 use crate::fork_point::MemoryCopy;
 use crate::journal::{DiskEntry, Entry, Journal, VERSION, notes};
-use crate::machine::{OpenUpper, Unsettled};
+use crate::machine::Unsettled;
 use crate::{Error, Machine, blocking};
 use aenv_common::lock;
-use aenv_store::{Layer, Store};
+use aenv_store::{Layer, PendingLayer, Store};
 use aenv_vmm_protocol::Shape;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -64,18 +64,18 @@ impl Machine {
         journal.write()
     }
 
-    fn disk_entries(&self, next: &[OpenUpper]) -> (Vec<DiskEntry>, Vec<Layer>) {
+    fn disk_entries(&self, next: &[PendingLayer]) -> (Vec<DiskEntry>, Vec<Layer>) {
         let entries = self.disks.iter().enumerate().map(|(drive, disk)| DiskEntry {
             lowers: notes(disk.lowers.sealed()),
-            upper: disk.upper.layer.id(),
-            next: next.get(drive).map(|upper| upper.layer.id()),
+            upper: disk.upper.id(),
+            next: next.get(drive).map(PendingLayer::id),
             seals: disk.seals,
         });
         (entries.collect(), self.disks.iter().flat_map(|disk| disk.lowers.sealed()).cloned().collect())
     }
 
     /// Writes the journal around a capture. The store must have the disks' layers, and `with_memory` the memory's.
-    pub(crate) fn write_journal(&self, next: &[OpenUpper], with_memory: bool) -> Result<(), Error> {
+    pub(crate) fn write_journal(&self, next: &[PendingLayer], with_memory: bool) -> Result<(), Error> {
         let Some(journal) = &self.journal else { return Ok(()) };
         let (journal, (disks, lowers)) = (&mut *lock(journal), self.disk_entries(next));
         journal.entry.disks = disks;

@@ -7,9 +7,10 @@
 //! other error, every guest is left to the next server.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use aenv_common::{in_parallel, processors};
 use aenv_jailer::Jailer;
 use aenv_overlaybd::{LayerIndex, MAX_ENTRIES, PAGE};
 use aenv_store::{LayerNote, Stack, Store, stack_size};
@@ -20,7 +21,7 @@ use tokio::task::JoinSet;
 use crate::error::Context;
 use crate::journal::{DiskEntry, Entry, Journal};
 use crate::layer_stack::{Addition, LayerStack};
-use crate::machine::{Disk, OpenUpper};
+use crate::machine::Disk;
 use crate::repairer::Repairer;
 use crate::vmm::{Channels, Vmm, stored_fd};
 use crate::vmm_files::{Found, Log, VmmDir};
@@ -79,7 +80,7 @@ fn is_the_guests_fault(error: &Error) -> bool {
 }
 
 /// Takes over each VMM that has a journal, and ends the others.
-pub(crate) async fn adopt_all<T: DeserializeOwned>(
+pub(crate) async fn adopt_all<T: DeserializeOwned + Send + 'static>(
     found: Vec<Candidate>,
     jailer: &Jailer,
     vmm_dir: &Arc<VmmDir>,
@@ -89,27 +90,28 @@ pub(crate) async fn adopt_all<T: DeserializeOwned>(
     for (Found { pid, pidfd, socket, .. }, entry) in found {
         greetings.spawn(async move {
             let shape = entry.as_ref().map_or(NO_SHAPE, |entry| entry.shape);
-            (Channels::greet(pidfd.as_fd(), socket, shape).await, pid, pidfd, entry)
+            // The server before may have stopped it for want of memory.
+            let _ = rustix::process::pidfd_send_signal(&pidfd, rustix::process::Signal::CONT);
+            let pidfd = Arc::new(pidfd);
+            (Channels::greet(pidfd.clone(), socket, shape).await, pid, pidfd, entry)
         });
     }
     // A VMM greets only once its writer has ended, so from here on every early layer is whole, or never will be.
-    let mut examined = Vec::new();
-    for (greeted, pid, pidfd, entry) in greetings.join_all().await {
-        let examine = async {
-            let (channels, standing, descriptors) = greeted?;
+    let greeted = greetings.join_all().await;
+    let (store_for_all, journals) = (store.clone(), vmm_dir.clone());
+    let examine = move |(greeted, pid, pidfd, entry): (Result<_, Error>, u32, _, Option<Entry>)| {
+        let outcome = greeted.and_then(|(channels, standing, descriptors)| {
             let Some(entry) = entry else { return Ok((channels, None)) };
             let owner: T = serde_json::from_str(entry.owner.get()).context("read its journal")?;
-            let (store, log) = (store.clone(), Log::open(vmm_dir.journal(pid)).context("open its journal")?);
-            let rebuilt = blocking(move || rebuild(standing, descriptors, entry, log, &store)).await?;
-            Ok((channels, Some((owner, rebuilt))))
-        };
-        match examine.await {
-            Err(error) if !is_the_guests_fault(&error) => {
-                return Err(Error::NotAdopted { pid, cause: error.into() });
-            }
-            outcome => examined.push((pid, pidfd, outcome)),
+            let log = Log::open(journals.journal(pid)).context("open its journal")?;
+            Ok((channels, Some((owner, rebuild(standing, descriptors, entry, log, &store_for_all)?))))
+        });
+        match outcome {
+            Err(error) if !is_the_guests_fault(&error) => Err(Error::NotAdopted { pid, cause: error.into() }),
+            outcome => Ok((pid, pidfd, outcome)),
         }
-    }
+    };
+    let examined = blocking(move || in_parallel(greeted, processors(), examine)).await?;
     let mut survivors = Vec::new();
     for (pid, pidfd, outcome) in examined {
         let (child, vmm_files) = (jailer.adopt(pid, pidfd), vmm_dir.take(pid));
@@ -150,6 +152,7 @@ impl Rebuilt {
             previous_kept,
             disks,
             modules,
+            paged_out: Default::default(),
             working_set,
             journal,
         };
@@ -193,10 +196,6 @@ fn rebuild(
 }
 
 fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Error> {
-    let open = |id| {
-        let layer = store.reclaim_pending(id)?;
-        Ok::<_, Error>(OpenUpper { reader: layer.open_reader()?, layer })
-    };
     let stack = reclaim(store, &entry.lowers)?;
     let size = stack_size(&stack);
     let mut lowers = LayerStack::new(stack, size);
@@ -211,5 +210,5 @@ fn rebuild_disk(store: &Store, entry: &DiskEntry, seals: u64) -> Result<Disk, Er
     if lowers.sealed().last().is_some_and(|top| top.virtual_size() != size) {
         return Err(Error::Misbehaved("it wrote a layer of the wrong size"));
     }
-    Ok(Disk { lowers, upper: open(upper)?, seals, chain: None })
+    Ok(Disk { lowers, upper: store.reclaim_pending(upper)?, seals, chain: None })
 }

@@ -3,17 +3,18 @@
 //! Whatever fails, the guest runs on, and every change is either in a layer that the journal names, or still
 //! counted as changed by the VMM.
 
+use std::fs::File;
 use std::time::Duration;
 
 use aenv_common::{briefly, processors};
-use aenv_store::{Snapshot, Stack};
+use aenv_store::{PendingLayer, Snapshot, Stack};
 use aenv_vmm_protocol::{Capture, Descriptors, Frozen, MemoryTarget, Reply, Request, Upper, side_channel};
 
 use crate::error::Context;
 use crate::exit::printable;
 use crate::fork_point::{LayerFile, MemoryCopy};
 use crate::layer_stack::{self, Addition};
-use crate::machine::{Disk, OpenUpper, Unsettled, open_lower};
+use crate::machine::{Disk, Unsettled, create_upper, open_lower};
 use crate::{Error, ForkPoint, Machine, blocking};
 
 /// A child that starts early takes a detour through the writer for each of the thousand or so pages that
@@ -38,7 +39,9 @@ enum Children {
 
 /// The uppers that take over at a capture, as the server and the VMM each know them.
 struct NextUppers {
-    open: Vec<OpenUpper>,
+    open: Vec<PendingLayer>,
+    /// Of the uppers before them. They keep the data within reach if sealing fails, which removes a file's name.
+    readers: Vec<File>,
     uppers: Vec<Upper>,
     descriptors: Descriptors,
 }
@@ -83,8 +86,7 @@ impl Machine {
         let mut stacks = Vec::new();
         for Disk { mut lowers, upper, .. } in std::mem::take(&mut self.disks) {
             let size = lowers.virtual_size();
-            lowers
-                .add_sealed(blocking(move || layer_stack::seal(upper.layer, size)).await.unwrap_or_default());
+            lowers.add_sealed(blocking(move || layer_stack::seal(upper, size)).await.unwrap_or_default());
             stacks.push(lowers.stack(&self.store).await?);
         }
         Ok(stacks)
@@ -190,19 +192,18 @@ impl Machine {
     /// Creates the upper that each disk is to go on with. Blocks.
     fn create_uppers(&self) -> Result<NextUppers, Error> {
         let mut descriptors = Descriptors::default();
-        let created = self
-            .disks
-            .iter()
-            .map(|disk| OpenUpper::create(&self.store, disk.chain.as_ref(), &mut descriptors));
+        let created =
+            self.disks.iter().map(|disk| create_upper(&self.store, disk.chain.as_ref(), &mut descriptors));
         let (open, uppers) = created.collect::<Result<_, _>>()?;
-        Ok(NextUppers { open, uppers, descriptors })
+        let readers = self.disks.iter().map(|disk| disk.upper.open_reader()).collect::<Result<_, _>>()?;
+        Ok(NextUppers { open, readers, uppers, descriptors })
     }
 
     /// Makes the request, and records the disk layers that it sealed, even if it then failed.
     async fn freeze(
         &mut self,
         memory: Option<MemoryTarget>,
-        NextUppers { open: next, uppers: next_uppers, descriptors }: NextUppers,
+        NextUppers { open: next, readers, uppers: next_uppers, descriptors }: NextUppers,
         after: AfterCapture,
     ) -> Result<Frozen, Error> {
         self.swap_compacted_disks().await?;
@@ -216,12 +217,14 @@ impl Machine {
             return Err(self.vmm.misbehaved("it gave the wrong answer"));
         };
         aenv_common::failpoint::reach("capture.frozen");
-        for ((disk, next), is_sealed) in self.disks.iter_mut().zip(next).zip(captured.sealed) {
+        for (((disk, next), reader), is_sealed) in
+            self.disks.iter_mut().zip(next).zip(readers).zip(captured.sealed)
+        {
             if !is_sealed {
-                disk.chain.iter().for_each(|chain| chain.withdraw(next.layer.id()));
+                disk.chain.iter().for_each(|chain| chain.withdraw(next.id()));
                 continue;
             }
-            let OpenUpper { layer, reader } = std::mem::replace(&mut disk.upper, next);
+            let layer = std::mem::replace(&mut disk.upper, next);
             disk.seals += 1;
             let size = disk.lowers.virtual_size();
             match briefly(|| layer_stack::seal(layer, size)) {

@@ -23,7 +23,7 @@ struct Output {
 /// Reads a guest's console and types on it. Each clone has its own place in the output.
 #[derive(Clone)]
 pub struct Console {
-    input: Arc<pipe::Sender>,
+    input: Option<Arc<pipe::Sender>>,
     output: watch::Receiver<Output>,
     position: usize,
 }
@@ -32,13 +32,18 @@ impl Console {
     /// The future collects the output, and ends when the pipe does.
     pub(crate) fn new(input: pipe::Sender, output: pipe::Receiver) -> (Self, impl Future<Output = ()>) {
         let (sink, receiver) = watch::channel(Output::default());
-        (Self { input: Arc::new(input), output: receiver, position: 0 }, collect(output, sink))
+        (Self { input: Some(Arc::new(input)), output: receiver, position: 0 }, collect(output, sink))
+    }
+
+    pub(crate) fn close_input(&mut self) {
+        self.input = None;
     }
 
     /// Types `bytes`.
     pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        let input = self.input.as_deref().ok_or(io::ErrorKind::BrokenPipe)?;
         while !bytes.is_empty() {
-            match rustix::io::write(&*self.input, bytes) {
+            match rustix::io::write(input, bytes) {
                 Err(rustix::io::Errno::AGAIN) => tokio::time::sleep(GATHER).await,
                 written => bytes = &bytes[written?..],
             }

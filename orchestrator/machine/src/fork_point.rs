@@ -70,8 +70,7 @@ impl LayerFile {
         const ACTION: &str = "make a memory layer";
         let pending = store.create_layer()?;
         let writer = pending.open_writer(false)?;
-        let is_in_memory =
-            rustix::fs::fstatfs(&writer).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
+        let is_in_memory = store.is_in_memory();
         let kind = if is_in_memory { LayerKind::InMemory } else { LayerKind::OnDisk };
         if !is_early {
             return Ok((Self { kind, backing: Backing::Store(pending), reader: None }, writer));

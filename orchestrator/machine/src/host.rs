@@ -128,7 +128,7 @@ impl Host {
     /// Takes over the machines that an earlier process [adoptable](Machine::make_adoptable), and ends its other
     /// VMMs. The store must not have been swept yet. Dropping this kills them all. After an error they all run
     /// on, for the next process: this one must exit without a sweep.
-    pub async fn adopt<T: DeserializeOwned>(&self) -> Result<Vec<Survivor<T>>, Error> {
+    pub async fn adopt<T: DeserializeOwned + Send + 'static>(&self) -> Result<Vec<Survivor<T>>, Error> {
         let Some(vmm_dir) = &self.pool.vmm_dir else { return Ok(Vec::new()) };
         let found = std::mem::take(&mut *lock(&self.found));
         adoption::adopt_all(found, &self.pool.jailer, vmm_dir, &self.store).await
@@ -161,7 +161,9 @@ impl Host {
         let (disks, backends, mut descriptors) =
             self.open_backends(spec.disks, spec.modules.clone(), attachments).await?;
         let (kernel, initramfs) = (descriptors.add(kernel), initramfs.map(|file| descriptors.add(file)));
-        let boot = Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, cpu: spec.cpu, backends };
+        let pagemap = vmm.process.open_pagemap().ok().map(|file| descriptors.add(file));
+        let boot =
+            Boot { kernel, initramfs, extra_cmdline: spec.extra_cmdline, cpu: spec.cpu, pagemap, backends };
         vmm.call(&Request::Boot(boot), descriptors).await?;
         Ok(Machine { modules: spec.modules, ..self.machine(vmm, Stack::new(), None, disks) })
     }
@@ -292,6 +294,7 @@ impl Host {
             previous_kept: true,
             disks,
             modules: None,
+            paged_out: Default::default(),
             working_set: Arc::default(),
             journal: None,
         }

@@ -18,6 +18,7 @@ mod journal;
 mod layer_stack;
 mod machine;
 mod mapping;
+mod paging;
 mod pool;
 mod process;
 mod reactor;
@@ -38,6 +39,7 @@ pub use exit::{Cause, Exit};
 pub use fork_point::ForkPoint;
 pub use host::{Attachments, BootSpec, Host, HostConfig};
 pub use machine::Machine;
+pub use process::Brake;
 pub use rewind::RewindPlan;
 pub use vmm_files::has_guests;
 

@@ -1,6 +1,5 @@
 //! A running guest.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WorkingSet, stack_size};
@@ -9,8 +8,9 @@ use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
 use crate::fork_point::MemoryCopy;
 use crate::journal::SharedJournal;
 use crate::layer_stack::LayerStack;
+use crate::paging::PagedOut;
 use crate::vmm::Vmm;
-use crate::{Console, Dialer, Error, Exit, blocking};
+use crate::{Brake, Console, Dialer, Error, Exit, blocking};
 
 /// A running guest. Dropping it kills the VMM, once any copy that children wait for is done.
 ///
@@ -28,6 +28,7 @@ pub struct Machine {
     pub(crate) previous_kept: bool,
     pub(crate) disks: Vec<Disk>,
     pub(crate) modules: Option<Layer>,
+    pub(crate) paged_out: PagedOut,
     /// What its captures inherit.
     pub(crate) working_set: Arc<WorkingSet>,
     /// Present once it has been adoptable to the next server.
@@ -43,35 +44,27 @@ pub(crate) enum Unsettled {
 
 pub(crate) struct Disk {
     pub lowers: LayerStack,
-    pub upper: OpenUpper,
+    /// The layer that the VMM writes.
+    pub upper: PendingLayer,
     /// How many uppers the VMM has sealed.
     pub seals: u64,
     /// Where its uppers are kept, if its flushes are durable.
     pub chain: Option<UpperChain>,
 }
 
-/// An upper layer that a VMM has been given.
-pub(crate) struct OpenUpper {
-    pub layer: PendingLayer,
-    /// Keeps the data within reach if sealing fails, which removes the file's name.
-    pub reader: File,
-}
-
-impl OpenUpper {
-    /// Blocks.
-    pub fn create(
-        store: &Store,
-        chain: Option<&UpperChain>,
-        descriptors: &mut Descriptors,
-    ) -> Result<(Self, Upper), Error> {
-        let layer = store.create_layer()?;
-        chain.map(|chain| chain.add(&layer)).transpose()?;
-        let upper = Upper {
-            writer: descriptors.add(layer.open_writer(true)?),
-            reader: descriptors.add(layer.open_reader()?),
-        };
-        Ok((Self { reader: layer.open_reader()?, layer }, upper))
-    }
+/// Makes an upper layer for a VMM. Blocks.
+pub(crate) fn create_upper(
+    store: &Store,
+    chain: Option<&UpperChain>,
+    descriptors: &mut Descriptors,
+) -> Result<(PendingLayer, Upper), Error> {
+    let layer = store.create_layer()?;
+    chain.map(|chain| chain.add(&layer)).transpose()?;
+    let upper = Upper {
+        writer: descriptors.add(layer.open_writer(true)?),
+        reader: descriptors.add(layer.open_reader()?),
+    };
+    Ok((layer, upper))
 }
 
 /// Opens a layer and its checksums for a VMM. Blocks.
@@ -90,7 +83,7 @@ impl Disk {
     ) -> Result<(Self, Drive), Error> {
         let (lowers, checksums) =
             stack.iter().map(|layer| open_lower(layer, descriptors)).collect::<Result<_, _>>()?;
-        let (open, upper) = OpenUpper::create(store, chain.as_ref(), descriptors)?;
+        let (open, upper) = create_upper(store, chain.as_ref(), descriptors)?;
         let (size, is_durable) = (stack_size(&stack), chain.is_some());
         let disk = Self { lowers: LayerStack::new(stack, size), upper: open, seals: 0, chain };
         Ok((disk, Drive { lowers, checksums, upper, is_durable }))
@@ -140,7 +133,7 @@ impl Machine {
     /// The position in its chain of the upper that a disk's writes go to now.
     pub fn chain_position(&self, drive: usize) -> Option<u64> {
         let disk = self.disks.get(drive)?;
-        disk.chain.as_ref()?.position_of(disk.upper.layer.id())
+        disk.chain.as_ref()?.position_of(disk.upper.id())
     }
 
     /// Changes [`crate::IoLimits::free_bytes`]. The first release's VMMs have no such limit.
@@ -173,6 +166,16 @@ impl Machine {
     /// The VMM's process ID.
     pub fn pid(&self) -> u32 {
         self.vmm.process.pid()
+    }
+
+    /// The means to stop its guest at once.
+    pub fn brake(&self) -> Brake {
+        self.vmm.process.brake()
+    }
+
+    /// Saves a descriptor, where nothing is to be typed on the [`Self::console`].
+    pub fn close_console_input(&mut self) {
+        self.vmm.console.close_input();
     }
 
     /// The guest's serial console, from the start of what is kept.

@@ -1,6 +1,7 @@
 //! A VMM's process. It is killed when the last handle goes, and is always reaped.
 
 use std::any::Any;
+use std::fs::File;
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use aenv_common::lock;
 use aenv_jailer::Limits;
 use tokio::sync::watch;
 
-use crate::reactor::Watched;
+use crate::reactor::WatchedProcess;
 
 /// How long the console is given to yield a dead VMM's last words.
 const LAST_WORDS: Duration = Duration::from_millis(200);
@@ -36,6 +37,9 @@ struct Live {
     limits: Limits,
     why_ended: Option<String>,
     in_use: Vec<Box<dyn Any + Send>>,
+    /// Whether the server waits for an answer from it.
+    is_awaited: bool,
+    is_stopped: bool,
 }
 
 impl Drop for Handle {
@@ -47,12 +51,14 @@ impl Drop for Handle {
 impl Process {
     pub fn supervise(
         child: aenv_jailer::Process,
-        pidfd: Watched,
+        pidfd: WatchedProcess,
         limits: Limits,
         console: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
         let pid = child.pid();
-        let live = Arc::new(Mutex::new(Some(Live { child, limits, why_ended: None, in_use: Vec::new() })));
+        let (why_ended, in_use, is_awaited, is_stopped) = Default::default();
+        let live =
+            Arc::new(Mutex::new(Some(Live { child, limits, why_ended, in_use, is_awaited, is_stopped })));
         let (report, remains) = watch::channel(None);
         let process = Self(Arc::new(Handle { pid, live: live.clone(), remains }));
         let console = tokio::spawn(console);
@@ -101,6 +107,34 @@ impl Process {
         });
     }
 
+    /// Its `pagemap`, opened without the right to learn physical addresses from it.
+    pub fn open_pagemap(&self) -> std::io::Result<File> {
+        use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+        let open = || {
+            let mut sets = capabilities(None)?;
+            sets.effective.remove(CapabilitySet::SYS_ADMIN);
+            set_capabilities(None, sets)?;
+            File::open(format!("/proc/{}/pagemap", self.pid()))
+        };
+        // Capabilities are a thread's own.
+        std::thread::scope(|scope| {
+            let opened = std::thread::Builder::new().spawn_scoped(scope, open)?.join();
+            opened.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    pub fn brake(&self) -> Brake {
+        Brake(Arc::downgrade(&self.0.live))
+    }
+
+    /// A process whose answer is awaited runs, whatever its brake says.
+    pub fn set_awaited(&self, is_awaited: bool) {
+        self.if_live(|live| {
+            live.set_stopped(false);
+            live.is_awaited = is_awaited;
+        });
+    }
+
     pub fn kill(&self) {
         self.if_live(|live| live.child.kill());
     }
@@ -121,7 +155,28 @@ impl Process {
     }
 }
 
+/// Stops a VMM by a signal, which takes effect at once however busy the host is. Any request releases it.
+#[derive(Clone)]
+pub struct Brake(Weak<Mutex<Option<Live>>>);
+
+impl Brake {
+    /// Stops the VMM unless it is at work on a request, or lets it go on.
+    pub fn set(&self, is_on: bool) {
+        if let Some(live) = self.0.upgrade()
+            && let Some(live) = lock(&live).as_mut()
+        {
+            live.set_stopped(is_on && !live.is_awaited);
+        }
+    }
+}
+
 impl Live {
+    fn set_stopped(&mut self, is_stopped: bool) {
+        if std::mem::replace(&mut self.is_stopped, is_stopped) != is_stopped {
+            self.child.set_stopped(is_stopped);
+        }
+    }
+
     fn set_memory_limit(&mut self, bytes: u64) {
         self.limits.memory_bytes = bytes;
         if let Err(error) = self.child.set_limits(&self.limits) {

@@ -78,7 +78,7 @@ impl Machine {
         let is_quick =
             present.iter().chain(started.iter().flatten()).chain(target.layers()).all(Layer::is_at_hand);
         opening(is_quick, move || {
-            let MemoryPatch { sources, parts } =
+            let MemoryPatch { sources, parts, .. } =
                 MemoryPatch::new(&present, changed, started.as_deref(), &memory)?;
             if parts.len() > MOST_CHANGED_RUNS {
                 return Ok(None);

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -21,7 +21,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::error::Context;
 use crate::exit::printable;
 use crate::process::Process;
-use crate::reactor::{Watched, watch};
+use crate::reactor::{Watched, WatchedProcess, watch, watch_process};
 use crate::repairer::Repairer;
 use crate::userfaultfd::Userfaultfd;
 use crate::vmm_files::{Log, VmmDir, VmmFiles};
@@ -79,17 +79,21 @@ enum Heard {
 /// All that it takes to talk to a VMM. Dropping it leaves the VMM be.
 pub struct Channels {
     socket: Watched,
-    pidfd: Watched,
+    pidfd: WatchedProcess,
     dialer: Dialer,
     input: pipe::Sender,
     output: pipe::Receiver,
 }
 
 impl Channels {
-    fn new(pidfd: BorrowedFd, socket: Watched, [dials, input, output]: [OwnedFd; 3]) -> Result<Self, Error> {
+    fn new(
+        pidfd: Arc<OwnedFd>,
+        socket: Watched,
+        [dials, input, output]: [OwnedFd; 3],
+    ) -> Result<Self, Error> {
         Ok(Self {
             socket,
-            pidfd: pidfd.try_clone_to_owned().and_then(watch).context(ACTION)?,
+            pidfd: watch_process(pidfd).context(ACTION)?,
             dialer: Dialer::new(dials).context(ACTION)?,
             input: pipe::Sender::from_owned_fd_unchecked(input).context(ACTION)?,
             output: pipe::Receiver::from_owned_fd_unchecked(output).context(ACTION)?,
@@ -98,7 +102,7 @@ impl Channels {
 
     /// Hears the greeting of a VMM that an earlier server started.
     pub async fn greet(
-        pidfd: BorrowedFd<'_>,
+        pidfd: Arc<OwnedFd>,
         socket: UnixStream,
         shape: Shape,
     ) -> Result<(Self, Standing, Descriptors), Error> {
@@ -114,7 +118,7 @@ impl Channels {
             Ok(Err(error)) if error.kind() != ErrorKind::InvalidData => return Err(error).context(ACTION),
             Ok(_) => {
                 // The greeting loses its descriptors if this process has no room for them.
-                let spare = (0..GREETING_DESCRIPTORS).map(|_| pidfd.try_clone_to_owned());
+                let spare = (0..GREETING_DESCRIPTORS).map(|_| pidfd.try_clone());
                 spare.collect::<Result<Vec<_>, _>>().context(ACTION)?;
                 return Err(Error::Misbehaved("it gave the wrong greeting"));
             }
@@ -181,7 +185,7 @@ impl Vmm {
             stored_fds.insert(name.to_string(), descriptors.add(end.try_clone().context(ACTION)?));
         }
         socket.set_nonblocking(true).context(ACTION)?;
-        let channels = Channels::new(child.as_fd(), watch(socket).context(ACTION)?, ends)?;
+        let channels = Channels::new(child.pidfd(), watch(socket).context(ACTION)?, ends)?;
         let mut vmm = Self::new(shape, child, limits, channels);
         let listener = vmm_files.map(|(vmm_files, log, listener)| {
             vmm.process.hold(vmm_files);
@@ -249,6 +253,7 @@ impl Vmm {
     pub async fn send(&mut self, request: &Request, descriptors: Descriptors) -> Result<(), Error> {
         let mut outgoing = Outgoing::new(request, descriptors).context("encode a request")?;
         self.unanswered += 1;
+        self.process.set_awaited(true);
         let sending = self.socket.async_io(Interest::WRITABLE, |socket| outgoing.send(socket));
         match timeout(self.time_limit(), sending).await {
             Ok(Ok(())) => Ok(()),
@@ -325,6 +330,7 @@ impl Vmm {
             Ok((Reply::Stopped(reason), _)) => self.stopped = Some(reason),
             Ok((reply, descriptors)) if self.unanswered > 0 => {
                 self.unanswered -= 1;
+                self.process.set_awaited(self.unanswered > 0);
                 return Heard::Answer(reply, descriptors);
             }
             Ok(_) => self.process.end("it spoke out of turn"),

@@ -122,16 +122,24 @@ impl Drop for VmmFiles {
     }
 }
 
+/// It is opened for each entry, which saves a descriptor for each sandbox.
 pub struct Log {
     path: PathBuf,
-    file: File,
     bytes: usize,
 }
 
 impl Log {
     pub fn open(path: PathBuf) -> io::Result<Self> {
         let file = File::options().append(true).create(true).mode(0o600).open(&path)?;
-        Ok(Self { bytes: file.metadata()?.len() as usize, path, file })
+        Ok(Self { bytes: file.metadata()?.len() as usize, path })
+    }
+
+    fn write(&self, entry: &[u8]) -> io::Result<()> {
+        match File::options().append(true).open(&self.path) {
+            // The VMM has gone, and nobody will look for it.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            file => file?.write_all(entry),
+        }
     }
 
     /// `entry` begins with a line break, which cuts it off from whatever a failed write left.
@@ -140,18 +148,18 @@ impl Log {
             return Ok(());
         }
         self.bytes += entry.len();
-        self.file.write_all(entry)
+        self.write(entry)
     }
 
     fn begin_anew(&mut self, entry: &[u8]) -> io::Result<()> {
-        let mut next = Self::open(self.path.with_extension("draft"))?;
+        let next = Self::open(self.path.with_extension("draft"))?;
         // Swapping fails if the VMM has gone meanwhile, and does not make ext4 flush as a rename would.
         let swap = || {
             use rustix::fs::{CWD, RenameFlags, renameat_with};
             renameat_with(CWD, &self.path, CWD, self.path.with_extension("draft"), RenameFlags::EXCHANGE)
         };
-        let swapped = next.file.write_all(entry).and_then(|()| Ok(swap()?));
+        let swapped = next.write(entry).and_then(|()| Ok(swap()?));
         let _ = fs::remove_file(&next.path);
-        swapped.map(|()| (self.file, self.bytes) = (next.file, entry.len()))
+        swapped.map(|()| self.bytes = entry.len())
     }
 }

@@ -10,7 +10,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space}
 
 use crate::host::{Links, nft};
 use crate::netlink::nftables::{Nftables, Ruleset};
-use crate::netlink::route::Routing;
+use crate::netlink::route::{Routing, mac_of};
 use crate::{Error, create_tap, failed};
 
 const TAP: &str = "tap0";
@@ -60,7 +60,7 @@ impl Namespace {
         let mut connect = || -> io::Result<()> {
             let link = links.add(UPLINK, namespace.handle.as_fd())?;
             namespace.address = link.peer;
-            routing.configure(UPLINK, link.peer, 31, None)?;
+            routing.configure(UPLINK, link.peer, 31, None, (link.host, Some(mac_of(link.host))))?;
             routing.add_default_route(link.host)
         };
         connect().map_err(failed("link a network namespace to the host"))?;
@@ -88,7 +88,7 @@ impl Namespace {
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         let tap = create_tap(TAP)?;
         let mut routing = Routing::open()?;
-        routing.configure(TAP, GATEWAY, PREFIX_LENGTH, Some(GATEWAY_MAC))?;
+        routing.configure(TAP, GATEWAY, PREFIX_LENGTH, Some(GATEWAY_MAC), (GUEST, None))?;
         Ok((Self::of_this_thread(nftables)?, tap, routing))
     }
 

@@ -71,6 +71,7 @@ impl Network {
         let maker = Arc::new(Maker { rules: compile_rules()?, links: Links::new(link_range, group) });
         let firewall = Firewall::install(&format!("{node:08x}"), group, link_range, &opened)
             .map_err(failed("add the node's rules to the host's firewall"))?;
+        crate::host::settings::adjust();
 
         let opened = Ranges::of(opened);
         let own_links = [link_range, Ipv4Net::new_assert(GUEST, PREFIX_LENGTH)];

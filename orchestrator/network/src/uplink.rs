@@ -18,7 +18,8 @@ use crate::{Error, Policy, dns, failed};
 
 /// A sandbox's way out. All of it goes once this is dropped and the tap is closed.
 pub struct Uplink {
-    handle: File,
+    /// Its sockets hold the namespace too.
+    handle: Option<File>,
     nftables: Nftables,
     address: Ipv4Addr,
     gate: Arc<Gate>,
@@ -48,8 +49,15 @@ impl Uplink {
         let shared = gate.clone();
         let relay = move |guest| shared.clone().relay(guest, current.clone());
         services.spawn(accept(gate_listener, gate::MAX_CONNECTIONS, reset, relay));
-        let mut uplink =
-            Self { handle, nftables, address, gate, policy: sender, resets, _services: services };
+        let mut uplink = Self {
+            handle: Some(handle),
+            nftables,
+            address,
+            gate,
+            policy: sender,
+            resets,
+            _services: services,
+        };
         uplink.set_policy(policy)?;
         Ok(uplink)
     }
@@ -77,12 +85,18 @@ impl Uplink {
 
     /// A descriptor of its namespace, which is of no use without `CAP_SYS_ADMIN`.
     pub fn namespace(&self) -> Result<OwnedFd, Error> {
-        self.handle.try_clone().map(Into::into).map_err(failed("share a network namespace"))
+        let handle = self.handle.as_ref().ok_or(io::ErrorKind::NotFound.into());
+        handle.and_then(File::try_clone).map(Into::into).map_err(failed("share a network namespace"))
     }
 
     /// A path by which other programs can enter the namespace.
-    pub fn namespace_path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd())
+    pub fn namespace_path(&self) -> Option<String> {
+        Some(format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_ref()?.as_raw_fd()))
+    }
+
+    /// Saves a descriptor, where neither of those two is needed any more.
+    pub fn close_namespace(&mut self) {
+        self.handle = None;
     }
 }
 

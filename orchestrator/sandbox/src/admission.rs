@@ -8,19 +8,28 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_common::lock;
+use rustix::process::{Resource, getrlimit};
 
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
 use crate::host_memory::HostMemory;
 
 /// What a starting guest is expected to touch.
-const PROMISED_BYTES: u64 = 32 << 20;
+pub const PROMISED_BYTES: u64 = 32 << 20;
 /// How long after it is ready a guest is taken to have done so.
 const SETTLING: Duration = Duration::from_secs(5);
 /// A burst shares one reading.
 const READING_LIFETIME: Duration = Duration::from_millis(50);
 /// The host is thrashing when all work waits for memory this much of the time, in percent.
 const MOST_STALLED: f32 = 20.0;
+
+/// What a running sandbox keeps open in the server.
+const DESCRIPTORS_PER_SANDBOX: u64 = 8;
+
+/// How many sandboxes a server can run that may have so many files open. An eighth of them is left for requests.
+pub fn sandboxes_within(open_files: u64) -> u64 {
+    (open_files - open_files / 8) / DESCRIPTORS_PER_SANDBOX
+}
 
 #[derive(Default)]
 struct Counters {
@@ -43,6 +52,7 @@ impl Counters {
 pub(crate) struct Admission {
     counters: Arc<Mutex<Counters>>,
     max_running: Option<usize>,
+    open_files: u64,
     reserve_bytes: Option<u64>,
     pub disk: Arc<DiskReserve>,
 }
@@ -58,7 +68,8 @@ struct Place {
 
 impl Admission {
     pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>, disk: Arc<DiskReserve>) -> Admission {
-        Admission { counters: Arc::default(), max_running, reserve_bytes, disk }
+        let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        Admission { counters: Arc::default(), max_running, open_files, reserve_bytes, disk }
     }
 
     pub fn acquire(&self) -> Result<Permit> {
@@ -73,13 +84,15 @@ impl Admission {
         let mut counters = lock(&self.counters);
         let memory = counters.memory();
         self.check(&counters, memory).map_or(0, |()| {
-            let permits = self.max_running.map_or(u64::MAX, |max| (max - counters.admitted) as u64);
+            let most =
+                self.max_running.map_or(u64::MAX, |max| max as u64).min(sandboxes_within(self.open_files));
+            let permits = most - counters.admitted as u64;
             permits.min((memory.available_bytes - self.reserve(memory)) / PROMISED_BYTES - counters.unsettled)
         })
     }
 
-    fn reserve(&self, memory: HostMemory) -> u64 {
-        self.reserve_bytes.unwrap_or(memory.total_bytes / 10)
+    pub fn reserve(&self, memory: HostMemory) -> u64 {
+        self.reserve_bytes.unwrap_or(memory.default_reserve())
     }
 
     /// A permit for the guest without which the node cannot start.
@@ -99,6 +112,11 @@ impl Admission {
             Err(Error::Draining)
         } else if self.max_running.is_some_and(|max| counters.admitted >= max) {
             Err(Error::Full(format!("{} are running", counters.admitted)))
+        } else if counters.admitted as u64 >= sandboxes_within(self.open_files) {
+            let (running, limit) = (counters.admitted, self.open_files);
+            Err(Error::Full(format!(
+                "{running} are running, and the server may open only {limit} files (ulimit -Hn)"
+            )))
         } else if memory.available_bytes < needed {
             let (available, needed) = (memory.available_bytes >> 20, needed >> 20);
             Err(Error::Full(format!("{available} MiB of memory are available, and another needs {needed}")))
@@ -182,6 +200,15 @@ mod tests {
         assert!(admits(&admission, 2 * GIB, 0.0) && !admits(&admission, 2 * GIB - 1, 0.0));
         permits.clear();
         assert_eq!((admission.admitted(), admits(&admission, GIB + PROMISED_BYTES, 0.0)), (0, true));
+    }
+
+    #[tokio::test]
+    async fn a_server_that_could_open_no_more_files_is_full() {
+        let admission = Admission { open_files: 1024, ..admission(Some(0)) };
+        let permits = Vec::from_iter(std::iter::from_fn(|| {
+            admits(&admission, 9 * GIB, 0.0).then(|| admission.force_acquire())
+        }));
+        assert_eq!(permits.len(), 112);
     }
 
     #[tokio::test]

@@ -65,8 +65,17 @@ impl DiskReserve {
 
     /// Fails if the node should take no new work.
     pub fn check(&self) -> Result<()> {
+        self.check_room_for(0)
+    }
+
+    /// The same, for work that will write so much.
+    pub fn check_room_for(&self, bytes: u64) -> Result<()> {
         let left = self.available() + self.held();
-        if left < self.bytes + MARGIN { Err(Error::DiskFull { left, reserve: self.bytes }) } else { Ok(()) }
+        if left < self.bytes + MARGIN + bytes {
+            Err(Error::DiskFull { left, reserve: self.bytes })
+        } else {
+            Ok(())
+        }
     }
 
     /// Frees the ballast, unless there is room for `needed` bytes besides the reserve.

@@ -7,6 +7,7 @@
 mod captures;
 mod checkpoints;
 mod moving;
+pub(crate) mod paging;
 mod rewinding;
 mod starting;
 mod updates;
@@ -14,6 +15,7 @@ mod volumes;
 
 use std::future::{pending, ready};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Attachment, Catalog};
@@ -21,7 +23,7 @@ use aenv_cluster::Ownership;
 use aenv_common::describe;
 use aenv_store::{Scope, Snapshot};
 use aenv_types::{Time, now};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::admission::Permit;
 use crate::disk_reserve::Draw;
@@ -46,6 +48,10 @@ pub(crate) struct Drivers {
     pub ids: Ids,
     pub registry: Registry,
     pub latencies: Latencies,
+    pub page_outs: AtomicU64,
+    pub memory_pauses: AtomicU64,
+    /// Guests that go quiet together take turns, which leaves the disk to those at work.
+    quiet_page_outs: Semaphore,
 }
 
 struct Driver {
@@ -58,6 +64,8 @@ struct Driver {
     saved: Option<Snapshot>,
     /// Present while a sandbox runs that is paused when idle.
     idle_watch: Option<idle::Watch>,
+    /// Present while it runs.
+    paging: Option<paging::Paging>,
     /// The volumes that it has mounted, running or paused.
     attachments: Vec<Attachment>,
     save_volumes_at: Instant,
@@ -74,8 +82,19 @@ impl Drivers {
         ownership: Option<Ownership>,
         ids: Ids,
     ) -> Arc<Drivers> {
-        let (registry, latencies) = Default::default();
-        Arc::new(Drivers { launcher, catalog, ownership, ids, registry, latencies })
+        let (registry, latencies, page_outs, memory_pauses) = Default::default();
+        let quiet_page_outs = Semaphore::new(aenv_common::processors().div_ceil(4));
+        Arc::new(Drivers {
+            launcher,
+            catalog,
+            ownership,
+            ids,
+            registry,
+            latencies,
+            page_outs,
+            memory_pauses,
+            quiet_page_outs,
+        })
     }
 
     pub fn spawn_paused(self: &Arc<Self>, record: Record, attachments: Vec<Attachment>) -> Result<Sandbox> {
@@ -103,6 +122,7 @@ impl Drivers {
             instance,
             saved: None,
             idle_watch: None,
+            paging: None,
             attachments,
             save_volumes_at: Instant::now() + volumes::SAVE_INTERVAL,
             reserved_permit: None,
@@ -173,6 +193,8 @@ impl Driver {
         let mut losses = self.node.catalog.volumes.losses();
         while self.record.lifecycle.state != State::Gone {
             let idle_due = self.idle_watch().map(|(watch, _)| watch.due);
+            let pid = self.instance.as_ref().map(|instance| instance.machine.pid());
+            self.paging = pid.map(|pid| self.paging.take().unwrap_or_else(|| paging::Paging::begin(pid)));
             let volumes_due = self.is_writing_volumes().then_some(self.save_volumes_at);
             let is_stranded = self.is_stranded() && !*self.shared.kill_pending.borrow();
             tokio::select! {
@@ -183,6 +205,7 @@ impl Driver {
                 () = sleep_until(self.record.lifecycle.alarm()) => self.react(Event::Alarm).await,
                 Some(command) = mailbox.recv() => self.serve(command).await,
                 () = reach(idle_due) => self.pause_if_idle().await,
+                () = paging::next_look(self.paging.as_ref(), &self.shared.traffic) => self.look_at_memory().await,
                 () = reach(volumes_due) => self.react(Event::SaveVolumes { flush: false }).await,
             }
         }
@@ -261,6 +284,9 @@ impl Driver {
                     .into(),
             ),
         })?;
+        if matches!(step.action, Action::Capture(_) | Action::Replace) {
+            self.shared.traffic.note_work();
+        }
         let mut outcome =
             Outcome { record: self.record.clone(), resumed: false, timings, source: None, entry: None };
         let draw = self.draw_on_reserve(&step.action).await;
@@ -287,6 +313,7 @@ impl Driver {
             Action::Suspend(_) => Some("pause"),
             Action::Resume { .. } => Some("resume"),
             Action::Replace => Some("rewind"),
+            Action::PageOut { .. } => Some("page_out"),
             // A fork is timed to the start of its children.
             _ => outcome
                 .entry
@@ -316,6 +343,7 @@ impl Driver {
                 Ok(())
             }
             (&Action::SaveVolumes { flush }, _) => self.save_volumes(flush).await,
+            (&Action::PageOut { is_urgent }, _) => self.page_out(is_urgent, timings).await,
             (&Action::Adopt { thaw }, _) => self.adopt(thaw).await,
             (Action::DetachVolumes, _) => self.detach_lost_volumes().await,
             (Action::VerifyOwner, _) => Ok(self.ownership()?.verify_sandbox(&self.record.id).await?),
@@ -414,7 +442,8 @@ impl Driver {
     /// Publishes `next`, and only then stops the old guest: whoever sees a stream break finds the new state.
     async fn switch(&mut self, next: Record, instance: Option<Instance>, ending: Ending) {
         self.read_console();
-        self.idle_watch = None;
+        (self.idle_watch, self.paging) = (None, None);
+        self.shared.traffic.note_work();
         let old = std::mem::replace(&mut self.instance, instance);
         self.publish(next);
         if let Some(old) = old {

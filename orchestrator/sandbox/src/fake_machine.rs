@@ -89,6 +89,13 @@ pub struct Survivor<T> {
 }
 
 #[derive(Clone)]
+pub struct Brake;
+
+impl Brake {
+    pub fn set(&self, _: bool) {}
+}
+
+#[derive(Clone)]
 pub struct Dialer(Host, Weak<Mutex<Guest>>);
 
 impl Host {
@@ -238,6 +245,24 @@ impl Machine {
     pub async fn set_free_bytes(&mut self, _: u64) -> Result<(), Error> {
         Ok(())
     }
+
+    pub fn can_page_out(&self) -> bool {
+        true
+    }
+
+    pub async fn page_out(&mut self, _: AfterCapture) -> Result<(), Error> {
+        self.capture(AfterCapture::Resume).await.map(drop)
+    }
+
+    pub async fn page_in(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub fn brake(&self) -> Brake {
+        Brake
+    }
+
+    pub fn close_console_input(&mut self) {}
 
     pub async fn kill(self) {}
 

@@ -108,7 +108,7 @@ impl Hooks {
         // Made first: an extension whose answer was lost must still hear `stop`.
         let mut announced = self.announced(&sandbox.id, new_id());
         let mut body = announced.identity();
-        body["networkNamespacePath"] = uplink.map(Uplink::namespace_path).unwrap_or_default().into();
+        body["networkNamespacePath"] = uplink.and_then(Uplink::namespace_path).unwrap_or_default().into();
         body["hostInteractionIp"] =
             uplink.map(|uplink| uplink.address().to_string()).unwrap_or_default().into();
         body["customExtensionParams"] = sandbox.extension_params.clone().into();

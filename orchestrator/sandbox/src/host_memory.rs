@@ -2,15 +2,10 @@
 
 use std::fs;
 
-/// A cgroup's limit, its use, its statistics, and the one among those that counts its file cache.
+/// For each version of cgroups: its directory, the files of a limit and of the use, and how statistics are prefixed.
 const CGROUP_FILES: [[&str; 4]; 2] = [
-    ["memory.max", "memory.current", "memory.stat", "inactive_file"],
-    [
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_inactive_file",
-    ],
+    ["", "memory.max", "memory.current", ""],
+    ["memory/", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"],
 ];
 
 /// One reading.
@@ -40,6 +35,10 @@ impl HostMemory {
         HostMemory::parse(|path| fs::read_to_string(path).unwrap_or_default())
     }
 
+    pub(crate) fn default_reserve(self) -> u64 {
+        self.total_bytes / 10
+    }
+
     fn parse(read: impl Fn(&str) -> String) -> HostMemory {
         let (meminfo, pressure) = (read("/proc/meminfo"), read("/proc/pressure/memory"));
         let bytes = |name| value(&meminfo, name).unwrap_or(0u64) * 1024;
@@ -51,11 +50,18 @@ impl HostMemory {
                 .and_then(|(_, full)| value(full, "avg10"))
                 .unwrap_or(0.0),
         };
-        let read = |name| read(&format!("/sys/fs/cgroup/{name}"));
-        for [limit, used, statistics, cache] in CGROUP_FILES {
+        // On version 1 the VMMs are inside our own cgroup. In a container that is the mount's root.
+        let cgroups = read("/proc/self/cgroup");
+        let own = cgroups.lines().find_map(|line| Some(line.split_once(":memory:/")?.1));
+        let own = own.filter(|own| !own.is_empty()).map(|own| (format!("{own}/"), CGROUP_FILES[1]));
+        for (own, [dir, limit, used, prefix]) in
+            CGROUP_FILES.map(|files| (String::new(), files)).into_iter().chain(own)
+        {
+            let read = |name| read(&format!("/sys/fs/cgroup/{dir}{own}{name}"));
             if let Some(limit) = read(limit).trim().parse().ok().filter(|limit| *limit < memory.total_bytes) {
-                let used = read(used).trim().parse().unwrap_or(0u64);
-                let needed = used.saturating_sub(value(&read(statistics), cache).unwrap_or(0));
+                let (used, statistics) = (read(used).trim().parse().unwrap_or(0u64), read("memory.stat"));
+                let cache = |list| value(&statistics, &format!("{prefix}{list}")).unwrap_or(0);
+                let needed = used.saturating_sub(cache("active_file") + cache("inactive_file"));
                 memory.total_bytes = limit;
                 memory.available_bytes = memory.available_bytes.min(limit.saturating_sub(needed));
             }
@@ -77,7 +83,7 @@ mod tests {
                     "/proc/pressure/memory" => "some avg10=9.00 avg60=0.00\nfull avg10=2.50 avg60=0.00\n",
                     "/sys/fs/cgroup/memory.max" => limit,
                     "/sys/fs/cgroup/memory.current" => "9000\n",
-                    "/sys/fs/cgroup/memory.stat" => "active_file 7\ninactive_file 2000\n",
+                    "/sys/fs/cgroup/memory.stat" => "active_file 500\ninactive_file 1500\n",
                     _ => "",
                 })
             })

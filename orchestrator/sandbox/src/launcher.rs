@@ -4,11 +4,12 @@
 //! There is no start without an outbound policy: a sandbox has its record's, and any other guest's caller states one.
 //! Dropping a start, or the [`Instance`] that it gave, leaves nothing behind.
 
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aenv_common::processors;
+use aenv_common::{in_parallel, processors};
 use aenv_guest_protocol::boot;
 use aenv_machine::{Cpu, IoLimits};
 use aenv_network::{Network, Uplink};
@@ -229,27 +230,46 @@ impl Launcher {
         Ok(instance)
     }
 
-    /// Takes over a guest that an earlier server started, and says whether that worked for its network.
-    pub fn adopt(&self, survivor: Survivor<AdoptionRecord<Record>>) -> (Record, Instance, Result<()>) {
-        let AdoptionRecord { record, run, address, instance_id, .. } = survivor.owner;
-        let uplink = address.map(|address| match (&self.network, survivor.stored_fd) {
-            (Some(network), Some(namespace)) => {
-                Ok(network.adopt(namespace, address, &policy(&record.egress)?)?)
+    /// Takes over the networks of guests that an earlier server started, many at once. Blocks.
+    pub fn adopt_networks(
+        &self,
+        survivors: &mut [Survivor<AdoptionRecord<Record>>],
+    ) -> Vec<Result<Option<Uplink>>> {
+        let runtime = tokio::runtime::Handle::current();
+        let adopt = |survivor: &mut Survivor<AdoptionRecord<Record>>| {
+            let (_entered, Some(address)) = (runtime.enter(), survivor.owner.address) else {
+                return Ok(None);
+            };
+            match (&self.network, survivor.stored_fd.take()) {
+                (Some(network), Some(namespace)) => {
+                    let mut uplink =
+                        network.adopt(namespace, address, &policy(&survivor.owner.record.egress)?)?;
+                    uplink.close_namespace();
+                    Ok(Some(uplink))
+                }
+                (None, _) => Err(Error::Invalid("the node has no network any more".into())),
+                (_, None) => Err(Error::Guest("its VMM has lost its network".into())),
             }
-            (None, _) => Err(Error::Invalid("the node has no network any more".into())),
-            (_, None) => Err(Error::Guest("its VMM has lost its network".into())),
-        });
-        let (uplink, network) = match uplink.transpose() {
-            Ok(uplink) => (uplink, Ok(())),
-            Err(error) => (None, Err(error)),
         };
+        // Each mostly waits for the kernel.
+        let Ok(uplinks) = in_parallel(survivors, 8 * processors(), |one| Ok::<_, Infallible>(adopt(one)));
+        uplinks
+    }
+
+    /// Takes over a guest that an earlier server started.
+    pub fn adopt(
+        &self,
+        survivor: Survivor<AdoptionRecord<Record>>,
+        uplink: Option<Uplink>,
+    ) -> (Record, Instance) {
+        let AdoptionRecord { record, run, instance_id, .. } = survivor.owner;
         let announced =
             self.hooks.as_ref().zip(instance_id).map(|(hooks, id)| hooks.announced(&record.id, id));
         let permit = self.admission.force_acquire();
         let mut instance = Instance::new(survivor.machine, permit, uplink, announced, self.time_limit);
         instance.run = run;
         instance.permit.settle_soon();
-        (record, instance, network)
+        (record, instance)
     }
 
     async fn boot(

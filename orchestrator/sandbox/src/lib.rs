@@ -24,6 +24,7 @@ mod fuzz;
 mod guest_client;
 mod helper_vm;
 mod hooks;
+mod host_limits;
 mod host_memory;
 mod http;
 mod idle;
@@ -42,6 +43,7 @@ mod starting_volumes;
 mod startup;
 mod templates;
 mod timings;
+mod usage;
 mod warm_sizes;
 
 #[cfg(test)]
@@ -62,6 +64,7 @@ pub use config::Config;
 pub use error::{Error, Result};
 pub use guest_client::{Ending, GuestClient, GuestClientError};
 pub use hooks::Hooks;
+pub use host_limits::{HostLimit, host_limits};
 pub use host_memory::HostMemory;
 pub use lifecycle::{Cause, Lifecycle, OnTimeout, PauseReason, Seconds, State};
 pub use metrics::Sample;

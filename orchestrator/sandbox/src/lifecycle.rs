@@ -7,12 +7,13 @@
 //!         Running  ------------------------------------------>  Paused: Requested  <--+
 //!          |  ^    ---- Idle ---------------------------------> Paused: Idle       ---+ Pause, Alarm
 //!          |  |    ---- Migrate ------------------------------> Paused: Migration  ---+
-//!          |  +-------- Connect, Wake, Arrive, Rewind ----------------+   |
+//!          |  |    ---- MemoryShort --------------------------> Paused: Memory     ---+
+//!          |  +-------- Connect, Wake, Arrive, MemoryFree, Rewind ----+   |
 //!          |                                                              |
 //!          +---- Kill, Alarm, Crash ---->  Gone  <---- Kill, Alarm, Moved +
 //! ```
 //!
-//! A sandbox that is paused for being idle, or for a migration, still has its deadline. To its client it runs.
+//! A sandbox that is paused for any reason but a request still has its deadline. To its client it runs.
 //!
 //! Every operation is an [`Event`], and takes two moves. [`Lifecycle::plan`] says what must be done; once that has
 //! succeeded, [`Step::finish`] gives the next state. A step that fails is dropped, so nothing needs undoing.
@@ -88,6 +89,11 @@ pub enum PauseReason {
     Requested,
     /// It was idle. Traffic resumes it.
     Idle {
+        /// When its lifetime ends.
+        deadline: Time,
+    },
+    /// Its node ran short of memory. Traffic resumes it, and so does room.
+    Memory {
         /// When its lifetime ends.
         deadline: Time,
     },
@@ -177,6 +183,10 @@ impl Lifecycle {
         matches!(self.state, State::Paused { reason: PauseReason::Migration { .. }, .. })
     }
 
+    pub(crate) fn waits_for_memory(&self) -> bool {
+        matches!(self.state, State::Paused { reason: PauseReason::Memory { .. }, .. })
+    }
+
     /// Whether it is paused, though to its client it runs.
     fn is_dormant(&self) -> bool {
         matches!(self.state, State::Paused { reason, .. } if reason != PauseReason::Requested)
@@ -187,7 +197,10 @@ impl Lifecycle {
         match self.state {
             State::Running { deadline }
             | State::Paused {
-                reason: PauseReason::Idle { deadline } | PauseReason::Migration { deadline },
+                reason:
+                    PauseReason::Idle { deadline }
+                    | PauseReason::Memory { deadline }
+                    | PauseReason::Migration { deadline },
                 ..
             } => Some(deadline),
             _ => None,

@@ -3,6 +3,7 @@
 mod adoption;
 mod builds;
 mod lookup;
+mod memory_pressure;
 mod snapshots;
 mod starts;
 mod statistics;
@@ -16,6 +17,7 @@ use aenv_catalog::{BASE, Catalog, Snapshots};
 use aenv_cluster::{Membership, Ownership};
 use aenv_common::{KeyedMutex, blocking};
 use aenv_store::Store;
+use aenv_types::Time;
 use tokio::task::JoinSet;
 
 pub use self::builds::NewTemplate;
@@ -32,7 +34,7 @@ use crate::launcher::Launcher;
 use crate::lifecycle::{Event, State};
 use crate::machine::Host;
 use crate::operation::Operation;
-use crate::record::Ids;
+use crate::record::{Ids, Record};
 use crate::sandbox::Sandbox;
 use crate::sandbox_log::SandboxLog;
 use crate::templates::Templates;
@@ -96,6 +98,7 @@ impl Node {
             created,
             failed,
         }));
+        memory_pressure::watch(Arc::downgrade(&node.0.drivers)).map_err(Error::file(&config.data_dir))?;
         node.adopt_all(paused).await?;
         store.sweep();
         node.catalog().volumes.recover().await;
@@ -145,6 +148,17 @@ impl Node {
     /// Every running or paused sandbox, in no order.
     pub fn sandboxes(&self) -> Vec<Sandbox> {
         self.0.drivers.registry.all()
+    }
+
+    /// The first `count` sandboxes that are wanted, by when they started and their IDs, beyond `after`.
+    pub fn sandboxes_in_order(
+        &self,
+        after: Option<(Time, &str)>,
+        is_ascending: bool,
+        count: usize,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Vec<Arc<Record>> {
+        self.0.drivers.registry.in_order(after, is_ascending, count, is_wanted)
     }
 
     /// A sandbox's log, with its console up to date. It outlives the sandbox for a while.

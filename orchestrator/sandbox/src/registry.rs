@@ -1,13 +1,16 @@
 //! The node's sandboxes by ID, and for a while what became of the dead ones.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_common::lock;
+use aenv_types::Time;
 
 use crate::error::{Error, Result};
 use crate::lifecycle::Cause;
+use crate::record::Record;
 use crate::sandbox::{Sandbox, Shared};
 use crate::sandbox_log::SandboxLog;
 
@@ -17,6 +20,8 @@ const MAX_TOMBSTONES: usize = 2000;
 #[derive(Default)]
 struct Tables {
     alive: HashMap<String, Sandbox>,
+    /// The same, by when they started, which never changes.
+    by_age: BTreeMap<(Time, String), Sandbox>,
     dead: HashMap<String, (Cause, Arc<SandboxLog>)>,
     /// Oldest first.
     deaths: VecDeque<(Instant, String)>,
@@ -26,6 +31,11 @@ struct Tables {
 #[derive(Default)]
 pub(crate) struct Registry(Mutex<Tables>);
 
+fn age(sandbox: &Sandbox) -> (Time, String) {
+    let record = sandbox.record();
+    (record.started_at, record.id.clone())
+}
+
 impl Registry {
     pub fn add(&self, sandbox: &Sandbox) -> Result<()> {
         let mut tables = lock(&self.0);
@@ -33,7 +43,10 @@ impl Registry {
             return Err(Error::Draining);
         }
         tables.dead.remove(&sandbox.record().id);
-        tables.alive.insert(sandbox.record().id.clone(), sandbox.clone());
+        if let Some(old) = tables.alive.insert(sandbox.record().id.clone(), sandbox.clone()) {
+            tables.by_age.remove(&age(&old));
+        }
+        tables.by_age.insert(age(sandbox), sandbox.clone());
         Ok(())
     }
 
@@ -62,6 +75,22 @@ impl Registry {
         lock(&self.0).alive.values().cloned().collect()
     }
 
+    /// It looks at no more sandboxes than it takes to find `count`.
+    pub fn in_order(
+        &self,
+        after: Option<(Time, &str)>,
+        is_ascending: bool,
+        count: usize,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Vec<Arc<Record>> {
+        let (tables, after) =
+            (lock(&self.0), after.map_or(Unbounded, |(time, id)| Excluded((time, id.to_owned()))));
+        let mut rest =
+            tables.by_age.range(if is_ascending { (after, Unbounded) } else { (Unbounded, after) });
+        let ordered = std::iter::from_fn(|| if is_ascending { rest.next() } else { rest.next_back() });
+        ordered.map(|(_, sandbox)| sandbox.record()).filter(|record| is_wanted(record)).take(count).collect()
+    }
+
     pub fn log_of_ended(&self, id: &str) -> Option<Arc<SandboxLog>> {
         lock(&self.0).dead.get(id).map(|(_, journal)| journal.clone())
     }
@@ -72,7 +101,7 @@ impl Registry {
         if !tables.alive.get(id).is_some_and(|sandbox| Arc::ptr_eq(&sandbox.shared, shared)) {
             return;
         }
-        tables.alive.remove(id);
+        tables.alive.remove(id).and_then(|old| tables.by_age.remove(&age(&old)));
         tables.dead.insert(id.to_owned(), (cause, shared.log.clone()));
         tables.deaths.push_back((Instant::now(), id.to_owned()));
         while let Some((died, id)) = tables.deaths.front()

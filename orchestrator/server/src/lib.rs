@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use aenv_common::describe;
+pub use aenv_sandbox::{HostLimit, host_limits};
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 

@@ -1,8 +1,19 @@
 //! Gives the host back the memory that a long-lived process has freed.
 //!
 //! Left alone, glibc keeps its peak: megabytes at the end of each thread's arena once a large buffer has been
-//! freed, and every free page that lies below a live allocation. The storage process does without this:
-//! its memory is locked, and the kernel refuses to drop locked pages.
+//! freed, and every free page that lies below a live allocation.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::mm::{MlockAllFlags, mlockall};
+
+static IS_LOCKED: AtomicBool = AtomicBool::new(false);
+
+/// Keeps every page that the process touches in RAM, until it has been freed.
+pub fn lock_memory() {
+    let is_locked = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT).is_ok();
+    IS_LOCKED.store(is_locked, Ordering::Relaxed);
+}
 
 /// From now on, for as long as the process runs. Other C libraries need no help.
 pub fn give_back_freed_memory() {
@@ -36,9 +47,35 @@ mod glibc {
         let _ = thread::Builder::new().name("sweeper".into()).spawn(|| {
             loop {
                 thread::sleep(SWEEP_INTERVAL);
-                // SAFETY: it locks each arena, and touches only what is free.
-                unsafe { libc::malloc_trim(0) };
+                sweep();
             }
         });
+    }
+
+    fn sweep() {
+        // The kernel refuses to drop locked pages.
+        let was_locked = super::IS_LOCKED.load(super::Ordering::Relaxed) && rustix::mm::munlockall().is_ok();
+        // SAFETY: it locks each arena, and touches only what is free.
+        unsafe { libc::malloc_trim(0) };
+        if was_locked {
+            super::lock_memory();
+        }
+    }
+
+    #[test]
+    fn a_process_with_locked_memory_gives_back_what_it_has_freed() {
+        let mebibytes = |name: &str| {
+            let status = std::fs::read_to_string("/proc/self/status").unwrap();
+            let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+            line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+        };
+        super::lock_memory();
+        let mut blocks = Vec::from_iter((0..4096).map(|_| std::hint::black_box(vec![1u8; 32 << 10])));
+        // Those that stay keep the heap from shrinking at its end.
+        let mut count = 0;
+        blocks.retain(|_| (count % 64 == 63, count += 1).0);
+        let before = mebibytes("RssAnon:");
+        sweep();
+        assert!(before - mebibytes("RssAnon:") > 100 && mebibytes("VmLck:") > 0, "it needs CAP_IPC_LOCK");
     }
 }

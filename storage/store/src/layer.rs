@@ -285,7 +285,8 @@ impl Layer {
         &self.0.derived
     }
 
-    pub(crate) fn downgrade(&self) -> WeakLayer {
+    /// A handle that does not keep it.
+    pub fn downgrade(&self) -> WeakLayer {
         WeakLayer(Arc::downgrade(&self.0))
     }
 
@@ -343,9 +344,10 @@ impl Drop for Inner {
 }
 
 /// A handle that does not keep the layer.
-pub(crate) struct WeakLayer(Weak<Inner>);
+pub struct WeakLayer(Weak<Inner>);
 
 impl WeakLayer {
+    /// The layer, if anything else has kept it.
     pub fn upgrade(&self) -> Option<Layer> {
         self.0.upgrade().map(Layer)
     }

@@ -29,7 +29,7 @@ mod upstream;
 pub use aenv_cache::{CacheConfig, Remote};
 pub use config::{MemoryBacking, StoreConfig};
 pub use error::Error;
-pub use layer::{Layer, LayerNote, PendingLayer, Stack, stack_size};
+pub use layer::{Layer, LayerNote, PendingLayer, Stack, WeakLayer, stack_size};
 pub use layer_id::LayerId;
 pub use manifest::{Scope, Snapshot, WorkingSet};
 pub use memory::{Mapping, MemoryMap, MemoryPatch};

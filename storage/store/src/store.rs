@@ -104,6 +104,11 @@ impl Store {
         crate::compact::compact(&self.0.root, stack)
     }
 
+    /// Whether its layers take the host's memory, as on tmpfs.
+    pub fn is_in_memory(&self) -> bool {
+        self.0.root.is_in_memory
+    }
+
     /// Its directory.
     pub fn dir(&self) -> &Path {
         &self.0.root.path

@@ -48,6 +48,8 @@ pub(crate) struct Upstream {
     pub holder: Holder,
     /// About how many more bytes of stored layers fit within their bound.
     pub spare_bytes: AtomicU64,
+    /// Each packed layer that is on the disk holds a clone.
+    pub packed: std::sync::Arc<()>,
     path: PathBuf,
     saved: Mutex<Saved>,
     /// The identity that the repository showed last.
@@ -83,6 +85,7 @@ impl Upstream {
             config,
             holder,
             spare_bytes: 0.into(),
+            packed: Default::default(),
             path,
             saved: Mutex::new(saved),
             seen: Mutex::default(),

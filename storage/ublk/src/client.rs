@@ -1,5 +1,6 @@
 //! Asking the storage process for devices.
 
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -10,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use aenv_common::{create_private_dir, random_bytes};
+use aenv_common::{create_private_dir, in_parallel, random_bytes};
 
 use crate::process::records::Records;
 use crate::protocol::{Reply, Request, Spec, Token};
@@ -18,6 +19,8 @@ use crate::supervisor::{Spawner, Supervisor};
 
 /// How often a request is made when processes keep dying over it.
 const ATTEMPTS: usize = 3;
+/// How many devices to make or delete at once. The driver mostly waits for grace periods, which they can share.
+pub const AT_ONCE: usize = 32;
 const REPLY_DEADLINE: Duration = Duration::from_secs(120);
 
 /// A device could not be had.
@@ -73,9 +76,17 @@ impl Storage {
         let (unused, tokens) = mpsc::channel();
         let shared = socket.clone();
         let deleter = thread::Builder::new().name("storage-detach".into()).spawn(move || {
-            while let Ok(Some(token)) = tokens.recv() {
+            let detach = |token| {
                 if let Err(error) = shared.call(&Request::Detach(token)) {
                     tracing::warn!("a ublk device stays until the node stops: {error}");
+                }
+                Ok::<_, Infallible>(())
+            };
+            while let Ok(first) = tokens.recv() {
+                let waiting = Vec::from_iter(std::iter::once(first).chain(tokens.try_iter()));
+                let Ok(_) = in_parallel(waiting.iter().copied().flatten(), AT_ONCE, detach);
+                if waiting.contains(&None) {
+                    return;
                 }
             }
         })?;

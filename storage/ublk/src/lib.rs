@@ -12,6 +12,6 @@ pub mod process;
 mod protocol;
 mod supervisor;
 
-pub use client::{Device, Error, Storage};
-pub use driver::probe;
+pub use client::{AT_ONCE, Device, Error, Storage};
+pub use driver::{load_driver, probe};
 pub use protocol::{Content, Spec};

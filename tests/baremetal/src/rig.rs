@@ -163,6 +163,17 @@ impl Guest {
         self.answer().await.with_context(|| format!("no answer to {command:?}"))
     }
 
+    /// The same, while `work` is done on its machine.
+    pub async fn ask_during<T>(
+        &mut self,
+        command: Command,
+        work: impl AsyncFnOnce(&mut Machine) -> T,
+    ) -> (Result<u64>, T) {
+        let (bytes, console) = (command.encode(), self.console.clone());
+        let (sent, done) = tokio::join!(console.write(&bytes), work(&mut self.machine));
+        (async { sent.map(|()| self.answer())?.await }.await, done)
+    }
+
     async fn answer(&mut self) -> Result<u64> {
         let mut decoder = Decoder::default();
         while let Some(bytes) = tokio::time::timeout(TIMEOUT, self.console.read()).await? {

@@ -6,6 +6,8 @@ use aenv_guest_protocol::{CONTROL_PORT, ENVD_PORT, Init, Reply, Request, connect
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper::http::request::Builder;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
@@ -25,10 +27,21 @@ pub async fn greet(guest: &impl Guest) -> Result<()> {
 
 /// Runs a program to its successful end, and returns its output, trimmed.
 pub async fn run(guest: &impl Guest, program: &str, args: &[&str]) -> Result<String> {
-    let start = json!({"process": {"cmd": program, "args": args}, "stdin": false}).to_string();
-    let frame = connect::frame(&[&start]);
     let mut client = Client::over(guest.connect(ENVD_PORT).await?).await?;
-    let body = client.call("POST", "/process.Process/Start", connect::STREAM_TYPE, frame.into()).await?;
+    run_through(&mut client, hyper::Request::builder().header(HOST, "localhost"), program, args).await
+}
+
+/// The same on a connection to the daemon or to a proxy, for which `request` has the headers.
+pub async fn run_through(
+    client: &mut Client,
+    request: Builder,
+    program: &str,
+    args: &[&str],
+) -> Result<String> {
+    let start = json!({"process": {"cmd": program, "args": args}, "stdin": false}).to_string();
+    let request =
+        request.method("POST").uri("/process.Process/Start").header(CONTENT_TYPE, connect::STREAM_TYPE);
+    let body = client.send(request.body(connect::frame(&[&start]).into())?).await?;
     let (mut rest, mut output) = (&body[..], Vec::new());
     while let Some((message, after)) = connect::split(rest) {
         rest = after;

@@ -49,10 +49,13 @@ pub fn measure_in_node(rows: &[&Row], options: &Options) -> Result<()> {
         Ok(())
     };
     let measure = || {
-        let mut command = vec!["debug", "shell", "--", "aenv-bench", "--emulated"];
+        let mut command =
+            vec!["debug", "shell", "--", "aenv-bench", "--emulated", "--disk-dir=/var/lib/aenv"];
+        let project = Some(options.project.clone()).filter(|project| project.exists());
         let files = [
             (&options.firecracker, "--firecracker", "/tmp/firecracker"),
             (&options.kernel, "--kernel", "/tmp/kernel"),
+            (&project, "--project", "/tmp/project"),
         ];
         for (path, flag, inside) in files {
             if let Some(path) = path {

@@ -123,10 +123,14 @@ impl Process {
         self.call("PATCH", "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn add_disks_and_network(&mut self, disks: &Path, names: &[&str]) -> Result<()> {
+    async fn add_devices(&mut self, setup: Setup, disks: &Path, names: &[&str]) -> Result<()> {
         for name in names {
             let drive = json!({"drive_id": name, "path_on_host": disks.join(name), "is_root_device": false});
             self.call("PUT", &format!("/drives/{name}"), drive).await?;
+        }
+        if setup == Setup::WithBalloon {
+            let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
+            return self.call("PUT", "/balloon", balloon).await;
         }
         let mac = network::address(aenv_machine::GUEST_MAC);
         let interface = json!({"iface_id": "eth0", "host_dev_name": network::TAP, "guest_mac": mac});
@@ -149,7 +153,7 @@ impl Vmm for Firecracker {
                 .call("PUT", "/boot-source", json!({"kernel_image_path": self.dir.path().join("kernel")}))
                 .await?;
             if self.setup == Setup::WithDevices {
-                process.add_disks_and_network(self.dir.path(), &["scratch"]).await?;
+                process.add_devices(self.setup, self.dir.path(), &["scratch"]).await?;
             }
             process.call("PUT", "/actions", start).await?;
             ensure!(process.answer().await? == GREETING, "the guest did not greet");
@@ -160,7 +164,7 @@ impl Vmm for Firecracker {
             "console=ttyS0 panic=-1 pci=off quiet i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
         let source = json!({"kernel_image_path": images.kernel, "initrd_path": images.initramfs, "boot_args": boot_args});
         process.call("PUT", "/boot-source", source).await?;
-        process.add_disks_and_network(self.dir.path(), &["root", "scratch"]).await?;
+        process.add_devices(self.setup, self.dir.path(), &["root", "scratch"]).await?;
         process.call("PUT", "/vsock", json!({"guest_cid": 3, "uds_path": VSOCK})).await?;
         process.call("PUT", "/entropy", json!({})).await?;
         let booted = UnixListener::bind(process.dir.path().join(format!("{VSOCK}_{BOOTED_PORT}")))?;

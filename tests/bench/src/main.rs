@@ -5,10 +5,12 @@ mod catalog;
 mod cluster;
 mod commands;
 mod daemon;
+mod density;
 mod empty_disk;
 mod emulated;
 mod firecracker;
 mod growth;
+mod host;
 mod http;
 mod images;
 mod local_node;
@@ -45,6 +47,12 @@ struct Options {
     /// Where both VMMs keep their snapshots
     #[arg(long, default_value = "/dev/shm")]
     dir: PathBuf,
+    /// The same for the rows that count the host's memory, which tmpfs would be part of
+    #[arg(long, default_value = "/var/tmp")]
+    disk_dir: PathBuf,
+    /// The source distribution of cachetools, which the guests of `density-diverged` work on
+    #[arg(long, default_value = "examples/software-task/cachetools-5.5.2.tar.gz")]
+    project: PathBuf,
     /// Samples for each row, in place of the row's own number
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     samples: Option<u32>,
@@ -119,5 +127,8 @@ fn main() -> Result<()> {
         return emulated::measure_in_node(&linux, &options);
     };
     network::isolate().context("cannot make a network namespace")?;
-    runtime()?.block_on(run::measure(&linux, &options, Some(&images)))
+    let (after_work, linux): (Vec<&Row>, Vec<&Row>) =
+        linux.into_iter().partition(|row| matches!(row.scenario, Scenario::AfterWork(_)));
+    runtime()?.block_on(run::measure(&linux, &options, Some(&images)))?;
+    runtime()?.block_on(density::measure(&after_work, &images, &options))
 }

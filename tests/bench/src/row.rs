@@ -44,4 +44,6 @@ pub enum Setup {
     WithoutModules,
     /// The bare-metal guest gets a disk and a network.
     WithDevices,
+    /// Firecracker's Linux guests report their free pages, and have no network, so that many can run at once.
+    WithBalloon,
 }

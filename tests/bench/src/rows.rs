@@ -8,7 +8,7 @@ use crate::row::{Against, Row, Target};
 use crate::scenario::ClusterRow;
 use crate::scenario::Growth;
 use crate::scenario::ImageRow;
-use crate::scenario::{ApiRow, Children, Dirty, SIXTEEN, Scenario, Stage, Transfer};
+use crate::scenario::{ApiRow, Children, DensityRow, Dirty, SIXTEEN, Scenario, Stage, Transfer};
 
 const fn versus(name: &'static str, scenario: Scenario, target: Target, samples: u32) -> Row {
     Row { name, scenario, setup: Setup::Usual, against: Against::Firecracker, target, samples, templates: 1 }
@@ -38,6 +38,13 @@ const fn of_images(name: &'static str, row: ImageRow, other: &'static str, ratio
     Row {
         target: RatioAtMost(ratio),
         ..growth(name, Scenario::Image(row), other, Scenario::Image(row), samples)
+    }
+}
+
+const fn after_work(name: &'static str, row: DensityRow, other: &'static str, ratio: f64) -> Row {
+    Row {
+        target: RatioAtMost(ratio),
+        ..growth(name, Scenario::AfterWork(row), other, Scenario::AfterWork(row), 1)
     }
 }
 
@@ -106,6 +113,14 @@ pub const ROWS: &[Row] = &[
     of_api("api-pause", ApiRow::Pause, Reported),
     of_api("api-resume", ApiRow::Resume, Reported),
     of_api("api-snapshot", ApiRow::Snapshot, Reported),
+    growth(
+        "node-2000",
+        Scenario::Api(ApiRow::Thousands),
+        "the first hundred",
+        Scenario::Api(ApiRow::Thousands),
+        1,
+    ),
+    alone("cpu-overcommit", Scenario::Api(ApiRow::Overcommit), AtLeast(30.0)),
     of_device("device-disk-read", Transfer::DiskRead { is_random: false }),
     of_device("device-disk-write", Transfer::DiskWrite { is_random: false }),
     of_device("device-net-send", Transfer::Send),
@@ -166,6 +181,9 @@ pub const ROWS: &[Row] = &[
     Row { templates: 5, ..of_modules("modules-start-python", Scenario::StartPython, 4) },
     of_modules("modules-density", Scenario::Density, 1),
     alone("density-wakeups", Scenario::IdleWakeups, AtMost(0.0)),
+    versus("density-diverged", Scenario::AfterWork(DensityRow::Diverged), AtMost(34.0), 1),
+    after_work("density-wake", DensityRow::Wake, "never reclaimed", 1.3),
+    after_work("shared-files", DensityRow::SharedFiles, "one fork", 1.2),
     alone("reclaim", Scenario::Reclaim, AtLeast(90.0)),
     alone("resume-empty-disk", Scenario::ResumeOnEmptyDisk, AtMost(10.0)),
     Row {

@@ -30,7 +30,12 @@ fn fd() -> Fd {
 }
 
 fn cpu() -> Cpu {
-    Cpu { is_pvm: false, vendor: "AuthenticAMD".into(), features: vec![7; FEATURE_WORDS.len()] }
+    Cpu {
+        vendor: "AuthenticAMD".into(),
+        features: vec![7; FEATURE_WORDS.len()],
+        tsc_khz: 9,
+        ..Cpu::default()
+    }
 }
 
 fn requests() -> Vec<Vec<u8>> {
@@ -69,6 +74,7 @@ fn requests() -> Vec<Vec<u8>> {
             initramfs: None,
             extra_cmdline,
             cpu: Some(cpu()),
+            pagemap: Some(fd),
             backends: backends(),
         }),
         Request::MapMemory { sources: vec![fd], mappings: vec![Mapping(0, PAGE, Some((0, PAGE)))] },
@@ -82,6 +88,7 @@ fn requests() -> Vec<Vec<u8>> {
             state: vec![1; 20],
             has_shadow_paging: true,
         }),
+        Request::Remap { sources: vec![fd], mappings: vec![Mapping(0, PAGE, None)], previous_kept: true },
         Request::Resume,
         Request::ReplaceLowers { drive: 0, lowers: vec![fd], checksums: vec![None] },
         Request::ReplaceDrive { drive: 1, with: drive() },

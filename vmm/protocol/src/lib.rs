@@ -18,6 +18,7 @@
 
 mod cpu;
 mod frame;
+pub mod pagemap;
 mod rewind;
 pub mod side_channel;
 
@@ -42,9 +43,10 @@ pub const MAX_MEMORY_BYTES: u64 = 512 << 30;
 /// The most sealed layers under one drive.
 pub const MAX_LOWERS: usize = 255;
 
-/// Counts the additions to this protocol. From 1 on, a VMM knows [`Request::SetFreeBytes`], and from
-/// [`REWINDS_SINCE`] on it can rewind.
-pub const REVISION: u32 = 2;
+/// Counts the additions to this protocol. From 1 on, a VMM knows [`Request::SetFreeBytes`].
+pub const REVISION: u32 = 3;
+/// The first [`REVISION`] whose VMMs know [`Request::Remap`].
+pub const REMAPS_SINCE: u32 = 3;
 
 /// Every guest's Ethernet address; each has a link of its own.
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xAE, 0, 0, 0, 0x02];
@@ -83,6 +85,16 @@ pub enum Request {
     },
     /// Make that guest another one of the same boot, and run it. After a failure no guest runs any more.
     Rewind(Rewind),
+    /// Map ranges of RAM from layers that hold the same bytes, and so free the guest's own copies. Pages that have
+    /// changed since the last capture stay as they are.
+    Remap {
+        /// The files that `mappings` name by position.
+        sources: Vec<Fd>,
+        /// Where the stack of the last capture has these ranges.
+        mappings: Vec<Mapping>,
+        /// See [`MemoryTarget::previous_kept`].
+        previous_kept: bool,
+    },
     /// Let a frozen guest run.
     Resume,
     /// Swap a drive's sealed layers for fewer that hold the same bytes.
@@ -257,6 +269,10 @@ pub struct Boot {
     pub extra_cmdline: String,
     /// What the guest is offered, if that is to be less than all that the host has.
     pub cpu: Option<Cpu>,
+    /// The VMM's own `/proc/PID/pagemap`. With it, KVM logs no writes until they are first asked for, and so can
+    /// map huge pages until then.
+    #[serde(default)]
+    pub pagemap: Option<Fd>,
     /// The guest's disks and network.
     pub backends: Backends,
 }

@@ -16,7 +16,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::Devices;
 use crate::error::{Context, Error};
-use crate::process::{Confining, exit_now};
+use crate::process::{Confining, exit_now, take_short_slices};
 
 /// Work to do whenever any of some descriptors becomes readable.
 struct Watch {
@@ -67,7 +67,8 @@ impl DeviceThread {
                 std::thread::park();
             }
         };
-        let confining = Confining::spawn("devices".into(), Filter::new(Role::Devices)?, work)?;
+        let confining =
+            Confining::spawn("devices".into(), take_short_slices, Filter::new(Role::Devices)?, work)?;
         Ok((Self { toggle, parked, interrupt }, confining))
     }
 

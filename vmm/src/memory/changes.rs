@@ -78,6 +78,15 @@ impl Changes {
         self.freed.add(other.freed.words());
     }
 
+    pub fn add_written(&mut self, pages: impl Iterator<Item = u32>) {
+        self.written.add(pages.map(|page| (page / 64, 1 << (page % 64))));
+    }
+
+    /// Whether a page has been written or freed.
+    pub fn contains(&self, page: u32) -> bool {
+        self.written.contains(page) || self.freed.contains(page)
+    }
+
     /// Whether every page of a range has been written.
     pub fn has_written(&self, offset: u64, len: u64) -> bool {
         (offset / PAGE..(offset + len) / PAGE).all(|page| self.written.contains(page as u32))
@@ -95,7 +104,7 @@ impl Changes {
         let longest = gaps.select_nth_unstable_by_key(runs.len() - most - 1, |gap| gap.len()).1.len();
         gaps.retain(|gap| gap.len() <= longest);
         if gaps.iter().map(|gap| gap.len()).sum::<usize>() <= runs.iter().map(|run| run.1 as usize).sum() {
-            self.written.add(gaps.into_iter().flatten().map(|page| (page / 64, 1 << (page % 64))));
+            self.add_written(gaps.into_iter().flatten());
         }
     }
 

@@ -47,7 +47,7 @@ struct Inner {
     bytes: u64,
     guest: GuestMemory,
     freed: Marks,
-    /// Each huge page's worth in which zeros have been mapped over what the guest started with.
+    /// Each huge page's worth in which something has been mapped over what the guest started with.
     remapped: Mutex<BTreeSet<u64>>,
     /// Where layers have been mapped.
     mapped: Mutex<Vec<Range<u64>>>,
@@ -181,11 +181,12 @@ impl Ram {
     pub fn free(&self, address: GuestAddress, len: usize) -> io::Result<()> {
         let slice = self.guest().get_slice(address, len).map_err(|_| Errno::FAULT)?;
         let offset = (slice.ptr_guard().as_ptr().addr() - self.0.address) as u64;
-        self.map_zeros(offset, len as u64).map(|()| self.0.freed.mark_dirty(offset as usize, len))
+        self.remap(offset, len as u64, None).map(|()| self.0.freed.mark_dirty(offset as usize, len))
     }
 
-    fn map_zeros(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.map_one(offset, len, None)?;
+    /// Maps part of a layer, or else zeros, over pages of a guest that has started. That is not logged.
+    pub fn remap(&self, offset: u64, len: u64, source: Option<(&File, u64)>) -> io::Result<()> {
+        self.map_one(offset, len, source)?;
         lock(&self.0.remapped).extend(huge_pages(offset, len));
         // Failing here only makes a fork copy more page tables.
         let _ = self.advise(offset, len, Advice::LinuxDontFork);
@@ -224,7 +225,7 @@ impl Ram {
     /// Like [`Self::overwrite`] with zeros. Only long runs get a mapping, since a process may have only so many.
     pub fn zero(&self, offset: u64, len: u64) -> io::Result<()> {
         if len >= HUGE_PAGE as u64 {
-            return self.map_zeros(offset, len);
+            return self.remap(offset, len, None);
         }
         (offset..offset + len)
             .step_by(PAGE as usize)

@@ -13,7 +13,8 @@ use tokio::sync::Notify;
 use super::Balloon;
 use crate::metrics::{CpuMeter, table_value};
 
-const QUIET_PERIOD: Duration = Duration::from_secs(30);
+/// Twice this is less than the host waits before it pages a quiet guest out, which would write the cache to its disk.
+const QUIET_PERIOD: Duration = Duration::from_secs(15);
 const QUIET_CPU_PERCENT: f64 = 5.0;
 /// Room for a shell, an interpreter and their libraries.
 const LEAST_KEPT_BYTES: u64 = 32 << 20;

@@ -147,7 +147,14 @@ fn metadata_pairs(filter: &str) -> Vec<(String, String)> {
 }
 
 impl Filter {
-    fn select(&self, context: &Context) -> ApiResult<Vec<Arc<Record>>> {
+    /// The first `count` beyond `after`.
+    fn select(
+        &self,
+        context: &Context,
+        after: Option<(DateTime<Utc>, &str)>,
+        is_ascending: bool,
+        count: usize,
+    ) -> ApiResult<Vec<Arc<Record>>> {
         let parse_state = |state: &str| match state.trim().to_ascii_lowercase().as_str() {
             "running" => Ok(SandboxState::Running),
             "paused" => Ok(SandboxState::Paused),
@@ -158,7 +165,7 @@ impl Filter {
         let pairs = metadata_pairs(self.metadata.as_deref().unwrap_or_default());
         let template =
             self.template.as_deref().map(|asked| (asked, context.node.snapshots().resolve(asked).ok()));
-        let is_wanted = |record: &Arc<Record>| {
+        let is_wanted = |record: &Record| {
             states.contains(&SandboxState::of(record))
                 && pairs.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
                 && self.started_after.is_none_or(|earliest| record.started_at >= earliest)
@@ -167,21 +174,23 @@ impl Filter {
                         || record.alias.as_deref() == Some(asked)
                 })
         };
-        Ok(context.node.sandboxes().iter().map(|sandbox| sandbox.record()).filter(is_wanted).collect())
+        Ok(context.node.sandboxes_in_order(after, is_ascending, count, is_wanted))
     }
 }
 
 /// List sandboxes, running and paused
 #[utoipa::path(get, path = "/v2/sandboxes", params(Filter, Paging),
     responses((status = 200, description = "A page", body = Vec<ListedSandbox>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+        headers(("X-Next-Token" = String, description = "Absent on the last page"),
+            ("X-Missing-Nodes" = String, description = "In a cluster, the nodes that did not answer in time")))))]
 pub async fn list(
     State(context): Shared,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> ApiResult<Response> {
     paging.respond(
-        filter.select(&context)?,
+        // One more tells whether there is a next page.
+        filter.select(&context, paging.after()?, paging.is_ascending()?, paging.limit()? + 1)?,
         |record| (record.started_at, record.id.as_str()),
         |record| ListedSandbox::new(&context, record),
     )
@@ -194,8 +203,8 @@ pub async fn list_running(
     State(context): Shared,
     Query(filter): Query<Filter>,
 ) -> ApiResult<Json<Vec<ListedSandbox>>> {
-    let mut records = Filter { state: Some("running".into()), ..filter }.select(&context)?;
-    records.sort_by_key(|record| std::cmp::Reverse(record.started_at));
+    let records =
+        Filter { state: Some("running".into()), ..filter }.select(&context, None, false, usize::MAX)?;
     Ok(Json(records.iter().map(|record| ListedSandbox::new(&context, record)).collect()))
 }
 

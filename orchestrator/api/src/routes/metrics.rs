@@ -41,6 +41,8 @@ fn read(node: &Node) -> String {
     all.register("warm_vmms", "VMMs in the warm pool", gauge(now.warm_vmms));
     all.register("guest_memory_bytes", "The memory of running guests", gauges("kind", &memory));
     all.register("memory_overcommit_ratio", "Allocated over private and shared", ConstGauge::new(overcommit));
+    all.register("page_outs", "Guests whose memory was given back", ConstCounter::new(now.page_outs));
+    all.register("memory_pauses", "Pauses for want of memory", ConstCounter::new(now.memory_pauses));
     all.register("cache_bytes", "Chunks of remote layers on the disk", gauge(now.cache_bytes));
     all.register("upload_backlog", "Changes that the repository has yet to get", gauge(now.upload_backlog));
     all.register(

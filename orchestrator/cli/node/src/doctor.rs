@@ -115,22 +115,25 @@ fn virtualization(kvm: &Support, own_kernel: bool) -> Check {
 
 fn ublk() -> Check {
     match File::options().read(true).write(true).open("/dev/ublk-control") {
-        Ok(_) => {
-            let limit = fs::read_to_string("/sys/module/ublk_drv/parameters/ublks_max").unwrap_or_default();
-            let remedy = "Some kernels allow only 64 devices; further layers are mapped as files. To allow more: \
-                          echo 4096 | sudo tee /sys/module/ublk_drv/parameters/ublks_max";
-            check("ublk", "/dev/ublk-control opens", (limit.trim() == "64").then_some(remedy))
+        Ok(_) => check("ublk", "/dev/ublk-control opens", None),
+        Err(error) if error.kind() == ErrorKind::NotFound && has_ublk_module() => {
+            check("ublk", "a native node loads ublk_drv", None)
         }
         Err(error) => {
             let remedy = match error.kind() {
                 ErrorKind::PermissionDenied => {
                     "Run as root. Without ublk, a native node maps layers as files."
                 }
-                _ => "Load it: sudo modprobe ublk_drv. Without it, a native node maps layers as files.",
+                _ => "Install your kernel's module ublk_drv. Without it, a native node maps layers as files.",
             };
             check("ublk", format_args!("/dev/ublk-control cannot be used: {error}"), Some(remedy))
         }
     }
+}
+
+fn has_ublk_module() -> bool {
+    let modules = fs::read_to_string(format!("/lib/modules/{}/modules.dep", linux_release()));
+    modules.is_ok_and(|modules| modules.contains("/ublk_drv.ko"))
 }
 
 fn cgroups() -> Check {

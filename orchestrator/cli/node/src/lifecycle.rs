@@ -111,7 +111,15 @@ fn choose_mode(directory: &DataDir, options: &UpOptions) -> Result<Mode> {
         Some(Mode::Native) if was_emulated => return other_mode("emulated"),
         Some(Mode::Emulated) if was_native && !was_emulated => return other_mode("natively"),
         Some(Mode::Emulated) => return Ok(Mode::Emulated),
-        None if was_emulated => return Ok(Mode::Emulated),
+        None if was_emulated => {
+            if doctor::examine(options.kernel.is_some()).mode == Mode::Native {
+                eprintln!(
+                    "The node will be emulated, because {} holds an emulated one. Another --data-dir gets a native one.",
+                    directory.path().display()
+                );
+            }
+            return Ok(Mode::Emulated);
+        }
         Some(Mode::Native) | None => {}
     }
     let must_be_native = was_native || options.mode.is_some();

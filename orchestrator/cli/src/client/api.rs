@@ -49,6 +49,13 @@ impl Api {
             Some(body) => self.http.send_json(request, body).await,
             None => self.http.send(request, whole_body("")).await,
         };
+        if let Some(nodes) = sent.as_ref().ok().and_then(|response| response.headers().get("x-missing-nodes"))
+        {
+            static WARNING: std::sync::Once = std::sync::Once::new();
+            WARNING.call_once(|| {
+                eprintln!("aenv: lists lack what is on these nodes, which did not answer: {nodes:?}")
+            });
+        }
         sent.map_err(|error| {
             let is_refused = Refusal::has_status(&error, StatusCode::UNAUTHORIZED);
             if is_refused {

@@ -41,6 +41,16 @@ pub struct Bench {
     format: Format,
 }
 
+/// What each run does.
+pub struct Workload {
+    pub template: String,
+    pub runs: u32,
+    pub forks: u32,
+    pub dirty_mib: u32,
+    /// Whether it writes to the disk too, and compares all that it wrote.
+    pub is_thorough: bool,
+}
+
 struct Sample {
     operation: String,
     milliseconds: f64,
@@ -49,32 +59,47 @@ struct Sample {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row {
-    operation: String,
+pub struct Row {
+    pub operation: String,
     runs: usize,
-    median_ms: f64,
+    pub median_ms: f64,
     p99_ms: f64,
     /// The medians of the node's own `Server-Timing`.
     stages_ms: Vec<(String, f64)>,
 }
 
-impl Bench {
-    pub async fn run(self, api: &Api) -> Result<ExitCode> {
-        let mut interruptions = Interruptions::catch()?;
+impl Workload {
+    /// The inner error is the exit code of a signal that ended it.
+    pub async fn measure(
+        &self,
+        api: &Api,
+        interruptions: &mut Interruptions,
+    ) -> Result<Result<Vec<Row>, u8>> {
         let bar = ProgressBar::new(u64::from(self.runs) + 1).with_finish(ProgressFinish::AndClear);
         let mut runs = Vec::new();
         for _ in bar.wrap_iter(0..=self.runs) {
-            let mut run = Run { api, settings: &self, samples: Vec::new(), created: Vec::new(), writes: 0 };
+            let mut run = Run { api, settings: self, samples: Vec::new(), created: Vec::new(), writes: 0 };
             let outcome = interruptions.unless_stopped(run.measure()).await;
             let cleaned = interruptions.unless_stopped(run.clean_up()).await;
             match (outcome, cleaned) {
                 (Ok(measured), Ok(cleaned)) => measured.and(cleaned)?,
-                (Err(code), _) | (_, Err(code)) => return Ok(code.into()),
+                (Err(code), _) | (_, Err(code)) => return Ok(Err(code)),
             }
             runs.push(run.samples);
         }
-        let rows = summarize(&runs[1..]);
-        if self.format.is_json() {
+        Ok(Ok(summarize(&runs[1..])))
+    }
+}
+
+impl Bench {
+    pub async fn run(self, api: &Api) -> Result<ExitCode> {
+        let Bench { template, runs, forks, dirty, format } = self;
+        let workload = Workload { template, runs, forks, dirty_mib: dirty, is_thorough: false };
+        let rows = match workload.measure(api, &mut Interruptions::catch()?).await? {
+            Ok(rows) => rows,
+            Err(code) => return Ok(code.into()),
+        };
+        if format.is_json() {
             output::json(&rows)?;
         } else {
             output::table(
@@ -88,7 +113,7 @@ impl Bench {
 
 struct Run<'a> {
     api: &'a Api,
-    settings: &'a Bench,
+    settings: &'a Workload,
     samples: Vec<Sample>,
     /// The paths that delete what this run has made.
     created: Vec<String>,
@@ -97,7 +122,7 @@ struct Run<'a> {
 
 impl Run<'_> {
     async fn measure(&mut self) -> Result<()> {
-        let Bench { template, forks, .. } = self.settings;
+        let Workload { template, forks, .. } = self.settings;
         let request = json!({ "templateID": template, "timeout": LIFETIME_SECONDS, "autoPause": false });
         let sandbox: Sandbox = self.time("create", "/v2/sandboxes", request).await?;
         self.created.push(sandbox.path(""));
@@ -123,6 +148,12 @@ impl Run<'_> {
         self.time::<IgnoredAny>("pause", &sandbox.path("/pause"), json!({})).await?;
         let connect = format!("/v2{}", sandbox.path("/connect"));
         let resumed = self.time("resume", &connect, json!({ "timeout": LIFETIME_SECONDS })).await?;
+        self.verify(&resumed).await?;
+
+        let request = json!({ "snapshotID": snapshot.id });
+        self.time::<IgnoredAny>("rewind", &sandbox.path("/rewind"), request).await?;
+        // The snapshot came after the first write.
+        self.writes = 1;
         self.verify(&resumed).await
     }
 
@@ -145,13 +176,23 @@ impl Run<'_> {
 
     async fn dirty(&mut self, sandbox: &Sandbox) -> Result<()> {
         self.writes += 1;
-        let (bytes, mark) = (u64::from(self.settings.dirty) << 20, self.writes);
-        self.shell(sandbox, &format!("cd /dev/shm; yes {mark} | head -c {bytes} >dirty && echo {mark} >mark"))
-            .await
+        let script = format!("cd /dev/shm; {} >dirty && echo {} >mark", self.pattern(), self.writes);
+        let to_disk = if self.settings.is_thorough { " && cp dirty /var/tmp/dirty && sync" } else { "" };
+        self.shell(sandbox, &(script + to_disk)).await
+    }
+
+    /// A command that prints what was last written.
+    fn pattern(&self) -> String {
+        format!("yes {} | head -c {}", self.writes, u64::from(self.settings.dirty_mib) << 20)
     }
 
     async fn verify(&self, sandbox: &Sandbox) -> Result<()> {
-        self.shell(sandbox, &format!("read mark </dev/shm/mark && [ $mark = {} ]", self.writes)).await
+        let mut script = format!("cd /dev/shm; read mark <mark && [ $mark = {} ]", self.writes);
+        if self.settings.is_thorough {
+            script += &format!(" && {} | cmp - dirty", self.pattern());
+            script += " && dd if=/var/tmp/dirty bs=1M iflag=direct status=none | cmp - dirty";
+        }
+        self.shell(sandbox, &script).await
     }
 
     async fn shell(&self, sandbox: &Sandbox, script: &str) -> Result<()> {

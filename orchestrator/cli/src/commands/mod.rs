@@ -7,6 +7,8 @@ mod build;
 mod checkpoint;
 mod compose;
 mod context;
+#[cfg(node)]
+mod doctor;
 mod download;
 mod exec;
 mod follow;

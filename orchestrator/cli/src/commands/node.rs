@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use aenv_node::{DataDir, GuestImages, Mode, RunningNode, UpOptions, doctor};
+use aenv_node::{DataDir, GuestImages, Mode, RunningNode, UpOptions};
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Subcommand, ValueEnum};
 
@@ -19,14 +19,7 @@ pub enum Command {
     /// Print the `export` lines that point the E2B SDKs at the local node
     Env,
     /// Say what this host can do, and how to repair what it cannot
-    Doctor {
-        /// Sandboxes' kernel, as it would be given to `aenv up`
-        #[arg(long, env = "AENV_KERNEL", value_name = "ELF")]
-        kernel: Option<PathBuf>,
-        /// Print the findings as JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(super::doctor::Doctor),
     /// Look inside the local node
     #[command(subcommand)]
     Debug(Debug),
@@ -108,7 +101,7 @@ impl Command {
                 eprintln!("A new server has adopted the sandboxes.");
             }
             Self::Env => print!("{}", exports(&directory.running()?)?),
-            Self::Doctor { kernel, json } => return print_report(&doctor::examine(kernel.is_some()), json),
+            Self::Doctor(doctor) => return doctor.run(&directory).await,
             Self::Debug(Debug::Shell { command }) => {
                 return Ok(aenv_node::run_command(&directory, command).await?.into());
             }
@@ -190,31 +183,6 @@ fn shell_word(text: &str) -> String {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
-}
-
-fn print_report(report: &doctor::Report, json: bool) -> Result<ExitCode> {
-    if json {
-        println!("{}", serde_json::to_string_pretty(report)?);
-    } else {
-        for check in &report.checks {
-            println!(
-                "{:<4}{:<13}{}",
-                if check.remedy.is_some() { "no" } else { "ok" },
-                check.name,
-                check.found
-            );
-            if let Some(remedy) = &check.remedy {
-                println!("{:17}{remedy}", "");
-            }
-        }
-        let verdict = match (report.ready, report.mode) {
-            (false, _) => "`aenv up` needs the packages named above.",
-            (true, Mode::Native) => "`aenv up` runs a native node here.",
-            (true, Mode::Emulated) => "`aenv up` runs an emulated node here: complete, but slow.",
-        };
-        println!("\n{verdict}");
-    }
-    Ok(if report.ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use ipnet::Ipv4Net;
 
 use super::LINK_PREFIX;
-use crate::netlink::route::Routing;
+use crate::netlink::route::{Routing, mac_of};
 
 /// The two addresses of a /31.
 pub struct Link {
@@ -40,13 +40,14 @@ impl Links {
             let host =
                 self.range.network().to_bits() + 2 * (self.next.fetch_add(1, Ordering::Relaxed) % count);
             let name = format!("{LINK_PREFIX}{host:08x}");
-            match routing.add_veth(&name, self.group, peer_name, namespace) {
+            let (host, peer) = (Ipv4Addr::from(host), Ipv4Addr::from(host + 1));
+            match routing.add_veth((&name, mac_of(host)), self.group, (peer_name, mac_of(peer)), namespace) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 other => other?,
             }
             let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
-            routing.configure(&name, host.into(), 31, None)?;
-            return Ok(Link { host: host.into(), peer: (host + 1).into() });
+            routing.configure(&name, host, 31, None, (peer, Some(mac_of(peer))))?;
+            return Ok(Link { host, peer });
         }
         Err(io::Error::other(format!("every address of {} is taken", self.range)))
     }

@@ -3,6 +3,7 @@
 mod firewall;
 mod links;
 mod openings;
+pub mod settings;
 
 use std::io::{self, Write};
 use std::process::{Command, Stdio};

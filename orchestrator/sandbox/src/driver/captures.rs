@@ -84,15 +84,17 @@ impl Driver {
         timings.lap("save");
         // A handle would keep a remote layer's device.
         self.saved = Some(snapshot).filter(|saved| saved.layers().all(|layer| !layer.is_remote()));
-        self.log(
-            Level::Info,
-            match scope {
-                Scope::DiskOnly => "paused, keeping only the disk",
-                Scope::Full if next.lifecycle.is_migrating() => "paused to be moved",
-                Scope::Full if next.lifecycle.deadline().is_some() => "paused while idle",
-                Scope::Full => "paused",
-            },
-        );
+        let (level, message) = match scope {
+            Scope::DiskOnly => (Level::Info, "paused, keeping only the disk"),
+            Scope::Full if next.lifecycle.waits_for_memory() => {
+                self.node.memory_pauses.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                (Level::Warn, "paused until traffic comes or there is room: the node is short of memory")
+            }
+            Scope::Full if next.lifecycle.is_migrating() => (Level::Info, "paused to be moved"),
+            Scope::Full if next.lifecycle.deadline().is_some() => (Level::Info, "paused while idle"),
+            Scope::Full => (Level::Info, "paused"),
+        };
+        self.log(level, message);
         self.switch(next, None, Ending::Paused).await;
         self.release_uppers();
         timings.lap("stop");

@@ -22,12 +22,14 @@ pub struct Stored {
     retention: Option<Seconds>,
     #[serde(default)]
     idle_timeout: Option<Seconds>,
-    /// The deadline of a sandbox that is paused for being idle or for a migration.
+    /// The deadline of a sandbox that is paused, though to its client it runs.
     #[serde(default)]
     idle_deadline: Option<Time>,
-    /// Which of the two. Without an idle timeout it can only be a migration.
+    /// Why. With neither of these, it is idleness if it has an idle timeout, and else a migration.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_migrating: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    waits_for_memory: bool,
     ttl: Seconds,
 }
 
@@ -41,10 +43,12 @@ impl From<Stored> for Lifecycle {
             idle_timeout,
             idle_deadline,
             is_migrating,
+            waits_for_memory,
             ttl,
         } = stored;
         let reason = match idle_deadline {
             None => PauseReason::Requested,
+            Some(deadline) if waits_for_memory => PauseReason::Memory { deadline },
             Some(deadline) if is_migrating || idle_timeout.is_none() => PauseReason::Migration { deadline },
             Some(deadline) => PauseReason::Idle { deadline },
         };
@@ -67,6 +71,16 @@ impl From<Lifecycle> for Stored {
         };
         let (idle_deadline, is_migrating) =
             (lifecycle.deadline().filter(|_| lifecycle.is_dormant()), lifecycle.is_migrating());
-        Stored { state, on_timeout, auto_resume, retention, idle_timeout, idle_deadline, is_migrating, ttl }
+        Stored {
+            state,
+            on_timeout,
+            auto_resume,
+            retention,
+            idle_timeout,
+            idle_deadline,
+            is_migrating,
+            waits_for_memory: lifecycle.waits_for_memory(),
+            ttl,
+        }
     }
 }

@@ -29,6 +29,7 @@ fn event() -> impl Strategy<Value = Event> {
         4 => prop::option::of(seconds()).prop_map(|ttl| Event::Rewind { ttl }),
         8 => Just(Event::Alarm),
         4 => Just(Event::Idle),
+        4 => prop::sample::select(vec![Event::PageOut { is_urgent: true }, Event::MemoryShort, Event::MemoryFree]),
         2 => Just(Event::Shutdown),
         1 => prop_oneof![Just(Event::Kill), Just(Event::Moved), Just(Event::Crash("panic".into()))],
     ]
@@ -70,6 +71,7 @@ impl Resources {
                 Action::Capture(_)
                 | Action::PatchParams
                 | Action::ReadConsole
+                | Action::PageOut { .. }
                 | Action::SaveVolumes { .. }
                 | Action::Adopt { .. },
             )
@@ -98,6 +100,8 @@ fn check_step(before: Lifecycle, event: &Event, action: &Action, next: Lifecycle
         (Event::Wake, Action::Resume { reboot }) => {
             assert!((before.auto_resume || before.is_dormant()) && !reboot)
         }
+        (Event::MemoryFree, Action::Resume { .. }) => assert!(before.waits_for_memory()),
+        (Event::MemoryShort, Action::Suspend(_)) => assert!(next.wakes_on_traffic()),
         (Event::Shutdown, Action::Suspend(scope)) => assert_eq!(*scope, Scope::Full),
         _ => {}
     }
@@ -110,13 +114,20 @@ fn check_step(before: Lifecycle, event: &Event, action: &Action, next: Lifecycle
             assert!(new >= Some(after(now, *ttl)) && new >= old)
         }
         (Event::Pause(_), _, new) => assert_eq!(new, None),
-        (Event::Idle | Event::Migrate, old, new) | (_, old @ Some(_), new @ Some(_)) => assert_eq!(new, old),
+        (Event::Idle | Event::MemoryShort | Event::Migrate, old, new) | (_, old @ Some(_), new @ Some(_)) => {
+            assert_eq!(new, old)
+        }
         (_, None, Some(new)) => assert!(is_running && new >= after(now, MIN_IMPLIED_TTL)),
         _ => {}
     }
     match event {
         Event::Connect { .. } | Event::Rewind { .. } | Event::Wake => assert!(is_running),
-        Event::Pause(_) | Event::Idle | Event::Migrate | Event::Shutdown | Event::NetworkLost => {
+        Event::Pause(_)
+        | Event::Idle
+        | Event::MemoryShort
+        | Event::Migrate
+        | Event::Shutdown
+        | Event::NetworkLost => {
             assert!(!is_running)
         }
         Event::Alarm => assert!(next.deadline().is_none_or(|deadline| deadline > now)),
@@ -166,7 +177,7 @@ proptest! {
             };
             prop_assert_eq!(resources, expected);
             // Without an idle timeout, a record cannot tell idleness from a migration.
-            if lifecycle.idle_timeout.is_some() || !lifecycle.is_dormant() || lifecycle.is_migrating() {
+            if lifecycle.idle_timeout.is_some() || !lifecycle.is_dormant() || lifecycle.is_migrating() || lifecycle.waits_for_memory() {
                 let stored: Lifecycle = serde_json::from_value(serde_json::json!(lifecycle)).unwrap();
                 prop_assert_eq!(stored, Lifecycle { retry_at: None, ..lifecycle });
             }

@@ -45,6 +45,14 @@ pub(crate) enum Event {
     Alarm,
     /// It has been idle for its `idle_timeout`.
     Idle,
+    /// Give back what memory the guest need not hold. If it is urgent, the guest stands still meanwhile.
+    PageOut {
+        is_urgent: bool,
+    },
+    /// Paging out has not freed enough of the node's memory.
+    MemoryShort,
+    /// The node has room for it again.
+    MemoryFree,
     Shutdown,
     /// A new server has taken over its guest.
     Adopt {
@@ -77,6 +85,9 @@ pub(crate) enum Action {
     SaveVolumes {
         flush: bool,
     },
+    PageOut {
+        is_urgent: bool,
+    },
     /// Make each lost volume a disk of the sandbox's own.
     DetachVolumes,
     /// Let the guest run, and save its volumes, since the server before may have died between a capture and its commit.
@@ -104,6 +115,7 @@ impl std::fmt::Display for Action {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Action::SaveVolumes { .. } | Action::Adopt { .. } => "save its volumes",
+            Action::PageOut { .. } => "page its memory out",
             Action::Suspend(_) => "pause",
             Action::Resume { .. } => "resume",
             Action::Capture(_) | Action::ShareSaved => "capture",
@@ -180,12 +192,13 @@ impl Lifecycle {
         Ok(match (event, self.on_timeout) {
             (Event::Alarm, OnTimeout::Kill) => Action::Destroy(Cause::Expired),
             (Event::Alarm, OnTimeout::Pause(scope)) | (&Event::Pause(scope), _) => Action::Suspend(scope),
-            (Event::Shutdown | Event::NetworkLost | Event::Idle | Event::Migrate, _) => {
+            (Event::Shutdown | Event::NetworkLost | Event::Idle | Event::MemoryShort | Event::Migrate, _) => {
                 Action::Suspend(Scope::Full)
             }
             (&Event::Capture(scope), _) => Action::Capture(scope),
             (Event::Crash(why), _) => Action::Destroy(Cause::Crashed(why.clone())),
             (Event::PatchParams, _) => Action::PatchParams,
+            (&Event::PageOut { is_urgent }, _) => Action::PageOut { is_urgent },
             (Event::ReadConsole, _) => Action::ReadConsole,
             (&Event::SaveVolumes { flush }, _) => Action::SaveVolumes { flush },
             (&Event::Adopt { is_frozen }, _) => Action::Adopt { thaw: is_frozen },
@@ -203,6 +216,7 @@ impl Lifecycle {
                 Action::Resume { reboot: !is_dormant && (*reboot || scope == Scope::DiskOnly) }
             }
             Event::Wake if self.wakes_on_traffic() => Action::Resume { reboot: false },
+            Event::MemoryFree if self.waits_for_memory() => Action::Resume { reboot: false },
             // One that pauses when idle waits for traffic.
             Event::Arrive if self.is_migrating() && self.idle_timeout.is_none() => {
                 Action::Resume { reboot: false }
@@ -242,6 +256,9 @@ impl Step {
         next.state = match (&self.action, self.from.state, &self.event) {
             (Action::Destroy(_), ..) => State::Gone,
             (&Action::Suspend(scope), _, Event::Idle) => paused(scope, PauseReason::Idle { deadline }),
+            (&Action::Suspend(scope), _, Event::MemoryShort) => {
+                paused(scope, PauseReason::Memory { deadline })
+            }
             (&Action::Suspend(scope), _, Event::Migrate) => {
                 paused(scope, PauseReason::Migration { deadline })
             }
@@ -256,6 +273,7 @@ impl Step {
                 let reason = match reason {
                     PauseReason::Requested => reason,
                     PauseReason::Idle { .. } => PauseReason::Idle { deadline },
+                    PauseReason::Memory { .. } => PauseReason::Memory { deadline },
                     PauseReason::Migration { .. } => PauseReason::Migration { deadline },
                 };
                 State::Paused { since, scope, reason }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use aenv_catalog::Attachment;
-use aenv_common::describe;
+use aenv_common::{blocking, describe};
+use aenv_network::Uplink;
 
 use super::Node;
 use crate::error::Result;
@@ -22,7 +23,11 @@ impl Node {
             paused.into_iter().map(|record| (record.id.clone(), record)).collect();
         let mut survivors = self.launcher().host.adopt::<AdoptionRecord<Record>>().await?;
         survivors.sort_by_key(|survivor| std::cmp::Reverse(survivor.owner.run));
-        for survivor in survivors {
+        survivors.iter_mut().for_each(|survivor| survivor.machine.close_console_input());
+        let launcher = self.0.drivers.launcher.clone();
+        let (networks, survivors) =
+            blocking(move || (launcher.adopt_networks(&mut survivors), survivors)).await;
+        for (survivor, network) in survivors.into_iter().zip(networks) {
             let (id, is_frozen) = (survivor.owner.record.id.clone(), survivor.is_frozen);
             let (is_saved, is_replaced) = (paused.contains_key(&id), self.sandbox(&id).is_ok());
             if !(lifecycle::Survivor { is_frozen, is_saved, is_replaced }).counts() {
@@ -38,7 +43,11 @@ impl Node {
                     describe(&error)
                 );
             }
-            if survivor.is_torn { self.rewind_again(survivor).await? } else { self.adopt(survivor).await? }
+            if survivor.is_torn {
+                self.rewind_again(survivor).await?
+            } else {
+                self.adopt(survivor, network).await?
+            }
         }
         for record in paused.into_values() {
             catalog.paused.allow_release(&record.id);
@@ -67,9 +76,14 @@ impl Node {
         self.0.drivers.spawn(record, None, attachments, rewind.and_then(again)).map(drop)
     }
 
-    async fn adopt(&self, survivor: Survivor<AdoptionRecord<Record>>) -> Result<()> {
+    async fn adopt(
+        &self,
+        survivor: Survivor<AdoptionRecord<Record>>,
+        mut network: Result<Option<Uplink>>,
+    ) -> Result<()> {
         let is_frozen = survivor.is_frozen;
-        let (record, mut instance, network) = self.launcher().adopt(survivor);
+        let (record, mut instance) =
+            self.launcher().adopt(survivor, network.as_mut().ok().and_then(Option::take));
         let attachments = self.catalog().volumes.reattach(&record.id, &record.guest.drives);
         for (attachment, disk) in written(&attachments, &record.guest) {
             instance.machine.rejoin_chain(disk, attachment.chain().clone());

@@ -1,12 +1,14 @@
 //! How the node as a whole is doing. Nothing here wakes a guest, or walks its page tables.
 
 use std::fs;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Node;
 use crate::host_memory::value;
 use crate::lifecycle::State;
 use crate::timings::StageHistograms;
+use crate::usage::private_bytes;
 
 /// One reading of a node.
 #[derive(Default)]
@@ -23,6 +25,10 @@ pub struct Statistics {
     pub private_bytes: u64,
     /// Pages of files that the host has mapped, each counted once. Nearly all are memory layers'.
     pub shared_bytes: u64,
+    /// How often a guest has been paged out.
+    pub page_outs: u64,
+    /// How often a sandbox has been paused for want of memory.
+    pub memory_pauses: u64,
     /// Chunks of remote layers on the node's disk.
     pub cache_bytes: u64,
     /// Captures and deletions that the repository has yet to get.
@@ -49,6 +55,8 @@ impl Node {
             cache_bytes: self.catalog().store().cache_bytes(),
             upload_backlog: backlog as u64,
             upload_lag,
+            page_outs: self.0.drivers.page_outs.load(Ordering::Relaxed),
+            memory_pauses: self.0.drivers.memory_pauses.load(Ordering::Relaxed),
             ..Statistics::default()
         };
         for sandbox in self.sandboxes() {
@@ -59,8 +67,7 @@ impl Node {
             }
             statistics.running += 1;
             statistics.allocated_bytes += record.size.memory_bytes();
-            statistics.private_bytes +=
-                sandbox.pid().map_or(0, |pid| bytes_in(&format!("/proc/{pid}/status"), "RssAnon:"));
+            statistics.private_bytes += sandbox.process().map_or(0, |(pid, _)| private_bytes(pid));
         }
         statistics
     }

@@ -45,7 +45,7 @@ fn faults_only_delay() {
 }
 
 #[test]
-fn an_upload_in_parts_that_fails_leaves_no_object() {
+fn an_upload_in_parts_that_fails_leaves_no_object_and_is_not_packed_again() {
     let server = Server::start().unwrap();
     let repository = Repository::new("", s3(&server, "parts"));
     let writer = node(&repository);
@@ -54,8 +54,17 @@ fn an_upload_in_parts_that_fails_leaves_no_object() {
     assert!(writer.publish("id", 1, &layer).is_err());
     let checked = repository.check().unwrap();
     assert_eq!((checked.records, checked.layers), (0, 0));
+    let packed = || {
+        writer.store.sync().unwrap();
+        let files = std::fs::read_dir(writer.store.dir().join("pending")).unwrap().map(Result::unwrap);
+        Vec::from_iter(files.map(|file| (file.file_name(), file.metadata().unwrap().modified().unwrap())))
+    };
+    let first = packed();
+    assert!(writer.publish("id", 1, &layer).is_err());
+    assert_eq!((first.len(), &packed()), (1, &first));
     server.set_rule(|_, _| Fault::None);
     writer.publish("id", 1, &layer).unwrap();
+    assert_eq!(packed(), []);
     assert!(repository.check().unwrap().damage.is_empty());
 }
 

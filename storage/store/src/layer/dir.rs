@@ -28,6 +28,7 @@ use crate::upstream::Upstream;
 use crate::{Error, Layer, LayerId, RemoteConfig, Result, StoreConfig};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+const ZFS_MAGIC: rustix::fs::FsWord = 0x2FC1_2FC1;
 
 pub struct StoreDir {
     pub path: PathBuf,
@@ -35,6 +36,11 @@ pub struct StoreDir {
     pub pending: DirSync,
     pub uppers: PathBuf,
     pub boot: String,
+    /// Whether it is on tmpfs.
+    pub is_in_memory: bool,
+    /// Not where the file system checksums data. A guest may change a buffer while it is being written, and the
+    /// block would then be unreadable.
+    pub allows_direct_io: bool,
     /// Syncs and frees files.
     pub background: Background,
     pub checksummer: Background,
@@ -62,7 +68,13 @@ impl StoreDir {
         let (background, checksummer) = (start("store-sync")?, start("store-checksums")?);
         let upstream = remote.map(|remote| Upstream::open(config, remote)).transpose()?;
         let (storage, known, unclaimed) = Default::default();
+        let file_system = rustix::fs::fstatfs(&_lock)
+            .map_err(std::io::Error::from)
+            .map_err(failed("examine", &dir))?
+            .f_type;
         Ok(Self {
+            is_in_memory: file_system == libc::TMPFS_MAGIC,
+            allows_direct_io: ![libc::BTRFS_SUPER_MAGIC, ZFS_MAGIC].contains(&file_system),
             path: dir,
             layers: DirSync::new(layers),
             pending: DirSync::new(pending),

@@ -59,7 +59,7 @@ impl PendingLayer {
 
     /// Opens it for writing and reading; with `direct`, past the page cache where the file system can.
     pub fn open_writer(&self, direct: bool) -> Result<File> {
-        let flags = if direct { libc::O_DIRECT } else { 0 };
+        let flags = if direct && self.root.allows_direct_io { libc::O_DIRECT } else { 0 };
         match File::options().read(true).write(true).custom_flags(flags).open(&self.path) {
             Err(error) if direct && error.raw_os_error() == Some(libc::EINVAL) => self.open_writer(false),
             other => other.map_err(failed("open", &self.path)),

@@ -23,17 +23,26 @@ use crate::{PendingLayer, Result};
 
 /// Blocks of zeros this long stay holes in a layer that is fetched whole.
 const BLOCK: u64 = 64 << 10;
+/// While the repository is away, packed layers wait on the disk, but not a second copy of all that is to be uploaded.
+const MOST_PACKED: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Elsewhere {
     stub: Mutex<Option<Stub>>,
-    /// Held while the stub is being earned, so that all who need that do it once.
-    storing: Mutex<()>,
+    /// Held while the stub is being earned, so that all who need that do it once. It has what a failed upload packed.
+    storing: Mutex<Option<Packed>>,
     downloading: Mutex<()>,
     /// Kept while the layer is in use, since a VMM has only a descriptor of it.
     device: Mutex<Option<Arc<Device>>>,
     /// In seconds since 1970.
     used: AtomicU64,
+}
+
+/// A layer as the repository is to get it.
+struct Packed {
+    file: PendingLayer,
+    remote: Remote,
+    _counted: Arc<()>,
 }
 
 impl Inner {
@@ -74,26 +83,33 @@ impl Layer {
 
     /// Sees that the layer is whole elsewhere, and says where.
     pub(crate) fn store(&self, upstream: &Upstream) -> Result<Remote> {
-        let (_turn, repository) = (lock(&self.0.elsewhere.storing), &upstream.config.repository);
+        let (mut kept, repository) = (lock(&self.0.elsewhere.storing), &upstream.config.repository);
         match self.remote() {
             Some(remote) if remote.origin.is_some() || repository.has_layer(&remote)? => return Ok(remote),
             _ => {}
         }
-        let packed = PendingLayer::create(&self.0.root)?;
-        let file = packed.open_writer(false)?;
-        let remote =
-            aenv_repo::pack(&*self.checking(self.open_whole()?)?, &file).map_err(in_layer(self.path()))?;
-        reach("upload.packed");
+        let packed = kept.take().map_or_else(|| self.pack(upstream), Ok)?;
+        let (file, remote) = (packed.file.open_reader()?, packed.remote.clone());
+        *kept = Some(packed).filter(|_| Arc::strong_count(&upstream.packed) <= MOST_PACKED);
         self.hold_during(&remote, upstream, || {
             reach("upload.held");
             repository.upload(&remote, &file)?;
             reach("upload.sent");
             Ok(())
         })?;
+        *kept = None;
         let less = |spare: u64| Some(spare.saturating_sub(self.evictable()?.1));
         let _ = upstream.spare_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less);
         reach("upload.noted");
         Ok(remote)
+    }
+
+    fn pack(&self, upstream: &Upstream) -> Result<Packed> {
+        let file = PendingLayer::create(&self.0.root)?;
+        let remote = aenv_repo::pack(&*self.checking(self.open_whole()?)?, &file.open_writer(false)?)
+            .map_err(in_layer(self.path()))?;
+        reach("upload.packed");
+        Ok(Packed { file, remote, _counted: upstream.packed.clone() })
     }
 
     fn hold_during(

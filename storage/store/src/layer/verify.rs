@@ -98,7 +98,7 @@ impl Layer {
 
     /// Opens the local file for a mapping, whose reads nobody can check. So it is checked now, unless all of
     /// it has stayed in the page cache.
-    pub(crate) fn open_for_mapping(&self) -> Result<File> {
+    pub fn open_for_mapping(&self) -> Result<File> {
         let file = self.open_whole()?;
         let mut verified_at = lock(&self.0.verified_at);
         let age = verified_at.map_or(Duration::MAX, |then| then.elapsed());

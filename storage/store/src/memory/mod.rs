@@ -6,10 +6,11 @@ mod sources;
 mod view_file;
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::sync::{Arc, Mutex, Weak};
 
-use aenv_common::lock;
+use aenv_common::{in_parallel, lock};
 use aenv_overlaybd::{LayerIndex, PAGE, flatten};
 
 pub use self::patch::MemoryPatch;
@@ -95,21 +96,22 @@ impl Mapper {
     fn open(&self, stack: &[Layer], plan: &Plan) -> Result<MemoryMap> {
         let mut map =
             MemoryMap { mappings: plan.mappings.clone(), _stack: stack.to_vec(), ..MemoryMap::default() };
-        let mut opened = vec![None; stack.len() + 1];
+        let used = BTreeSet::from_iter(plan.mappings.iter().filter_map(|mapping| Some(mapping.source?.0)));
+        let is_slow =
+            |source: &&usize| stack.get(**source).is_none_or(|layer| self.sources.lacks_device(layer));
+        let open = |&source: &usize| match stack.get(source) {
+            Some(layer) => self.sources.layer(layer),
+            None => self.sources.view(stack, &plan.in_view),
+        };
+        let threads = used.iter().filter(is_slow).count().min(aenv_ublk::AT_ONCE);
+        let mut places = vec![(0, 0); stack.len() + 1];
+        for (&source, opened) in used.iter().zip(in_parallel(&used, threads, open)?) {
+            places[source] = (map.sources.len(), opened.start);
+            map.sources.push(opened.file);
+            map.devices.extend(opened.device);
+        }
         for (source, offset) in map.mappings.iter_mut().filter_map(|mapping| mapping.source.as_mut()) {
-            let (position, start) = match opened[*source] {
-                Some(known) => known,
-                None => {
-                    let new = match stack.get(*source) {
-                        Some(layer) => self.sources.layer(layer)?,
-                        None => self.sources.view(stack, &plan.in_view)?,
-                    };
-                    map.sources.push(new.file);
-                    map.devices.extend(new.device);
-                    *opened[*source].insert((map.sources.len() - 1, new.start))
-                }
-            };
-            (*source, *offset) = (position, start + *offset);
+            (*source, *offset) = (places[*source].0, places[*source].1 + *offset);
         }
         Ok(map)
     }

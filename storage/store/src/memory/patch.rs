@@ -16,6 +16,8 @@ use crate::{Layer, Result};
 pub struct MemoryPatch {
     /// Read-only files or devices, each with the checksums that its reads must pass.
     pub sources: Vec<(File, Option<File>)>,
+    /// The layer that each source is.
+    pub layers: Vec<Layer>,
     /// Disjoint ranges. Each says whether its bytes are also those that the guest started with.
     pub parts: Vec<(Mapping, bool)>,
 }
@@ -66,6 +68,7 @@ impl MemoryPatch {
                 let (file, is_device) = layer.open_either()?;
                 start = if is_device { MARGIN } else { 0 };
                 self.sources.push((file, if is_device { None } else { layer.open_checksums()? }));
+                self.layers.push(layer.clone());
             }
             let source = |data: Option<u64>| data.map(|at| (position, start + at));
             self.parts

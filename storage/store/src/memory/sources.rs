@@ -32,6 +32,9 @@ pub struct Sources {
 impl Sources {
     pub fn start(root: &Arc<StoreDir>, config: &StoreConfig) -> Result<(Self, Devices)> {
         let (backing, dir) = (config.memory_backing, config.dir.join("devices"));
+        if backing != MemoryBacking::Files {
+            aenv_ublk::load_driver();
+        }
         let storage = match backing {
             // Guests may be running on them, whatever the setting is now.
             _ if Storage::has_left_devices(&dir) => Some(Storage::start(&config.storage_binary, &dir)?),
@@ -48,6 +51,11 @@ impl Sources {
         );
         storage.iter().for_each(|storage| drop(root.storage.set(storage.clone())));
         Ok((Self { root: root.clone(), backing, storage }, devices))
+    }
+
+    /// Whether [`Self::layer`] would have to make a device.
+    pub fn lacks_device(&self, layer: &Layer) -> bool {
+        self.storage.is_some() && lock(&layer.derived().device).strong_count() == 0
     }
 
     /// A layer's own bytes, from the one device or file that all its users share.

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 mod control;
+mod module;
 mod queue;
 
 use std::io;
 
 pub use control::{Control, probe};
+pub use module::load_driver;
 pub use queue::Queue;
 
 const QUEUE_DEPTH: u16 = 64;

@@ -19,8 +19,6 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use rustix::mm::{MlockAllFlags, mlockall};
-
 pub use self::layer_file::cached_pages;
 use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -56,8 +54,9 @@ pub fn run(dir: &Path) -> io::Result<()> {
 fn claim_resources() {
     let _ = configure_io_flusher_behavior(true);
     if capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK)) {
-        let _ = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT);
+        aenv_common::allocator::lock_memory();
     }
+    aenv_common::allocator::give_back_freed_memory();
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

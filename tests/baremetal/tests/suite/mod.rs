@@ -7,6 +7,7 @@ mod failures;
 mod held_writer;
 mod machine;
 mod model;
+mod paging;
 mod rewind;
 mod soak;
 

@@ -24,6 +24,8 @@ pub enum Step {
     PauseAndResume,
     FreezeAndThaw,
     CaptureDisks,
+    /// With a write that races it.
+    PageOut(Pages, bool),
     Restore(Index),
     Rewind(Index),
 }
@@ -32,6 +34,8 @@ pub fn step() -> impl Strategy<Value = Step> {
     // Small writes are copied while frozen, larger ones by a writer, the largest into huge pages; seed 0 writes zeros.
     let count = prop_oneof![3 => 1..40u64, 2 => 520..700u64, 1 => 1600..1700u64];
     let pages = (0..800u64, count, 1..4u64).prop_map(|(first, count, stride)| Pages { first, count, stride });
+    let page_out =
+        (pages.clone(), any::<bool>()).prop_map(|(pages, is_frozen)| Step::PageOut(pages, is_frozen));
     let transfer = || (0..BLOCKS - 100, 1..100u64, 0..PAGES - 100);
     prop_oneof![
         6 => (pages, 0..8u64).prop_map(|(pages, seed)| Step::Do(Command::Write(pages, seed))),
@@ -46,6 +50,7 @@ pub fn step() -> impl Strategy<Value = Step> {
         2 => Just(Step::PauseAndResume),
         1 => Just(Step::FreezeAndThaw),
         1 => Just(Step::CaptureDisks),
+        3 => page_out,
         1 => any::<Index>().prop_map(Step::Restore),
     ]
 }
@@ -129,6 +134,17 @@ impl<'a> World<'a> {
                 guest.machine.resume().await.unwrap();
             }
             Step::CaptureDisks => drop(guest.machine.capture_disks(AfterCapture::Resume).await.unwrap()),
+            Step::PageOut(pages, is_frozen) => {
+                let meanwhile = if is_frozen { AfterCapture::StayFrozen } else { AfterCapture::Resume };
+                let write = Command::Write(pages, 77);
+                let (answer, paged_out) =
+                    guest.ask_during(write, async |it| it.page_out(meanwhile).await).await;
+                assert_eq!((answer.unwrap(), paged_out.unwrap()), (0, ()));
+                model.apply(write);
+                if is_frozen {
+                    guest.machine.page_in().await.unwrap();
+                }
+            }
             Step::Restore(_) | Step::Rewind(_) if snapshots.is_empty() => {}
             Step::Rewind(which) => {
                 let (snapshot, then) = which.get(snapshots);
@@ -164,7 +180,8 @@ impl<'a> World<'a> {
 
 /// Sequences that stay with one guest for longer, and so reach deep stacks, and rewind across their compactions.
 fn search_step() -> impl Strategy<Value = Step> {
-    let stays = |step: &Step| matches!(step, Step::Do(_) | Step::Snapshot | Step::Rewind(_));
+    let stays =
+        |step: &Step| matches!(step, Step::Do(_) | Step::Snapshot | Step::Rewind(_) | Step::PageOut(..));
     prop_oneof![20 => step().prop_filter("it starts a guest", stays), 5 => Just(Step::Snapshot), 1 => step()]
 }
 

@@ -3,7 +3,11 @@
 //! Firecracker's side is the nearest thing that it does by itself. Each row also prints the median of each stage
 //! that the server reports, on standard error.
 
-mod server;
+mod overcommit;
+pub mod server;
+#[cfg(test)]
+mod tests;
+mod thousands;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -40,8 +44,11 @@ fn firecrackers_side(kind: ApiRow) -> Option<Scenario> {
 }
 
 pub async fn measure(row: &Row, kind: ApiRow, options: &Options) -> Result<()> {
-    let _server = Server::start(&options.dir).await?;
+    let is_crowded = matches!(kind, ApiRow::Thousands | ApiRow::Overcommit);
+    let mut server = Server::start(&options.dir, if is_crowded { 128 } else { 2048 }).await?;
     let samples = match kind {
+        ApiRow::Thousands => return thousands::measure(row, &mut server, options).await,
+        ApiRow::Overcommit => [vec![overcommit::vcpus_per_core().await?], Vec::new()],
         ApiRow::Creates => [vec![creates_a_second().await?], Vec::new()],
         ApiRow::LateCheckpoint => late_and_early_checkpoints().await?,
         _ => requests(row, kind, options).await?,
@@ -93,7 +100,11 @@ async fn sample(api: &mut Api, kind: ApiRow) -> Result<Timed> {
     let sandbox = &created.answer.clone();
     api.expect(sandbox, Command::Write(CHANGED, 1), 0).await?;
     let (route, body) = match kind {
-        ApiRow::Create | ApiRow::Creates | ApiRow::LateCheckpoint => ("", Value::Null),
+        ApiRow::Create
+        | ApiRow::Creates
+        | ApiRow::LateCheckpoint
+        | ApiRow::Thousands
+        | ApiRow::Overcommit => ("", Value::Null),
         ApiRow::Checkpoint => ("/checkpoints", Value::Null),
         ApiRow::Snapshot => ("/snapshots", json!({})),
         ApiRow::Pause => ("/pause", json!({})),

@@ -1,5 +1,4 @@
-//! A real `aenv-server` whose template `base` is the bare-metal guest. It has the default settings but for that,
-//! so each guest gets its jail, its network and its records.
+//! A real `aenv-server` with the default settings but for its guests, so each gets its jail, its network and its records.
 
 use std::path::Path;
 use std::process::{Child, Stdio};
@@ -14,7 +13,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 
+use crate::daemon;
 use crate::http::Client;
+use crate::vmm::Images;
 
 /// In the benchmark's own network namespace.
 const ADDRESS: &str = "127.0.0.1:8000";
@@ -22,6 +23,7 @@ const KEY: &str = "e2b_0000000000000000000000000000000000000000";
 
 pub struct Server {
     process: Child,
+    command: std::process::Command,
     _dir: TempDir,
 }
 
@@ -36,39 +38,64 @@ pub struct Timed {
 }
 
 impl Server {
-    pub async fn start(parent: &Path) -> Result<Self> {
+    /// One whose template `base` is the bare-metal guest.
+    pub async fn start(parent: &Path, memory_mib: u64) -> Result<Self> {
+        Self::launch(parent, memory_mib, None, std::process::Command::new(built_binary("aenv-server")?)).await
+    }
+
+    /// Runs `command` with the server's arguments after its own. With `images`, `base` is Linux.
+    pub async fn launch(
+        parent: &Path,
+        memory_mib: u64,
+        images: Option<&Images>,
+        mut command: std::process::Command,
+    ) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("aenv-server-").tempdir_in(parent)?;
-        let [kernel, disk] = ["kernel", "disk"].map(|name| dir.path().join(name));
-        std::fs::write(&kernel, KERNEL)?;
-        let raw = tempfile::tempfile_in(&dir)?;
-        raw.set_len(1 << 30)?;
-        aenv_overlaybd::import_raw(&raw, &std::fs::File::create_new(&disk)?)?;
-        let mut command = std::process::Command::new(built_binary("aenv-server")?);
         command
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap_or_default())
             .env("AENV_API_KEY", KEY);
-        command.args([
-            "--listen",
-            ADDRESS,
-            "--default-vcpus",
-            "1",
-            "--default-memory",
-            "2G",
-            "--log-level",
-            "error",
-        ]);
-        // The guest ignores its initramfs.
-        for (flag, path) in [("--kernel", &kernel), ("--initramfs", &kernel), ("--base-disk", &disk)] {
+        command.args(["--listen", ADDRESS, "--default-vcpus", "1", "--log-level", "error"]);
+        command.arg(format!("--default-memory={memory_mib}M")).arg("--data-dir").arg(dir.path().join("data"));
+        let files = match images.cloned() {
+            Some(Images { kernel, initramfs, modules, base_disk }) => {
+                command.arg("--modules").arg(modules);
+                [kernel, initramfs, base_disk]
+            }
+            None => {
+                let [kernel, disk] = ["kernel", "disk"].map(|name| dir.path().join(name));
+                std::fs::write(&kernel, KERNEL)?;
+                let raw = tempfile::tempfile_in(&dir)?;
+                raw.set_len(1 << 30)?;
+                aenv_overlaybd::import_raw(&raw, &std::fs::File::create_new(&disk)?)?;
+                // The guest ignores its initramfs.
+                [kernel.clone(), kernel, disk]
+            }
+        };
+        for (flag, path) in ["--kernel", "--initramfs", "--base-disk"].into_iter().zip(files) {
             command.arg(flag).arg(path);
         }
-        let process = command.arg("--data-dir").arg(dir.path().join("data")).stdout(Stdio::null()).spawn()?;
-        let mut server = Self { process, _dir: dir };
+        let mut server = Self { process: command.stdout(Stdio::null()).spawn()?, command, _dir: dir };
+        server.wait_until_ready().await.map(|()| server)
+    }
+
+    async fn wait_until_ready(&mut self) -> Result<()> {
         while async { Api::connect().await?.call("GET", "/health", Value::Null).await }.await.is_err() {
-            ensure!(server.process.try_wait()?.is_none(), "the server has ended");
+            ensure!(self.process.try_wait()?.is_none(), "the server has ended");
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        Ok(server)
+        Ok(())
+    }
+
+    /// Kills it, and waits until the next one has adopted its guests.
+    pub async fn restart(&mut self) -> Result<()> {
+        self.process.kill().and_then(|()| self.process.wait())?;
+        self.process = self.command.spawn()?;
+        self.wait_until_ready().await
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
     }
 }
 
@@ -102,7 +129,7 @@ impl Api {
     }
 
     pub async fn create(&mut self) -> Result<Timed> {
-        self.call("POST", "/v2/sandboxes", json!({ "templateID": "base" })).await
+        self.call("POST", "/v2/sandboxes", json!({ "templateID": "base", "timeout": 3600 })).await
     }
 
     /// A request about the sandbox that a create has answered with.
@@ -110,16 +137,32 @@ impl Api {
         self.call(method, &format!("/sandboxes/{}{route}", text(&sandbox["sandboxID"])?), body).await
     }
 
-    /// Has its guest carry out a command, through the proxy, and checks the answer.
+    /// Has its Linux guest run a program, through the proxy.
+    pub async fn run(&mut self, sandbox: &Value, program: &str, args: &[&str]) -> Result<String> {
+        daemon::run_through(&mut self.0, to_guest(sandbox)?, program, args).await
+    }
+
+    /// A counter or a gauge of the node's.
+    #[cfg(test)]
+    pub async fn metric(&mut self, name: &str) -> Result<f64> {
+        let request = hyper::Request::get("/metrics").header(HOST, ADDRESS).header("x-api-key", KEY);
+        crate::host::field(str::from_utf8(&self.0.send(request.body(Full::default())?).await?)?, name)
+    }
+
+    /// Has its bare-metal guest carry out a command, through the proxy, and checks the answer.
     pub async fn expect(&mut self, sandbox: &Value, command: Command, expected: u64) -> Result<()> {
-        let request = hyper::Request::get(command.path())
-            .header(HOST, ADDRESS)
-            .header("e2b-sandbox-id", text(&sandbox["sandboxID"])?)
-            .header("x-access-token", text(&sandbox["envdAccessToken"])?);
+        let request = to_guest(sandbox)?.uri(command.path());
         let answer: u64 = str::from_utf8(&self.0.send(request.body(Full::default())?).await?)?.parse()?;
         ensure!(answer == expected, "the guest answered {command:?} with {answer}, not {expected}");
         Ok(())
     }
+}
+
+fn to_guest(sandbox: &Value) -> Result<hyper::http::request::Builder> {
+    Ok(hyper::Request::builder()
+        .header(HOST, ADDRESS)
+        .header("e2b-sandbox-id", text(&sandbox["sandboxID"])?)
+        .header("x-access-token", text(&sandbox["envdAccessToken"])?))
 }
 
 fn text(field: &Value) -> Result<&str> {

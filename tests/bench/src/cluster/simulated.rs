@@ -1,6 +1,6 @@
 //! A node with no guests and no repository. Towards etcd and gateways it runs the real node's code.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use axum::Json;
 use axum::extract::Request;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde_json::json;
 
 const GUEST_BYTES: u64 = 32 << 20;
@@ -26,6 +26,7 @@ pub struct Simulated {
     permits: usize,
     /// When each was made, and the epoch of its ownership record, or 0.
     sandboxes: Mutex<HashMap<String, (Time, u64)>>,
+    by_age: Mutex<BTreeSet<(Time, String)>>,
 }
 
 #[derive(Clone)]
@@ -55,7 +56,8 @@ impl Simulated {
                 }
             });
         }
-        let node = Arc::new(Simulated { member, permits, sandboxes: Mutex::default() });
+        let node =
+            Arc::new(Simulated { member, permits, sandboxes: Mutex::default(), by_age: Mutex::default() });
         tokio::spawn(aenv_api::serve(
             listener,
             Handler(node.clone()),
@@ -88,7 +90,9 @@ impl Simulated {
             return Err(Error::Full("it is simulated".into()).into());
         }
         let id = format!("{}{tag}", &new_id()[..ID_LEN - tag.len()]);
-        sandboxes.insert(id.clone(), (now(), 0));
+        let time = now();
+        sandboxes.insert(id.clone(), (time, 0));
+        lock(&self.by_age).insert((time, id.clone()));
         Ok((StatusCode::CREATED, Json(json!({ "sandboxID": id }))).into_response())
     }
 
@@ -99,20 +103,25 @@ impl Simulated {
         Status { guests, room, memory_bytes, available_bytes, processors: 64, cached, ..Status::default() }
     }
 
-    /// The newest hundred, each about as long as a real node's.
-    fn list(&self) -> Response {
-        let mut all: Vec<_> =
-            lock(&self.sandboxes).iter().map(|(id, (time, _))| (*time, id.clone())).collect();
-        all.sort_unstable_by(|a, b| b.cmp(a));
-        let show = |(time, id)| json!({ "sandboxID": id, "startedAt": time, "metadata": { "filler": "x".repeat(280) } });
-        Json(Vec::from_iter(all.into_iter().take(100).map(show))).into_response()
+    /// The newest, each about as long as a real node's.
+    fn list(&self, limit: usize) -> Response {
+        let by_age = lock(&self.by_age);
+        let show = |(time, id): &(Time, String)| json!({ "sandboxID": id, "startedAt": time, "metadata": { "filler": "x".repeat(280) } });
+        let next = AppendHeaders((by_age.len() > limit).then_some(("x-next-token", "more")));
+        (next, Json(Vec::from_iter(by_age.iter().rev().take(limit).map(show)))).into_response()
     }
 
-    async fn answer(&self, method: &str, path: &[&str], target: Option<&str>) -> ApiResult<Response> {
+    async fn answer(
+        &self,
+        method: &str,
+        path: &[&str],
+        target: Option<&str>,
+        limit: usize,
+    ) -> ApiResult<Response> {
         let id = match (method, path, target) {
             (.., Some(id)) | (_, &["sandboxes", id, ..], _) => id,
             ("POST", ["v2", "sandboxes"], _) => return self.create(),
-            ("GET", ["v2", "sandboxes"], _) => return Ok(self.list()),
+            ("GET", ["v2", "sandboxes"], _) => return Ok(self.list(limit)),
             _ => return Ok(Json(self.status()).into_response()),
         };
         let found = lock(&self.sandboxes).get(id).copied();
@@ -128,6 +137,7 @@ impl Simulated {
             }
             ("DELETE", _) => {
                 lock(&self.sandboxes).remove(id);
+                lock(&self.by_age).remove(&(time, id.to_owned()));
                 if epoch > 0 {
                     self.member
                         .change(vec![(self.member.read(Kind::Sandbox, id).await?, None)], None)
@@ -146,7 +156,8 @@ impl Front for Handler {
         let _ = aenv_api::read_body(body).await;
         let path: Vec<_> = head.uri.path().split('/').skip(1).collect();
         let target = head.headers.get("e2b-sandbox-id").and_then(|id| id.to_str().ok());
-        self.0.answer(head.method.as_str(), &path, target).await.into_response()
+        let limit = head.uri.query().and_then(|query| query.strip_prefix("limit=")?.parse().ok());
+        self.0.answer(head.method.as_str(), &path, target, limit.unwrap_or(100)).await.into_response()
     }
 
     fn health(&self) -> Response {

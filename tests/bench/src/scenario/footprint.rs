@@ -3,17 +3,12 @@
 use std::fs::{read_dir, read_to_string};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::linux::start_ready;
 use crate::daemon::{greet, python, run};
+use crate::host::field;
 use crate::vmm::{Guest, Vmm};
-
-/// The number after `name` in a file of /proc.
-fn field(text: &str, name: &str) -> Result<f64> {
-    let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
-    Ok(value.with_context(|| format!("no {name}"))?.parse()?)
-}
 
 /// All that the VMM's process maps and no other does, and its page tables.
 fn private_mib(guest: &impl Guest) -> Result<f64> {

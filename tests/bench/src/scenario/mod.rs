@@ -8,7 +8,7 @@ mod others;
 
 use anyhow::Result;
 
-pub use self::others::{ApiRow, ClusterRow, Growth, ImageRow, Work};
+pub use self::others::{ApiRow, ClusterRow, DensityRow, Growth, ImageRow, Work};
 use crate::vmm::Vmm;
 
 /// Pages that the bare-metal guest writes: so many MiB, every `stride`th page.
@@ -74,6 +74,7 @@ pub enum Scenario {
         mib: u64,
     },
     Density,
+    AfterWork(DensityRow),
     IdleWakeups,
     Reclaim,
     ResumeOnEmptyDisk,
@@ -104,7 +105,8 @@ impl Scenario {
 
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Density => "MiB",
+            Self::Density | Self::AfterWork(DensityRow::Diverged | DensityRow::SharedFiles) => "MiB",
+            Self::Api(ApiRow::Overcommit) => "a core",
             Self::IdleWakeups => "wake-ups",
             Self::Reclaim => "%",
             Self::ResumeOnEmptyDisk => "trips",
@@ -165,6 +167,7 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             Scenario::IdleWakeups => return footprint::idle_wakeups(vmm, from).await,
             Scenario::Reclaim => return footprint::reclaim(vmm, from).await,
             Scenario::Api(_)
+            | Scenario::AfterWork(_)
             | Scenario::ResumeOnEmptyDisk
             | Scenario::ShortCommands
             | Scenario::Image(_)

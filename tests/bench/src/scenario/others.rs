@@ -15,6 +15,16 @@ pub enum ApiRow {
     Pause,
     Resume,
     Snapshot,
+    Thousands,
+    Overcommit,
+}
+
+/// What Linux guests of a real server cost once they have worked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DensityRow {
+    Diverged,
+    Wake,
+    SharedFiles,
 }
 
 #[derive(Clone, Copy)]

@@ -28,7 +28,10 @@ pub fn offered(supported: &CpuId) -> Vec<kvm_cpuid_entry2> {
             _ => {}
         }
     }
-    entries.retain(|entry| !matches!(entry.function, 0xB | 0x1F));
+    // The topology is ours to give, and the other two describe AMX's tiles.
+    entries.retain(|entry| !matches!(entry.function, 0xB | 0x1F | 0x1D | 0x1E));
+    let usable = describe(&entries, false).usable();
+    limit(&mut entries, &usable);
     entries
 }
 
@@ -76,7 +79,7 @@ pub fn describe(entries: &[kvm_cpuid_entry2], is_pvm: bool) -> Cpu {
     };
     let vendor = [1, 3, 2].map(|register| word((0, 0, register)).to_le_bytes());
     let vendor = String::from_utf8_lossy(vendor.as_flattened()).into_owned();
-    Cpu { is_pvm, vendor, features: FEATURE_WORDS.map(word).into() }
+    Cpu { is_pvm, vendor, features: FEATURE_WORDS.map(word).into(), ..Cpu::default() }
 }
 
 /// Takes from `entries` the features that `cpu` lacks.
@@ -104,7 +107,7 @@ mod tests {
         let entries = offered(&CpuId::from_entries(&leaves).unwrap());
         let (vmx, shadow_stack) = (entries[0].ecx & 1 << 5, entries[1].ecx & 1 << 7);
         let (asynchronous_faults, svm) = (entries[2].eax & 1 << 4, entries[3].ecx & 1 << 2);
-        assert_eq!([vmx, shadow_stack, asynchronous_faults, svm], [0; 4]);
+        assert_eq!([vmx, shadow_stack, asynchronous_faults, svm, entries[1].edx & 1 << 24], [0; 5]);
         assert_eq!(entries[1].ebx, !0);
     }
 

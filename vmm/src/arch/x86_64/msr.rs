@@ -24,6 +24,12 @@ pub fn to_save(kvm: &Kvm) -> Result<Vec<u32>, Error> {
     Ok(indexes)
 }
 
+/// Those that describe the host's processor, such as `ARCH_CAPABILITIES`. A guest cannot write them, and KVM refuses
+/// a saved value once the host's kernel or microcode has changed, so they are never restored.
+pub fn of_the_host(kvm: &Kvm) -> Result<Vec<u32>, Error> {
+    Ok(kvm.get_msr_feature_index_list().context("list KVM's feature MSRs")?.as_slice().to_vec())
+}
+
 fn batch(msrs: impl Iterator<Item = Msr>) -> Result<Msrs, Error> {
     let entry = |(index, data)| kvm_msr_entry { index, data, ..Default::default() };
     // KVM takes one fewer than the wrapper's limit.

@@ -49,11 +49,11 @@ struct CpuModel {
 
 impl CpuModel {
     fn describe(&self) -> Cpu {
-        cpuid::describe(&self.cpuid, self.host == HostKind::Pvm)
+        Cpu { tsc_khz: self.tsc_khz, ..cpuid::describe(&self.cpuid, self.host == HostKind::Pvm) }
     }
 
-    fn check_against(&self, here: &Self) -> Result<(), Error> {
-        self.describe().obstacle_on(&here.describe()).map_or(Ok(()), |why| Err(Error::IncompatibleHost(why)))
+    fn check_against(&self, here: &Cpu) -> Result<(), Error> {
+        self.describe().obstacle_on(here).map_or(Ok(()), |why| Err(Error::IncompatibleHost(why)))
     }
 }
 
@@ -72,6 +72,11 @@ pub struct Platform {
     /// The MSRs of a vCPU that has never run. A restore writes only those that differ.
     fresh_msrs: Vec<Msr>,
     msr_indexes: Vec<u32>,
+    host_msrs: Vec<u32>,
+    scales_tsc: bool,
+    /// The rate of the guest's counter, unless that is the host's.
+    scaled_tsc_khz: Option<u32>,
+    ram_slots: Vec<kvm_userspace_memory_region>,
     /// The slot of the devices' registers, which is the smallest.
     windows: kvm_userspace_memory_region,
     pub premapper: Option<Premapper>,
@@ -113,7 +118,8 @@ impl Platform {
             kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr }
         };
         let windows = describe(ram.guest().num_regions() as u32, windows);
-        for slot in (0..).zip(regions).map(|(slot, region)| describe(slot, region)).chain([windows]) {
+        let ram_slots = Vec::from_iter((0..).zip(regions).map(|(slot, region)| describe(slot, region)));
+        for slot in ram_slots.iter().copied().chain([windows]) {
             // SAFETY: the regions do not overlap and are never unmapped, and the windows hold nothing else.
             unsafe { vm.set_user_memory_region(slot) }.context("give KVM the guest's memory")?;
         }
@@ -142,6 +148,10 @@ impl Platform {
                 host_cpu,
                 fresh_msrs,
                 msr_indexes,
+                host_msrs: msr::of_the_host(&kvm)?,
+                scales_tsc: kvm.check_extension(Cap::TscControl),
+                scaled_tsc_khz: None,
+                ram_slots,
                 windows,
                 premapper,
             },
@@ -154,7 +164,17 @@ impl Platform {
     }
 
     pub fn host_cpu(&self) -> Cpu {
-        self.host_cpu.describe()
+        Cpu { scales_tsc: self.scales_tsc, ..self.host_cpu.describe() }
+    }
+
+    /// While KVM logs the guest's writes, as it does at first, it maps no huge pages.
+    pub fn log_writes(&self, is_on: bool) -> Result<(), Error> {
+        let flags = if is_on { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+        for slot in self.ram_slots.iter().map(|slot| kvm_userspace_memory_region { flags, ..*slot }) {
+            // SAFETY: it is a region that KVM has already.
+            unsafe { self.vm.set_user_memory_region(slot) }.context("switch KVM's dirty log")?;
+        }
+        Ok(())
     }
 
     /// Comes before [`Self::boot_vcpu`].
@@ -200,7 +220,10 @@ impl Platform {
 
     /// Takes on a snapshot's CPU, if this host can provide it. Comes before [`Self::restore_vcpu`].
     pub fn adopt(&mut self, state: &PlatformState) -> Result<(), Error> {
-        state.cpu.check_against(&self.host_cpu)?;
+        let here = self.host_cpu();
+        state.cpu.check_against(&here)?;
+        self.scaled_tsc_khz =
+            state.cpu.describe().has_other_tsc_rate_than(&here).then_some(state.cpu.tsc_khz);
         self.guest_cpu = state.cpu.clone();
         Ok(())
     }
@@ -245,20 +268,12 @@ impl Platform {
             self.set_tsc_rate(spare).and_then(|()| msr::write(spare, &[(msr::TSC, tsc)]))?;
         }
         self.set_tsc_rate(vcpu)?;
-        all[usize::from(index)].restore(vcpu, present, tsc)
+        all[usize::from(index)].restore(vcpu, present, &self.host_msrs, tsc)
     }
 
     fn set_tsc_rate(&self, vcpu: &VcpuFd) -> Result<(), Error> {
-        let (wanted, here) = (self.guest_cpu.tsc_khz, self.host_cpu.tsc_khz);
-        // Calibration differs a little from boot to boot; KVM itself ignores 250 parts in a million.
-        if wanted.abs_diff(here) > here / 4000 {
-            vcpu.set_tsc_khz(wanted).map_err(|_| {
-                Error::IncompatibleHost(format!(
-                    "its time-stamp counter ran at {wanted} kHz, and this one at {here}"
-                ))
-            })?;
-        }
-        Ok(())
+        let scale = |khz| vcpu.set_tsc_khz(khz).context("scale the guest's time-stamp counter");
+        self.scaled_tsc_khz.map_or(Ok(()), scale)
     }
 
     /// Comes after the vCPUs. The guest's monotonic clock goes on from where it stood.
@@ -278,8 +293,8 @@ mod tests {
     #[test]
     fn a_snapshot_from_the_other_kind_of_host_is_refused_by_name() {
         let on = |host| CpuModel { host, cpuid: Vec::new(), tsc_khz: 1 };
-        on(HostKind::Pvm).check_against(&on(HostKind::Pvm)).unwrap();
-        let error = on(HostKind::Pvm).check_against(&on(HostKind::Kvm)).unwrap_err().to_string();
+        on(HostKind::Pvm).check_against(&on(HostKind::Pvm).describe()).unwrap();
+        let error = on(HostKind::Pvm).check_against(&on(HostKind::Kvm).describe()).unwrap_err().to_string();
         assert!(
             error.contains("taken on a PVM host") && error.contains("this is a hardware KVM host"),
             "{error}"

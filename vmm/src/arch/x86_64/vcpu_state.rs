@@ -63,8 +63,8 @@ impl VcpuState {
     }
 
     /// Loads the state into a vCPU whose MSRs are `present`. All vCPUs get the same `tsc`, so that KVM gives
-    /// them one offset and their counters agree.
-    pub fn restore(&self, vcpu: &VcpuFd, present: &[Msr], tsc: u64) -> Result<(), Error> {
+    /// them one offset and their counters agree. The MSRs in `skipped` stay as they are.
+    pub fn restore(&self, vcpu: &VcpuFd, present: &[Msr], skipped: &[u32], tsc: u64) -> Result<(), Error> {
         const ACTION: &str = "load a vCPU's saved state";
         vcpu.set_mp_state(self.mp_state).context(ACTION)?;
         vcpu.set_regs(&self.regs).context(ACTION)?;
@@ -76,12 +76,8 @@ impl VcpuState {
         // After the special registers, which hold the APIC's mode.
         vcpu.set_lapic(&self.lapic).context(ACTION)?;
 
-        let is_timer = |index: u32| index == msr::TSC || index == msr::TSC_DEADLINE;
-        let differs = |msr: &&Msr| !is_timer(msr.0) && !present.contains(msr);
-        // A zero in a register that this host lacks is no loss.
-        let matters = |msr: &&Msr| msr.1 != 0 || present.iter().any(|known| known.0 == msr.0);
         let mut msrs = vec![(msr::TSC, tsc)];
-        msrs.extend(self.msrs.iter().filter(differs).filter(matters));
+        msrs.extend(to_restore(&self.msrs, present, skipped));
         // The deadline needs the APIC and the counter in place. It reads as zero when it has just
         // expired, and that interrupt is in no saved state: fire once more, which is harmless.
         msrs.extend(
@@ -95,7 +91,30 @@ impl VcpuState {
     }
 }
 
+/// Those of `saved` that must be written, but for the timer's.
+fn to_restore(saved: &[Msr], present: &[Msr], skipped: &[u32]) -> Vec<Msr> {
+    let is_skipped = |index: u32| index == msr::TSC || index == msr::TSC_DEADLINE || skipped.contains(&index);
+    let differs = |msr: &Msr| !present.contains(msr) && !is_skipped(msr.0);
+    // A zero in a register that this host lacks is no loss.
+    let matters = |msr: &Msr| msr.1 != 0 || present.iter().any(|known| known.0 == msr.0);
+    saved.iter().copied().filter(differs).filter(matters).collect()
+}
+
 /// Tells the guest's watchdogs that it was stopped. Fails, harmlessly, in a guest without KVM's clock.
 fn excuse_lost_time(vcpu: &VcpuFd) {
     let _ = vcpu.kvmclock_ctrl();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn registers_that_describe_the_host_may_differ_from_a_snapshots() {
+        const LSTAR: u32 = 0xC000_0082;
+        let skipped = msr::of_the_host(&kvm_ioctls::Kvm::new().unwrap()).unwrap();
+        assert!(skipped.contains(&0x10A) && skipped.contains(&0x345), "{skipped:x?}");
+        let (saved, present) = ([(0x10A, 0xEB), (0x345, 0x2000), (LSTAR, 7)], [(0x10A, 0x6B), (LSTAR, 0)]);
+        assert_eq!(to_restore(&saved, &present, &skipped), [(LSTAR, 7)]);
+    }
 }

@@ -1,0 +1,64 @@
+"""What a node gives back of its guests' memory, when they are quiet and when it runs short."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from e2b import SandboxException
+from e2e import MIB, TIMEOUT, eventually, fork, run
+
+pytestmark = pytest.mark.full
+CHECK = "cd /dev/shm; md5sum --check sum"
+
+
+def private_mib(node, sandbox):
+    return int(node.shell(f"grep RssAnon /proc/{node.vmm_of(sandbox)}/status").split()[1]) >> 10
+
+
+def has_finished(guest):
+    # A pause may break the request.
+    with contextlib.suppress(SandboxException, httpx.TransportError):
+        return guest.files.exists("/dev/shm/done", request_timeout=TIMEOUT)
+
+
+def test_a_quiet_sandbox_is_paged_out_and_notices_nothing(node, sandbox, backing):
+    run(sandbox, "cd /dev/shm; seq 3000000 >numbers; md5sum numbers >sum")
+    waiting = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
+    assert private_mib(node, sandbox) > 20
+    eventually(lambda: private_mib(node, sandbox) < 8)
+    assert node.metrics()["aenv_page_outs_total",] > 0
+    sandbox.commands.send_stdin(waiting.pid, "still here\n")
+    assert waiting.wait().stdout == "still here\n"
+    run(fork(sandbox, 1)[0], CHECK)
+    node.restart_server()
+    run(sandbox, CHECK)
+
+
+def test_guests_that_all_allocate_at_once_outgrow_the_host_and_none_is_killed(node, sandbox):
+    run(
+        sandbox,
+        "cd /dev/shm; seq 1000 >numbers; md5sum numbers >sum; mount -o remount,size=1G /dev/shm",
+        user="root",
+    )
+    guests = fork(sandbox, 4)
+    available = int(node.shell("grep MemAvailable /proc/meminfo").split()[1]) << 10
+    # What is left is less than they take.
+    node.shell(
+        "mkdir /run/hog; mount -t tmpfs -o size=8G,huge=always hog /run/hog\n"
+        f"fallocate -l {available - 800 * MIB} /run/hog/file"
+    )
+    try:
+        for guest in guests:
+            allocate = "cd /dev/shm; yes $E2B_SANDBOX_ID | head -c 250M >large; touch done"
+            guest.commands.run(allocate, background=True, timeout=0).disconnect()
+        # Each has finished, or waits for room.
+        eventually(lambda: all(guest.get_info().state == "paused" or has_finished(guest) for guest in guests))
+        assert "the node is short of memory" in node.log()
+    finally:
+        node.shell("umount /run/hog; rmdir /run/hog")
+    finished = "cd /dev/shm; until [ -e done ]; do sleep 1; done"
+    finished += "; yes $E2B_SANDBOX_ID | head -c 250M | cmp - large"
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda guest: run(guest, f"{finished} && {CHECK}"), guests))
+    assert node.shell("grep oom_kill /proc/vmstat") == "oom_kill 0\n"
