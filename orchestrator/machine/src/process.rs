@@ -160,6 +160,11 @@ impl Process {
 pub struct Brake(Weak<Mutex<Option<Live>>>);
 
 impl Brake {
+    /// Whether the VMM has ended, and all have let go of it.
+    pub fn is_gone(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
     /// Stops the VMM unless it is at work on a request, or lets it go on.
     pub fn set(&self, is_on: bool) {
         if let Some(live) = self.0.upgrade()

@@ -4,6 +4,7 @@
 //! What counts is the memory that the host really has left. A guest that has only just been admitted
 //! does not show in that yet, so some is set aside for it until it has settled.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
 use crate::host_memory::HostMemory;
+use crate::machine::Brake;
 
 /// What a starting guest is expected to touch.
 pub const PROMISED_BYTES: u64 = 32 << 20;
@@ -36,6 +38,8 @@ struct Counters {
     admitted: usize,
     /// The permits that still hold a promise.
     unsettled: u64,
+    /// The VMMs of all guests, by PID, and of some that have ended.
+    vmms: HashMap<u32, Brake>,
     reading: Option<(Instant, HostMemory)>,
     is_closed: bool,
     /// Like `is_closed`, but it can be undone.
@@ -133,6 +137,11 @@ impl Admission {
         lock(&self.counters).admitted
     }
 
+    /// The VMM of each, a sandbox's or not.
+    pub fn vmms(&self) -> Vec<(u32, Brake)> {
+        lock(&self.counters).vmms.iter().map(|(pid, brake)| (*pid, brake.clone())).collect()
+    }
+
     pub fn cordon(&self, is_cordoned: bool) {
         lock(&self.counters).is_cordoned = is_cordoned;
     }
@@ -148,6 +157,14 @@ impl Admission {
 }
 
 impl Permit {
+    pub fn note_vmm(&self, pid: u32, brake: Brake) {
+        let counters = &mut *lock(&self.0.counters);
+        if counters.vmms.len() > 2 * counters.admitted {
+            counters.vmms.retain(|_, brake| !brake.is_gone());
+        }
+        counters.vmms.insert(pid, brake);
+    }
+
     /// Says that the guest is ready, so that what was set aside for it is soon given up.
     pub fn settle_soon(&self) {
         let place = Arc::downgrade(&self.0);

@@ -93,6 +93,10 @@ pub struct Brake;
 
 impl Brake {
     pub fn set(&self, _: bool) {}
+
+    pub fn is_gone(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone)]

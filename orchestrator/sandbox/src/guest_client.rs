@@ -60,7 +60,6 @@ pub struct GuestClient {
     pub(crate) dialer: Dialer,
     /// Its VMM's.
     pub(crate) pid: u32,
-    pub(crate) brake: crate::machine::Brake,
     pub(crate) ending: watch::Receiver<Option<Ending>>,
     pub(crate) time_limit: Duration,
     /// Keeps the sandbox from counting as idle.

@@ -47,6 +47,7 @@ impl Instance {
         time_limit: Duration,
     ) -> Instance {
         machine.close_console_input();
+        permit.note_vmm(machine.pid(), machine.brake());
         // An extension may use the namespace's path for as long as the guest runs.
         uplink.iter_mut().filter(|_| announced.is_none()).for_each(Uplink::close_namespace);
         let (client, ending) = client_of(&machine, time_limit);
@@ -173,14 +174,7 @@ pub(crate) struct AdoptionRecord<R> {
 fn client_of(machine: &Machine, time_limit: Duration) -> (GuestClient, watch::Sender<Option<Ending>>) {
     let (ending, ended) = watch::channel(None);
     (
-        GuestClient {
-            dialer: machine.dialer(),
-            pid: machine.pid(),
-            brake: machine.brake(),
-            ending: ended,
-            time_limit,
-            _visit: None,
-        },
+        GuestClient { dialer: machine.dialer(), pid: machine.pid(), ending: ended, time_limit, _visit: None },
         ending,
     )
 }

@@ -14,7 +14,6 @@ use crate::error::{Error, Result};
 use crate::guest_client::GuestClient;
 use crate::idle::Traffic;
 use crate::lifecycle::{Cause, Event, Seconds, State};
-use crate::machine::Brake;
 use crate::metrics::{History, Sample};
 use crate::operation::{Command, Connect, Operation, Outcome};
 use crate::record::Record;
@@ -82,10 +81,9 @@ impl Sandbox {
         self.shared.status.borrow().record.clone()
     }
 
-    /// Its VMM's process, and the means to stop that, unless it is paused or changing.
-    pub(crate) fn process(&self) -> Option<(u32, Brake)> {
-        let Access::Open(client) = &self.shared.status.borrow().access else { return None };
-        Some((client.pid, client.brake.clone()))
+    /// Its VMM's process, unless it is paused or changing.
+    pub(crate) fn pid(&self) -> Option<u32> {
+        if let Access::Open(client) = &self.shared.status.borrow().access { Some(client.pid) } else { None }
     }
 
     pub(crate) async fn run(&self, operation: Operation) -> Result<Outcome> {

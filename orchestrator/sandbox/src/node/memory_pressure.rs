@@ -2,7 +2,8 @@
 //!
 //! Below three quarters of the reserve, guests are paged out, the idlest first. One that has taken its memory back
 //! soon after is paused instead, until traffic comes or there is room again. Guests can allocate faster than any of
-//! that frees memory, so below half of the reserve all but the small ones are stopped until it has.
+//! that frees memory, so below half of the reserve all but the small ones are stopped until it has. That includes
+//! guests that are starting, and those of builds.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -33,13 +34,13 @@ const CALM: Duration = Duration::from_secs(5);
 /// A running guest that holds memory.
 struct Holder {
     sandbox: Sandbox,
-    brake: Brake,
     bytes: u64,
 }
 
 struct Watchdog {
     runtime: Handle,
-    brakes: HashMap<String, Brake>,
+    /// Those that have been set, by PID.
+    brakes: HashMap<u32, Brake>,
     /// When each sandbox was last paged out, and last asked to pause.
     paged_out: HashMap<String, Instant>,
     asked_to_pause: HashMap<String, Instant>,
@@ -57,8 +58,11 @@ pub(super) fn watch(drivers: Weak<Drivers>) -> std::io::Result<()> {
     let run = move || {
         // It must get a core ahead of the guests that it is to stop.
         let _ = rustix::process::nice(-20);
-        while let Some(interval) = drivers.upgrade().map(|drivers| watchdog.look(&drivers)) {
-            std::thread::sleep(interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL));
+        while let Some(drivers) = drivers.upgrade() {
+            let (began, interval) = (Instant::now(), watchdog.look(&drivers));
+            drop(drivers);
+            // Among thousands of guests a look takes a while.
+            std::thread::sleep(interval.max(SHORTEST_INTERVAL).max(began.elapsed()).min(LONGEST_INTERVAL));
         }
     };
     std::thread::Builder::new().name("memory".into()).spawn(run).map(drop)
@@ -72,23 +76,15 @@ impl Watchdog {
             drivers.launcher.admission.reserve(memory).clamp(memory.total_bytes / 20, memory.total_bytes / 4);
         let (available, low, critical) = (memory.available_bytes, reserve / 4 * 3, reserve / 2);
         self.under_way.retain(|task| !task.is_finished());
-        let holders = if available < low { holders(drivers) } else { Vec::new() };
-        if holders.is_empty() {
+        if available >= low {
             self.brakes.drain().for_each(|(_, brake)| brake.set(false));
-        } else if available < critical || !self.brakes.is_empty() {
-            if self.brakes.is_empty() {
-                tracing::warn!("only {} MiB of memory are left, so guests stand still", available >> 20);
-            }
-            for Holder { sandbox, brake, .. } in &holders {
-                brake.set(true);
-                self.brakes.insert(sandbox.record().id.clone(), brake.clone());
-            }
-        }
-        if available < low {
-            self.short_at = Instant::now();
-            self.free_memory(holders);
-        } else {
             self.resume_one(available.saturating_sub(reserve + reserve / 2));
+        } else {
+            if available < critical || !self.brakes.is_empty() {
+                self.stop_guests(drivers, available);
+            }
+            self.short_at = Instant::now();
+            self.free_memory(drivers);
         }
         let rate = BYTES_PER_SECOND * processors() as u64;
         let interval = Duration::from_secs_f64(available.saturating_sub(low) as f64 / rate as f64);
@@ -99,13 +95,30 @@ impl Watchdog {
         }
     }
 
-    fn free_memory(&mut self, holders: Vec<Holder>) {
+    fn stop_guests(&mut self, drivers: &Drivers, available: u64) {
+        let were_running = self.brakes.is_empty();
+        for (pid, brake) in drivers.launcher.admission.vmms() {
+            let is_large = private_bytes(pid) >= LEAST_PAGED_OUT_BYTES;
+            brake.set(is_large);
+            if is_large {
+                self.brakes.insert(pid, brake)
+            } else {
+                self.brakes.remove(&pid)
+            };
+        }
+        if were_running && !self.brakes.is_empty() {
+            tracing::warn!("only {} MiB of memory are left, so guests stand still", available >> 20);
+        }
+    }
+
+    fn free_memory(&mut self, drivers: &Drivers) {
         // What is under way has yet to show in the reading.
         if !self.under_way.is_empty() {
             return;
         }
         self.paged_out.retain(|_, then| then.elapsed() < REGAINED_WITHIN);
         self.asked_to_pause.retain(|_, then| then.elapsed() < CALM);
+        let holders = holders(drivers);
         let id = |holder: &Holder| holder.sandbox.record().id.clone();
         let fresh = holders.iter().filter(|holder| !self.paged_out.contains_key(&id(holder)));
         let fresh = Vec::from_iter(fresh.take(processors().div_ceil(2)));
@@ -148,9 +161,8 @@ impl Watchdog {
 /// The idlest first.
 fn holders(drivers: &Drivers) -> Vec<Holder> {
     let holder = |sandbox: Sandbox| {
-        let (pid, brake) = sandbox.process()?;
-        Some(Holder { sandbox, brake, bytes: private_bytes(pid) })
-            .filter(|holder| holder.bytes >= LEAST_PAGED_OUT_BYTES)
+        let bytes = private_bytes(sandbox.pid()?);
+        (bytes >= LEAST_PAGED_OUT_BYTES).then_some(Holder { sandbox, bytes })
     };
     let mut holders = Vec::from_iter(drivers.registry.all().into_iter().filter_map(holder));
     holders.sort_by_cached_key(|holder| holder.sandbox.shared.traffic.active_at());

@@ -67,7 +67,7 @@ impl Node {
             }
             statistics.running += 1;
             statistics.allocated_bytes += record.size.memory_bytes();
-            statistics.private_bytes += sandbox.process().map_or(0, |(pid, _)| private_bytes(pid));
+            statistics.private_bytes += sandbox.pid().map_or(0, private_bytes);
         }
         statistics
     }

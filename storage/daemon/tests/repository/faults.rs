@@ -55,8 +55,10 @@ fn an_upload_in_parts_that_fails_leaves_no_object_and_is_not_packed_again() {
     let checked = repository.check().unwrap();
     assert_eq!((checked.records, checked.layers), (0, 0));
     let packed = || {
-        writer.store.sync().unwrap();
         let files = std::fs::read_dir(writer.store.dir().join("pending")).unwrap().map(Result::unwrap);
+        // The layer itself has a second name there.
+        let files =
+            files.filter(|file| std::os::unix::fs::MetadataExt::nlink(&file.metadata().unwrap()) == 1);
         Vec::from_iter(files.map(|file| (file.file_name(), file.metadata().unwrap().modified().unwrap())))
     };
     let first = packed();

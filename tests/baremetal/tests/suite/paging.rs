@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use aenv_baremetal::{Command, Guest, Pages};
 use aenv_machine::AfterCapture;
@@ -64,8 +65,12 @@ async fn a_guest_whose_layer_was_damaged_on_the_disk_is_ended_when_it_wakes() {
     rig.store.sync().unwrap();
     let layer = maps(&guest).split_whitespace().find(|word| word.ends_with(".lsmt")).unwrap().to_owned();
     let file = fs::File::options().write(true).open(layer).unwrap();
-    file.write_all_at(b"rot", 32 << 20).unwrap();
+    file.write_all_at(b"rot", 32 << 20).and_then(|()| file.sync_all()).unwrap();
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    // A check of a layer holds for a second.
+    tokio::time::sleep(Duration::from_millis(1100)).await;
     guest.machine.page_in().await.ok();
-    let exit = guest.machine.exited().await.to_string();
+    let exit =
+        tokio::time::timeout(Duration::from_secs(120), guest.machine.exited()).await.unwrap().to_string();
     assert!(exit.contains("its memory was damaged on the host's disk"), "{exit}");
 }
