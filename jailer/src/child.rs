@@ -7,7 +7,6 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::ffi::CStr;
-use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null;
 
@@ -33,7 +32,7 @@ pub struct Plan<'a> {
 pub struct Jail<'a> {
     pub empty_namespace: BorrowedFd<'a>,
     /// The `tasks` files of version 1 cgroups, which cannot be cloned into.
-    pub cgroups: &'a [File],
+    pub cgroups: &'a [BorrowedFd<'a>],
 }
 
 pub extern "C" fn run(plan: &Plan<'_>) -> ! {
@@ -56,6 +55,7 @@ fn checked(result: impl Into<i64>) -> Result<i32, Errno> {
 }
 
 fn become_program(plan: &Plan<'_>) -> Result<Infallible, Failure> {
+    step("take its own descriptors", unshare_descriptors(plan))?;
     // Away from the terminal and its Ctrl-C.
     step("start a session", setsid())?;
     if let Some(jail) = &plan.jail {
@@ -74,6 +74,15 @@ fn become_program(plan: &Plan<'_>) -> Result<Infallible, Failure> {
         }
         result => ("run it", result.err().unwrap_or(Errno::IO)),
     })
+}
+
+/// Until this it shares its parent's table. It copies only the part that it needs.
+fn unshare_descriptors(plan: &Plan<'_>) -> Result<(), Errno> {
+    let of_jail = plan.jail.iter().flat_map(|jail| jail.cgroups.iter().chain([&jail.empty_namespace]));
+    let highest = of_jail.chain(&plan.stdio).map(AsRawFd::as_raw_fd).fold(plan.dir.as_raw_fd(), i32::max);
+    // SAFETY: this takes no pointers, and closes descriptors only in the copy.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, highest + 1, u32::MAX, libc::CLOSE_RANGE_UNSHARE) })
+        .map(drop)
 }
 
 fn isolate(jail: &Jail<'_>) -> Result<(), Failure> {

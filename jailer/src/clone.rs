@@ -21,7 +21,11 @@ struct Stack(MaybeUninit<[u8; 32 << 10]>);
 pub fn start(plan: &Plan<'_>, cgroup: Option<BorrowedFd<'_>>) -> io::Result<OwnedFd> {
     let mut stack = Stack(MaybeUninit::uninit());
     let mut pidfd: libc::c_int = -1;
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::CLONE_PARENT_SETTID;
+    let flags = libc::CLONE_VM
+        | libc::CLONE_FILES
+        | libc::CLONE_VFORK
+        | libc::CLONE_PIDFD
+        | libc::CLONE_PARENT_SETTID;
     let namespaces = if plan.jail.is_some() { NAMESPACES } else { 0 };
     let arguments = libc::clone_args {
         // Our signal handlers must not run in the child, on our memory.

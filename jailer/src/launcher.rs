@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use crate::cgroup::Parents;
 use crate::child::{self, Plan};
 use crate::process::Reaper;
+use crate::slots::Slots;
 use crate::{Error, Limits, Process, failed};
 
 /// Starts a program. It may be used from many threads at once.
@@ -23,6 +24,7 @@ pub struct Jailer {
     program: CString,
     jail: Option<Jail>,
     reaper: Reaper,
+    slots: Slots,
 }
 
 struct Jail {
@@ -51,7 +53,14 @@ impl Jailer {
             let binary = binary.canonicalize()?;
             let (dir, name) = binary.parent().zip(binary.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
             let (dir, program) = (File::open(dir)?, CString::new(name.as_bytes())?);
-            Ok(Self { binary, dir, program, jail: None, reaper: Reaper::start()? })
+            Ok(Self {
+                slots: Slots::reserve(dir.as_fd())?,
+                binary,
+                dir,
+                program,
+                jail: None,
+                reaper: Reaper::start()?,
+            })
         };
         find().map_err(failed(format_args!("find {}", binary.display())))
     }
@@ -66,8 +75,12 @@ impl Jailer {
     pub fn spawn(&self, stdio: [BorrowedFd<'_>; 3], limits: &Limits) -> Result<Process, Error> {
         let cgroup = self.jail.as_ref().map(|jail| jail.cgroups.child(limits)).transpose()?;
         let entrance = cgroup.as_ref().map(|cgroup| cgroup.entrance()).transpose()?.unwrap_or_default();
+        let stdio = stdio.map(|fd| self.slots.lower(fd));
+        let tasks = Vec::from_iter(entrance.v1.iter().map(|file| self.slots.lower(file.as_fd())));
+        let (stdio, tasks) =
+            (stdio.each_ref().map(AsFd::as_fd), Vec::from_iter(tasks.iter().map(AsFd::as_fd)));
         let jail = (self.jail.as_ref())
-            .map(|jail| child::Jail { empty_namespace: jail.empty_namespace.as_fd(), cgroups: &entrance.v1 });
+            .map(|jail| child::Jail { empty_namespace: jail.empty_namespace.as_fd(), cgroups: &tasks });
         let (pid, failure) = (Cell::new(0), Cell::new(None));
         let plan = Plan { dir: self.dir.as_fd(), program: &self.program, stdio, jail, pid, failure };
         let binary = self.binary.display();

@@ -13,6 +13,7 @@ mod clone;
 mod launcher;
 mod process;
 mod root;
+mod slots;
 
 pub use cgroup::{CgroupSupport, Limits, cgroup_support};
 pub use launcher::Jailer;

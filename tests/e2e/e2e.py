@@ -63,6 +63,10 @@ class Node:
     def command(self, *arguments):
         return [self.program, "--data-dir", self.directory, *arguments]
 
+    def variables(self):
+        """What leads the `aenv` command to it."""
+        return {"AENV_DATA_DIR": str(self.directory)}
+
     def aenv(self, *arguments, check=True, **options):
         options.setdefault("input", "")
         result = subprocess.run(self.command(*arguments), capture_output=True, text=True, **options)

@@ -99,6 +99,9 @@ class StockNode(Node):
             return self.ssh(*map(str, arguments[3:]))
         return [self.program, *arguments]
 
+    def variables(self):
+        return {"E2B_API_URL": self.url, "E2B_API_KEY": self.key}
+
     def use(self, settings):
         if settings == self.settings:
             return

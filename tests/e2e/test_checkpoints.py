@@ -65,7 +65,7 @@ def test_each_step_gets_one_that_holds_nothing_later(node, create):
 
 
 def test_the_policy_changes_forks_inherit_it_and_a_promoted_one_stays(node, create, tmp_path):
-    aenv = Cli(tmp_path, AENV_DATA_DIR=str(node.directory))
+    aenv = Cli(tmp_path, **node.variables())
     sandbox = Sandbox.connect(aenv.text("start", "base", "--detach", "--checkpoints", "2"), timeout=3600)
     name, path = sandbox.sandbox_id, f"/sandboxes/{sandbox.sandbox_id}"
     sandbox.files.write("note", "1")

@@ -14,7 +14,7 @@ from e2e import eventually
 
 @pytest.fixture
 def aenv(node, tmp_path):
-    return Cli(tmp_path, AENV_DATA_DIR=str(node.directory))
+    return Cli(tmp_path, **node.variables())
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 //! One sandbox's network namespace, made before anyone knows whose it will be.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
 use aenv_guest_protocol::network::{GATEWAY, GATEWAY_MAC, GUEST, PREFIX_LENGTH};
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::host::{Links, nft};
@@ -81,11 +83,15 @@ impl Namespace {
     fn furnish(rules: &Ruleset) -> io::Result<(Self, OwnedFd, Routing)> {
         let mut nftables = Nftables::open()?;
         nftables.load(rules)?;
-        for (name, value) in SETTINGS {
-            fs::write(format!("/proc/sys/net/{name}"), value)?;
-        }
+        let proc = mount_proc()?;
+        let set = |name: &str, value: &str| {
+            let file =
+                openat(&proc, format!("sys/net/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+            rustix::io::write(file, value.as_bytes()).map(drop)
+        };
+        SETTINGS.into_iter().try_for_each(|(name, value)| set(name, value))?;
         // The rules drop IPv6 anyway, and the kernel may lack it. This spares the guest its chatter.
-        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        let _ = set("ipv6/conf/default/disable_ipv6", "1");
         let tap = create_tap(TAP)?;
         let mut routing = Routing::open()?;
         routing.configure(TAP, GATEWAY, PREFIX_LENGTH, Some(GATEWAY_MAC), (GUEST, None))?;
@@ -106,6 +112,14 @@ impl Namespace {
         namespace.gate.set_nonblocking(true)?;
         Ok(namespace)
     }
+}
+
+/// A `/proc` that goes with its descriptor. In the host's, each namespace leaves cached entries of the same names, and
+/// every later look-up would compare them all.
+fn mount_proc() -> io::Result<OwnedFd> {
+    let context = fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
 #[allow(unsafe_code)]

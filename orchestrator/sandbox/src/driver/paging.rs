@@ -16,7 +16,7 @@ use crate::usage::private_bytes;
 /// By then the guest has itself given up its cold page cache, which need not be written anywhere.
 const QUIET_PERIOD: Duration = Duration::from_secs(40);
 const LOOK_INTERVAL: Duration = Duration::from_secs(5);
-const TURN_INTERVAL: Duration = Duration::from_millis(250);
+const TURN_INTERVAL: Duration = Duration::from_millis(500);
 /// Less is not worth a layer.
 pub(crate) const LEAST_PAGED_OUT_BYTES: u64 = 8 << 20;
 
@@ -28,11 +28,19 @@ pub(super) struct Paging {
     left_bytes: u64,
     /// When it was paged out, unless it has been paged in since.
     paged_out_at: Option<Instant>,
+    /// When to look again, if it is waiting for its turn.
+    retry_at: Option<Instant>,
 }
 
 impl Paging {
     pub fn begin(pid: u32) -> Paging {
-        Paging { watch: Watch::begin(pid, LOOK_INTERVAL), seen_bytes: 0, left_bytes: 0, paged_out_at: None }
+        Paging {
+            watch: Watch::begin(pid, LOOK_INTERVAL),
+            seen_bytes: 0,
+            left_bytes: 0,
+            paged_out_at: None,
+            retry_at: None,
+        }
     }
 }
 
@@ -43,7 +51,7 @@ pub(super) async fn next_look(paging: Option<&Paging>, traffic: &Traffic) {
     if paging.paged_out_at.is_none_or(|then| traffic.active_at() <= then) {
         tokio::select! {
             () = arrival, if paging.paged_out_at.is_some() => {}
-            () = tokio::time::sleep_until(paging.watch.due.into()) => {}
+            () = tokio::time::sleep_until(paging.retry_at.unwrap_or(paging.watch.due).into()) => {}
         }
     }
 }
@@ -51,6 +59,7 @@ pub(super) async fn next_look(paging: Option<&Paging>, traffic: &Traffic) {
 impl Driver {
     pub(super) async fn look_at_memory(&mut self) {
         let (Some(instance), Some(paging)) = (&mut self.instance, &mut self.paging) else { return };
+        paging.retry_at = None;
         let traffic = &self.shared.traffic;
         let was_quiet = traffic.active_at().elapsed() >= QUIET_PERIOD;
         if paging.watch.due <= Instant::now()
@@ -73,7 +82,7 @@ impl Driver {
         {
             // Waiting for a turn would hold up the sandbox's operations.
             let Ok(_turn) = node.quiet_page_outs.try_acquire() else {
-                paging.watch.due = Instant::now() + TURN_INTERVAL;
+                paging.retry_at = Some(Instant::now() + TURN_INTERVAL);
                 return;
             };
             // After a failure, which is logged, it is left alone until it has grown.
