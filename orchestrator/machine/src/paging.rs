@@ -19,12 +19,17 @@ const MOST_MAPPINGS: usize = 16 << 10;
 /// The guest stands still during each request, for about a millisecond.
 const BATCH_MAPPINGS: usize = 128;
 const BATCH_BYTES: u64 = 16 << 20;
+/// A guest that wakes mostly writes where it wrote before, so up to this much is copied back ahead of it. That saves it
+/// a fault for each page, and puts them all in its next capture.
+const MOST_COPIED_BACK_BYTES: u64 = 48 << 20;
 
 /// What has been paged out, and not yet asked for again.
 #[derive(Default)]
 pub(crate) struct PagedOut {
     layers: Vec<WeakLayer>,
-    runs: Vec<PageRun>,
+    /// The pages that the guest had touched, and those among them that are to be its own again.
+    read: Vec<PageRun>,
+    written: Vec<PageRun>,
 }
 
 /// How many mappings a process has, and which parts of the RAM at `address` keep a file that the store has let go.
@@ -41,6 +46,7 @@ fn examine_mappings(maps: &str, address: u64, bytes: u64) -> (usize, Vec<Range<u
 struct Plan {
     sources: Vec<(File, Layer)>,
     parts: Vec<Mapping>,
+    present: Vec<PageRun>,
 }
 
 /// Where `stack` has the pages that the VMM holds for itself, the longest runs if not all can be mapped. Blocks.
@@ -50,9 +56,10 @@ fn plan(pid: u32, address: u64, bytes: u64, stack: &[Layer]) -> Result<Plan, Err
     let (mappings, mut ranges) = examine_mappings(&maps, address, bytes);
     // Each new mapping may cut an old one in two, unless it takes a stale one's place.
     let most = MOST_MAPPINGS.saturating_sub(mappings) / 2 + ranges.len();
-    let private = File::open(format!("/proc/{pid}/pagemap"))
-        .and_then(|file| pagemap::private_runs(&file, address, bytes))
-        .context(ACTION)?;
+    let file = File::open(format!("/proc/{pid}/pagemap")).context(ACTION)?;
+    let private = pagemap::private_runs(&file, address, bytes).context(ACTION)?;
+    let mut present = pagemap::present_runs(&file, address, bytes).context(ACTION)?;
+    present.truncate(MOST_MAPPINGS);
     ranges.extend(private.iter().map(|run| run.offset()..run.offset() + run.bytes()));
     let MemoryPatch { layers, parts, .. } = MemoryPatch::new(stack, ranges, None, stack)?;
     // A remote layer's pages would come back only while the repository answers.
@@ -72,7 +79,7 @@ fn plan(pid: u32, address: u64, bytes: u64, stack: &[Layer]) -> Result<Plan, Err
     parts.sort_unstable_by_key(|part| Reverse(part.len));
     parts.truncate(most);
     parts.sort_unstable_by_key(|part| part.offset);
-    Ok(Plan { sources, parts })
+    Ok(Plan { sources, parts, present })
 }
 
 /// The same ranges as requests that are each quickly done.
@@ -120,14 +127,15 @@ impl Machine {
         // From here on the VMM forgets which pages that layer has.
         self.write_journal(&[], true)?;
         let (pid, address, bytes) = (self.pid(), self.vmm.ram_address, self.vmm.shape.memory_bytes);
-        let Plan { sources, parts } = blocking(move || plan(pid, address, bytes, &stack)).await?;
+        let Plan { sources, parts, present } = blocking(move || plan(pid, address, bytes, &stack)).await?;
         self.paged_out
             .layers
             .retain(|layer| layer.upgrade().is_some_and(|old| sources.iter().all(|new| new.1 != old)));
         self.paged_out.layers.extend(sources.iter().map(|(_, layer)| layer.downgrade()));
-        let with_data = parts.iter().filter(|part| part.source.is_some());
-        self.paged_out.runs =
-            with_data.map(|part| PageRun((part.offset / PAGE) as u32, (part.len / PAGE) as u32)).collect();
+        let is_small = parts.iter().map(|part| part.len).sum::<u64>() <= MOST_COPIED_BACK_BYTES;
+        let run = |part: &Mapping| PageRun((part.offset / PAGE) as u32, (part.len / PAGE) as u32);
+        (self.paged_out.read, self.paged_out.written) =
+            (present, parts.iter().filter(|_| is_small).map(run).collect());
         for mappings in batches(&parts) {
             let mut descriptors = Descriptors::default();
             let shared = sources.iter().map(|(file, _)| file.try_clone().map(|file| descriptors.add(file)));
@@ -154,9 +162,13 @@ impl Machine {
                 }
             }
         });
-        let prefetch =
-            Request::Prefetch { read: std::mem::take(&mut self.paged_out.runs), write: Vec::new() };
-        self.vmm.call(&prefetch, Descriptors::default()).await.map(drop)
+        let (read, write) =
+            (std::mem::take(&mut self.paged_out.read), std::mem::take(&mut self.paged_out.written));
+        // Only pages that are fetched for reading go into KVM's tables, so the copies are named in both.
+        for (read, write) in [(Vec::new(), write), (read, Vec::new())] {
+            self.vmm.call(&Request::Prefetch { read, write }, Descriptors::default()).await?;
+        }
+        Ok(())
     }
 }
 

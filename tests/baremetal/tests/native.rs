@@ -1,5 +1,6 @@
 //! The VMM's tests on this machine's own KVM, with memory mapped from files.
 
+mod paging;
 mod suite;
 
 const BACKING: aenv_store::MemoryBacking = aenv_store::MemoryBacking::Files;

@@ -98,10 +98,15 @@ async fn kill(forks: &[Value]) -> Result<()> {
 }
 
 /// The MiB of each fork, and the times of its tests after the wait and before it.
-async fn diverge_ours(project: &[u8], images: &Images, options: &Options) -> Result<(f64, [Vec<f64>; 2])> {
+async fn diverge_ours(
+    count: usize,
+    project: &[u8],
+    images: &Images,
+    options: &Options,
+) -> Result<(f64, [Vec<f64>; 2])> {
     let (_server, source) = start_server(images, options).await?;
     source.set_up(project).await?;
-    let ((before, forks), mut times) = (fork(&source, FORKS).await?, [Vec::new(), Vec::new()]);
+    let ((before, forks), mut times) = (fork(&source, count).await?, [Vec::new(), Vec::new()]);
     for (number, fork) in forks.iter().enumerate() {
         fork.work(number).await?;
         if number < TIMED {
@@ -109,7 +114,7 @@ async fn diverge_ours(project: &[u8], images: &Images, options: &Options) -> Res
         }
     }
     tokio::time::sleep(WAIT).await;
-    let each = (held_mib()? - before) / FORKS as f64;
+    let each = (held_mib()? - before) / count as f64;
     for fork in &forks[..TIMED] {
         times[0].push(fork.run_tests().await?);
     }
@@ -169,7 +174,8 @@ pub async fn measure(rows: &[&Row], images: &Images, options: &Options) -> Resul
     if row(DensityRow::Diverged).or(row(DensityRow::Wake)).is_some() {
         let project = std::fs::read(&options.project)
             .with_context(|| format!("cannot read {}; `make bench` fetches it", options.project.display()))?;
-        let (each, times) = diverge_ours(&project, images, options).await?;
+        let count = if row(DensityRow::Diverged).is_some() { FORKS } else { TIMED };
+        let (each, times) = diverge_ours(count, &project, images, options).await?;
         row(DensityRow::Wake).inspect(|row| print_row(row, &times, options));
         if let Some(&row) = row(DensityRow::Diverged) {
             let mut samples = [vec![each], Vec::new()];

@@ -13,13 +13,22 @@ const PAGES_PER_READ: u64 = 8 << 10;
 
 /// The anonymous pages, in RAM or in swap, of the `bytes` at `address`, which is page 0 of the runs.
 pub fn private_runs(pagemap: &File, address: u64, bytes: u64) -> io::Result<Vec<PageRun>> {
+    runs(pagemap, address, bytes, |entry| entry & (PRESENT | SWAPPED) != 0 && entry & OF_A_FILE == 0)
+}
+
+/// The same for all pages that are mapped.
+pub fn present_runs(pagemap: &File, address: u64, bytes: u64) -> io::Result<Vec<PageRun>> {
+    runs(pagemap, address, bytes, |entry| entry & PRESENT != 0)
+}
+
+fn runs(pagemap: &File, address: u64, bytes: u64, counts: fn(u64) -> bool) -> io::Result<Vec<PageRun>> {
     let (mut runs, mut buffer) = (Vec::<PageRun>::new(), vec![[0; 8]; PAGES_PER_READ as usize]);
     for first in (0..bytes / PAGE).step_by(PAGES_PER_READ as usize) {
         let entries = &mut buffer[..PAGES_PER_READ.min(bytes / PAGE - first) as usize];
         pagemap.read_exact_at(entries.as_flattened_mut(), (address / PAGE + first) * 8)?;
         for (page, entry) in (first as u32..).zip(entries.iter().copied().map(u64::from_ne_bytes)) {
             match runs.last_mut() {
-                _ if entry & (PRESENT | SWAPPED) == 0 || entry & OF_A_FILE != 0 => {}
+                _ if !counts(entry) => {}
                 Some(last) if last.0 + last.1 == page => last.1 += 1,
                 _ => runs.push(PageRun(page, 1)),
             }

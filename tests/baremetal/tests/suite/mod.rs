@@ -7,7 +7,6 @@ mod failures;
 mod held_writer;
 mod machine;
 mod model;
-mod paging;
 mod rewind;
 mod soak;
 
@@ -26,6 +25,6 @@ fn rig() -> Rig {
     rig_in(&std::env::temp_dir())
 }
 
-fn rig_in(parent: &Path) -> Rig {
+pub fn rig_in(parent: &Path) -> Rig {
     Rig::new(parent, crate::BACKING, true).unwrap()
 }

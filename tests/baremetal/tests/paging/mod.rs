@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_baremetal::{Command, Guest, Pages};
 use aenv_machine::AfterCapture;
 
-use super::rig_in;
+use crate::suite::rig_in;
 
 const WRITTEN: Pages = Pages::run(0, 16 << 10);
 
