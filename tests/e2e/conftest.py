@@ -147,7 +147,7 @@ def web(create, template):
 def extension(node):
     """Runs the extension that the profile "operated" needs; calling this gives the next hook it received."""
     command = node.command("debug", "shell", "--", "python3", "-c", (PROGRAMS / "extension.py").read_text())
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as service:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as service:
         try:
             assert service.stdout.readline() == b"null\n"
             yield lambda: json.loads(service.stdout.readline())

@@ -137,6 +137,9 @@ class StockNode(Node):
         self.use(settings)
 
     def power_off(self):
+        subprocess.run(
+            ["ssh", "-F", "none", "-S", self.directory / "ssh", "-O", "exit", "any"], capture_output=True
+        )
         self.machine.kill()
         self.machine.wait()
 

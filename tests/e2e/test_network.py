@@ -234,3 +234,19 @@ def test_sandboxes_take_no_room_in_the_hosts_table_of_neighbours(node, world, sa
         assert fetch(fork(sandbox, 1)[0], PUBLIC) == [PUBLIC]
     finally:
         node.shell(f"echo {before.strip()} >{limit}")
+
+
+@pytest.mark.stock
+def test_udev_networkd_and_docker_leave_a_sandbox_its_network(node, world, sandbox):
+    # Other tests flush its rules, and Docker closes the chain only when it turns forwarding on.
+    node.shell("sysctl -qw net.ipv4.ip_forward=0; systemctl restart docker")
+    assert "-P FORWARD DROP" in node.shell("iptables -S FORWARD")
+    node.shell("udevadm trigger --action add --subsystem-match net; udevadm settle")
+    node.shell("systemctl restart systemd-networkd")
+    links = [line.split() for line in node.shell("networkctl --no-legend list 'aenv*'").splitlines()]
+    assert links and {link[-1] for link in links} == {"unmanaged"}
+    for _, name, *_ in links:
+        assert node.shell(f"cat /sys/class/net/{name}/address").replace(":", "") == f"02ae{name[4:]}\n"
+        assert " inet " in node.shell(f"ip address show {name}")
+    eventually(lambda: "aenv" in node.shell("iptables -S FORWARD"))
+    assert fetch(sandbox, PUBLIC) == [PUBLIC]

@@ -14,17 +14,6 @@ def test_the_server_sets_up_what_the_host_lacks(node, sandbox):
     assert "nsdelegate" in node.shell("findmnt -no options /sys/fs/cgroup")
 
 
-def test_udev_networkd_and_docker_leave_a_sandbox_its_network(node, sandbox):
-    assert "-P FORWARD DROP" in node.shell("iptables -S FORWARD")
-    node.shell("udevadm trigger --action add --subsystem-match net; udevadm settle")
-    node.shell("systemctl restart systemd-networkd docker")
-    links = [line.split() for line in node.shell("networkctl --no-legend list 'aenv*'").splitlines()]
-    assert links and {link[-1] for link in links} == {"unmanaged"}
-    for _, name, *_ in links:
-        assert node.shell(f"cat /sys/class/net/{name}/address").replace(":", "") == f"02ae{name[4:]}\n"
-        assert " inet " in node.shell(f"ip address show {name}")
-
-
 def test_on_btrfs_disks_are_written_through_the_page_cache(node, profiles, create):
     node.stop()
     node.shell(f"truncate -s 8G /btrfs; mkfs.btrfs -q /btrfs; mount -o loop /btrfs {DATA}")

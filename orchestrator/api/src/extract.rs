@@ -104,20 +104,22 @@ impl FromRequestParts<Arc<Context>> for Found {
 
     async fn from_request_parts(parts: &mut Parts, context: &Arc<Context>) -> ApiResult<Self> {
         let PathId(id) = PathId::<String>::from_request_parts(parts, context).await?;
-        let error = match context.node.find_sandbox(&id).await {
-            Ok(sandbox) => return Ok(Found(sandbox)),
-            Err(error) => ApiError::from(error),
-        };
-        let remains = if error.status() == StatusCode::NOT_FOUND {
-            context.node.catalog().paused.recovery_snapshot(&id).await
-        } else {
-            None
-        };
-        let Some(entry) = remains else { return Err(error) };
-        let (message, since) = (&error.message, entry.record.created_at);
-        let message = format!("{message}; its state as paused at {since} is kept as the snapshot {id}");
-        Err(ApiError { message, error_code: Some("sandbox_lost_snapshot_kept"), ..error })
+        match context.node.find_sandbox(&id).await {
+            Ok(sandbox) => Ok(Found(sandbox)),
+            Err(error) => Err(with_remains(context, &id, error.into()).await),
+        }
     }
+}
+
+/// Adds to a sandbox's 404 the snapshot that it has left, if any.
+pub(crate) async fn with_remains(context: &Context, id: &str, error: ApiError) -> ApiError {
+    if error.status() != StatusCode::NOT_FOUND {
+        return error;
+    }
+    let Some(entry) = context.node.catalog().paused.recovery_snapshot(id).await else { return error };
+    let (message, since) = (&error.message, entry.record.created_at);
+    let message = format!("{message}; its state as paused at {since} is kept as the snapshot {id}");
+    ApiError { message, error_code: Some("sandbox_lost_snapshot_kept"), ..error }
 }
 
 /// The host, and perhaps the port, that a request was sent to.

@@ -1,6 +1,9 @@
 """Runs on the node's host as the operator's extension. It prints each hook that it receives."""
 
 import json
+import os
+import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -19,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+# Over SSH, the end of its input is all that it hears of being killed.
+threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
 with ThreadingHTTPServer(("127.0.0.1", 9090), Handler) as server:
     print("null", flush=True)
     server.serve_forever()
