@@ -118,6 +118,21 @@ def test_a_fork_spills_a_full_cluster_says_so_and_a_drain_moves_everything(clust
 
 
 @pytest.mark.full
+def test_a_list_does_without_a_silent_node_and_names_it(cluster):
+    gateway, sandboxes = cluster.gateways[0], [create() for _ in range(CAPACITY + 1)]
+    on_b = {sandbox.sandbox_id for sandbox in sandboxes if node_of(cluster, sandbox) == "b"}
+    assert "X-Missing-Nodes" not in gateway.api.get("/v2/sandboxes").headers
+    cluster.nodes["a"].cut_off()
+    try:
+        listing = gateway.api.get("/v2/sandboxes")
+    finally:
+        cluster.nodes["a"].reconnect()
+    assert (listing.status_code, listing.headers["X-Missing-Nodes"]) == (200, "a")
+    assert {sandbox["sandboxID"] for sandbox in listing.json()} == on_b != set()
+    cluster.wait_for("a", "b")
+
+
+@pytest.mark.full
 def test_a_paused_sandbox_resumes_where_there_is_room_and_a_snapshot_starts_anywhere(cluster):
     gateway, sandbox = cluster.gateways[0], create()
     is_alive, home = start_process(sandbox), node_of(cluster, sandbox)
@@ -330,9 +345,6 @@ def test_a_gateway_etcd_a_partition_and_a_node_fail_in_the_middle_of_traffic(clu
             "while :; do echo -n stale >/mnt/note; sync; sleep 5; done", background=True, timeout=0
         ).disconnect()
         victim.cut_off()
-        listing = second.api.get("/v2/sandboxes")
-        assert (listing.status_code, listing.headers["X-Missing-Nodes"]) == (200, "a")
-        assert writer.sandbox_id not in listing.text
         cluster.wait_for("b")
         assert "lost" in error_of(first.api.get(f"/sandboxes/{writer.sandbox_id}"), 404)
         assert "lost" in second.anonymous.get("/health", headers=routing(writer, 49983)).json()["reason"]
