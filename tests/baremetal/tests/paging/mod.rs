@@ -62,7 +62,8 @@ async fn a_guest_whose_layer_was_damaged_on_the_disk_is_ended_when_it_wakes() {
     let mut guest = rig.boot(rig.spec(128)).await.unwrap();
     guest.ask(Command::Write(WRITTEN, 1)).await.unwrap();
     guest.machine.page_out(AfterCapture::StayFrozen).await.unwrap();
-    rig.store.sync().unwrap();
+    // From then on the layer has its checksums.
+    rig.store.sync_layers(&guest.machine.capture(AfterCapture::Resume).await.unwrap().memory).unwrap();
     let layer = maps(&guest).split_whitespace().find(|word| word.ends_with(".lsmt")).unwrap().to_owned();
     let file = fs::File::options().write(true).open(layer).unwrap();
     file.write_all_at(b"rot", 32 << 20).and_then(|()| file.sync_all()).unwrap();
