@@ -68,6 +68,6 @@ def test_the_self_test_has_a_node_of_its_own_and_tells_no_secret(tmp_path):
 
 def test_a_self_test_that_fails_says_why(aenv):
     assert (
-        "FAILED: aenv: cannot find the kernel"
+        "FAILED: error: cannot find the kernel"
         in aenv("doctor", "--self-test", "--kernel", "/none", code=1).stdout.decode()
     )

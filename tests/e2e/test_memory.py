@@ -46,11 +46,11 @@ def test_guests_that_all_allocate_at_once_outgrow_the_host_and_none_is_killed(no
     # What is left is less than they take.
     node.shell(
         "mkdir /run/hog; mount -t tmpfs -o size=8G,huge=always hog /run/hog\n"
-        f"fallocate -l {available - 800 * MIB} /run/hog/file"
+        f"fallocate -l {available - 480 * MIB} /run/hog/file"
     )
     try:
         for guest in guests:
-            allocate = "cd /dev/shm; yes $E2B_SANDBOX_ID | head -c 250M >large; touch done"
+            allocate = "cd /dev/shm; yes $E2B_SANDBOX_ID | head -c 130M >large; touch done"
             guest.commands.run(allocate, background=True, timeout=0).disconnect()
         # Each has finished, or waits for room.
         eventually(lambda: all(guest.get_info().state == "paused" or has_finished(guest) for guest in guests))
@@ -58,7 +58,7 @@ def test_guests_that_all_allocate_at_once_outgrow_the_host_and_none_is_killed(no
     finally:
         node.shell("umount /run/hog; rmdir /run/hog")
     finished = "cd /dev/shm; until [ -e done ]; do sleep 1; done"
-    finished += "; yes $E2B_SANDBOX_ID | head -c 250M | cmp - large"
+    finished += "; yes $E2B_SANDBOX_ID | head -c 130M | cmp - large"
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda guest: run(guest, f"{finished} && {CHECK}"), guests))
     assert node.shell("grep oom_kill /proc/vmstat") == "oom_kill 0\n"

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WorkingSet, stack_size};
-use aenv_vmm_protocol::{Descriptors, Drive, Fd, Request, Upper};
+use aenv_store::{Layer, PendingLayer, Stack, Store, UpperChain, WeakLayer, WorkingSet, stack_size};
+use aenv_vmm_protocol::{Descriptors, Drive, Fd, PageRun, Request, Upper};
 
 use crate::fork_point::MemoryCopy;
 use crate::journal::SharedJournal;
 use crate::layer_stack::LayerStack;
-use crate::paging::PagedOut;
 use crate::vmm::Vmm;
 use crate::{Brake, Console, Dialer, Error, Exit, blocking};
 
@@ -40,6 +39,15 @@ pub(crate) enum Unsettled {
     Own(MemoryCopy),
     /// The capture that this machine was forked from. If it fails, the machine is ended.
     Inherited(MemoryCopy),
+}
+
+/// What has been paged out, and not yet asked for again.
+#[derive(Default)]
+pub(crate) struct PagedOut {
+    pub layers: Vec<WeakLayer>,
+    /// The pages that the guest had touched, and those among them that are to be its own again.
+    pub read: Vec<PageRun>,
+    pub written: Vec<PageRun>,
 }
 
 pub(crate) struct Disk {

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::ops::Range;
 
-use aenv_store::{Layer, Mapping, MemoryPatch, WeakLayer};
+use aenv_store::{Layer, Mapping, MemoryPatch};
 use aenv_vmm_protocol::{self as protocol, Descriptors, PAGE, PageRun, REMAPS_SINCE, Request, pagemap};
 
 use crate::error::Context;
@@ -22,15 +22,6 @@ const BATCH_BYTES: u64 = 16 << 20;
 /// A guest that wakes mostly writes where it wrote before, so up to this much is copied back ahead of it. That saves it
 /// a fault for each page, and puts them all in its next capture.
 const MOST_COPIED_BACK_BYTES: u64 = 48 << 20;
-
-/// What has been paged out, and not yet asked for again.
-#[derive(Default)]
-pub(crate) struct PagedOut {
-    layers: Vec<WeakLayer>,
-    /// The pages that the guest had touched, and those among them that are to be its own again.
-    read: Vec<PageRun>,
-    written: Vec<PageRun>,
-}
 
 /// How many mappings a process has, and which parts of the RAM at `address` keep a file that the store has let go.
 fn examine_mappings(maps: &str, address: u64, bytes: u64) -> (usize, Vec<Range<u64>>) {

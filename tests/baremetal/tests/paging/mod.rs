@@ -1,5 +1,7 @@
 //! Paging a running guest out to its layers.
 
+#![allow(clippy::unwrap_used)]
+
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
