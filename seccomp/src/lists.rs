@@ -134,33 +134,33 @@ const CONTROL: &[Allow] = &[
     with(libc::SYS_seccomp, 0, libc::SECCOMP_SET_MODE_FILTER),
     kvm(WRITE, 0x42, 16),         // KVM_GET_DIRTY_LOG
     kvm(READ | WRITE, 0xC0, 24),  // KVM_CLEAR_DIRTY_LOG
-    kvm(WRITE, 0x46, 32), // KVM_SET_USER_MEMORY_REGION, to drop shadow page tables and begin the dirty log
+    kvm(WRITE, 0x46, 32),         // KVM_SET_USER_MEMORY_REGION, to drop shadow page tables or log dirty pages
     kvm(READ | WRITE, 0x62, 520), // KVM_GET_IRQCHIP
-    kvm(READ, 0x63, 520), // KVM_SET_IRQCHIP
-    kvm(WRITE, 0x7B, 48), // KVM_SET_CLOCK
-    kvm(READ, 0x7C, 48),  // KVM_GET_CLOCK
-    kvm(READ, 0x81, 144), // KVM_GET_REGS
-    kvm(WRITE, 0x82, 144), // KVM_SET_REGS
-    kvm(READ, 0x83, 312), // KVM_GET_SREGS
-    kvm(WRITE, 0x84, 312), // KVM_SET_SREGS
-    kvm(READ | WRITE, 0x88, 8), // KVM_GET_MSRS
-    kvm(WRITE, 0x89, 8),  // KVM_SET_MSRS
-    kvm(READ, 0x8E, 1024), // KVM_GET_LAPIC
-    kvm(WRITE, 0x8F, 1024), // KVM_SET_LAPIC
-    kvm(WRITE, 0x90, 8),  // KVM_SET_CPUID2
-    kvm(READ, 0x98, 4),   // KVM_GET_MP_STATE
-    kvm(WRITE, 0x99, 4),  // KVM_SET_MP_STATE
-    kvm(READ, 0x9F, 64),  // KVM_GET_VCPU_EVENTS
-    kvm(WRITE, 0xA0, 64), // KVM_SET_VCPU_EVENTS
-    kvm(READ, 0xA1, 128), // KVM_GET_DEBUGREGS
-    kvm(WRITE, 0xA2, 128), // KVM_SET_DEBUGREGS
-    kvm(NONE, 0xA2, 0),   // KVM_SET_TSC_KHZ
-    kvm(READ, 0xA4, 4096), // KVM_GET_XSAVE
-    kvm(WRITE, 0xA5, 4096), // KVM_SET_XSAVE
-    kvm(READ, 0xA6, 392), // KVM_GET_XCRS
-    kvm(WRITE, 0xA7, 392), // KVM_SET_XCRS
-    kvm(READ | WRITE, 0xD5, 64), // KVM_PRE_FAULT_MEMORY
-    kvm(NONE, 0xAD, 0),   // KVM_KVMCLOCK_CTRL
+    kvm(READ, 0x63, 520),         // KVM_SET_IRQCHIP
+    kvm(WRITE, 0x7B, 48),         // KVM_SET_CLOCK
+    kvm(READ, 0x7C, 48),          // KVM_GET_CLOCK
+    kvm(READ, 0x81, 144),         // KVM_GET_REGS
+    kvm(WRITE, 0x82, 144),        // KVM_SET_REGS
+    kvm(READ, 0x83, 312),         // KVM_GET_SREGS
+    kvm(WRITE, 0x84, 312),        // KVM_SET_SREGS
+    kvm(READ | WRITE, 0x88, 8),   // KVM_GET_MSRS
+    kvm(WRITE, 0x89, 8),          // KVM_SET_MSRS
+    kvm(READ, 0x8E, 1024),        // KVM_GET_LAPIC
+    kvm(WRITE, 0x8F, 1024),       // KVM_SET_LAPIC
+    kvm(WRITE, 0x90, 8),          // KVM_SET_CPUID2
+    kvm(READ, 0x98, 4),           // KVM_GET_MP_STATE
+    kvm(WRITE, 0x99, 4),          // KVM_SET_MP_STATE
+    kvm(READ, 0x9F, 64),          // KVM_GET_VCPU_EVENTS
+    kvm(WRITE, 0xA0, 64),         // KVM_SET_VCPU_EVENTS
+    kvm(READ, 0xA1, 128),         // KVM_GET_DEBUGREGS
+    kvm(WRITE, 0xA2, 128),        // KVM_SET_DEBUGREGS
+    kvm(NONE, 0xA2, 0),           // KVM_SET_TSC_KHZ
+    kvm(READ, 0xA4, 4096),        // KVM_GET_XSAVE
+    kvm(WRITE, 0xA5, 4096),       // KVM_SET_XSAVE
+    kvm(READ, 0xA6, 392),         // KVM_GET_XCRS
+    kvm(WRITE, 0xA7, 392),        // KVM_SET_XCRS
+    kvm(READ | WRITE, 0xD5, 64),  // KVM_PRE_FAULT_MEMORY
+    kvm(NONE, 0xAD, 0),           // KVM_KVMCLOCK_CTRL
 ];
 
 pub(crate) fn of(role: Role) -> Vec<Allow> {

@@ -3,7 +3,6 @@
 etcd, S3 and two gateways are on a bridge. Two emulated nodes each have a network namespace of their own.
 """
 
-import contextlib
 import json
 import os
 import secrets
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
 import httpx
-from e2e import AENV, ROOT, TIMEOUT, Node, eventually
+from e2e import AENV, ROOT, TIMEOUT, Node, answers, eventually
 from oci import PORT
 
 HUB, BRIDGE = "10.9.0.1", "aenv-hub"
@@ -24,11 +23,6 @@ CAPACITY = 3
 
 def ip(*commands, inside=()):
     subprocess.run([*inside, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-def answers(url):
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(url).is_success
 
 
 class Service:

@@ -24,6 +24,13 @@ MIB = 1 << 20
 TIMEOUT = 600
 
 
+def answers(url):
+    try:
+        return httpx.get(url).is_success
+    except httpx.TransportError:
+        return False
+
+
 def eventually(probe, accept=bool):
     """Calls `probe` until `accept` takes its result."""
     deadline = time.monotonic() + TIMEOUT

@@ -10,8 +10,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-import httpx
-from e2e import AENV, DATA, Node, eventually
+from e2e import AENV, DATA, Node, answers, eventually
 
 TARGET = AENV.parents[1]
 HOST = TARGET / "stock-host"
@@ -37,13 +36,6 @@ def free_port():
             port = first.getsockname()[1]
             if all(other.connect_ex(("127.0.0.1", port + n)) for n, other in [(1, second), (2, third)]):
                 return port
-
-
-def answers(url):
-    try:
-        return httpx.get(url).is_success
-    except httpx.TransportError:
-        return False
 
 
 class StockNode(Node):
