@@ -25,6 +25,7 @@ SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,
 SCRIPTS += examples/demo tests/install/stock-host tests/support/qemu/install
 SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh)
 TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) $(wildcard tests/check_*.py)
+TYPED_PYTHON += $(wildcard orchestrator/python/aenv/*.py)
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
 SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 FUZZ_SECONDS ?= 600
@@ -164,9 +165,9 @@ $(TARGET)/s3/installed: tests/support/s3/install | test-packages
 	$< $(abspath $(@D))
 	touch $@
 
-$(VENV)/installed: tests/requirements.txt | packages
+$(VENV)/installed: tests/requirements.txt orchestrator/python/pyproject.toml | packages
 	python3 -m venv --clear $(VENV)
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $< --editable orchestrator/python
 	touch $@
 
 $(VENV)-august/installed: tests/e2e/requirements-august.txt | packages

@@ -9,7 +9,7 @@ import secrets
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 import httpx
 from e2e import AENV, ROOT, TIMEOUT, Node, answers, eventually
@@ -93,7 +93,7 @@ class Member(Node):
     def die(self):
         os.kill(self.emulator(), signal.SIGKILL)
         self.aenv("down")
-        self.history += [*self.events(), (datetime.now(timezone.utc), "", "died")]
+        self.history += [*self.events(), (datetime.now(UTC), "", "died")]
         (self.directory / "node.log").write_text("")
 
     def events(self):

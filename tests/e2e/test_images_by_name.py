@@ -6,6 +6,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import aenv
 import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox, SandboxException
@@ -133,12 +134,13 @@ def test_the_work_of_a_caller_who_left_serves_the_next_even_after_a_restart(node
 
 
 @pytest.mark.full
-def test_the_javascript_sdk_starts_an_image(node, images):
+def test_the_javascript_sdk_and_the_python_package_start_an_image(node, images):
     images.push("js:1", "js", "--config.workingdir", "/app")
     command = [AENV.parents[1] / "nodejs/bin/node", "--test", "--test-reporter=tap", "image.test.js"]
     settings = os.environ | {"IMAGE": "docker://js:1"}
     tap = subprocess.run(command, cwd=ROOT / "tests/e2e/js", env=settings, capture_output=True, text=True)
     assert "# pass 2\n" in tap.stdout, tap.stdout + tap.stderr
+    assert aenv.Sandbox.from_image("js:1", request_timeout=TIMEOUT).files.read("/app/name") == "js"
 
 
 @pytest.mark.full

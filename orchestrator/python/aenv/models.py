@@ -1,0 +1,69 @@
+"""What the node answers, as plain values."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, Self
+
+After = Literal["command", "request"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A sandbox's state after one step. Its `snapshot_id` serves wherever a snapshot's does."""
+
+    snapshot_id: str
+    step: int
+    command: str | None
+    """None if the checkpoint was asked for."""
+    exit_code: int | None
+    created_at: datetime
+    promoted: bool
+    parent_id: str | None
+    own_bytes: int
+
+    @classmethod
+    def parse(cls, item: dict[str, Any]) -> Self:
+        return cls(
+            snapshot_id=item["snapshotID"],
+            step=item["step"],
+            command=item["command"],
+            exit_code=item["exitCode"],
+            created_at=datetime.fromisoformat(item["createdAt"]),
+            promoted=item["promoted"],
+            parent_id=item["parentID"],
+            own_bytes=item["ownBytes"],
+        )
+
+
+@dataclass(frozen=True)
+class CheckpointPolicy:
+    """When a sandbox takes checkpoints, and how many of the latest it keeps."""
+
+    after: After
+    keep: int
+
+
+@dataclass(frozen=True)
+class LineageItem:
+    """One node of the tree of templates, snapshots, checkpoints and sandboxes."""
+
+    id: str
+    kind: Literal["template", "snapshot", "checkpoint", "sandbox"]
+    name: str | None
+    parent_id: str | None
+    """The nearest ancestor that still exists."""
+    created_at: datetime
+    own_bytes: int
+    shared_bytes: int
+
+    @classmethod
+    def parse(cls, item: dict[str, Any]) -> Self:
+        return cls(
+            id=item["id"],
+            kind=item["kind"],
+            name=item.get("name"),
+            parent_id=item["parentID"],
+            created_at=datetime.fromisoformat(item["createdAt"]),
+            own_bytes=item["ownBytes"],
+            shared_bytes=item["sharedBytes"],
+        )

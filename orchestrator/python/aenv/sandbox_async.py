@@ -1,0 +1,65 @@
+"""E2B's `AsyncSandbox`, with what aenv adds."""
+
+import builtins
+from contextlib import AbstractAsyncContextManager
+from typing import Self, Unpack
+
+import e2b
+from e2b import ApiParams, ConnectionConfig, SnapshotInfo
+
+from . import calls, groups
+from .calls import Saved
+from .models import After, Checkpoint, CheckpointPolicy, LineageItem
+from .options import CreateOptions, image_template
+
+
+class AsyncSandbox(e2b.AsyncSandbox):
+    """The methods of `aenv.Sandbox`, to be awaited."""
+
+    @classmethod
+    async def from_image(cls, image: str, **options: Unpack[CreateOptions]) -> Self:
+        return await cls.create(image_template(image), **options)
+
+    @classmethod
+    def group(
+        cls,
+        source: e2b.AsyncSandbox | Saved,
+        size: int,
+        *,
+        wait: float = 600,
+        **options: Unpack[CreateOptions],
+    ) -> AbstractAsyncContextManager[groups.Group[Self]]:
+        return groups.run_async(cls, source, groups.Plan(source, size, wait, options))
+
+    async def checkpoint(self, **opts: Unpack[ApiParams]) -> Checkpoint:
+        return await calls.take_checkpoint(self.sandbox_id).send_async(self._config(opts))
+
+    async def checkpoints(self, **opts: Unpack[ApiParams]) -> builtins.list[Checkpoint]:
+        return await calls.list_checkpoints(self.sandbox_id).send_async(self._config(opts))
+
+    async def configure_checkpoints(
+        self, *, after: After | None = None, keep: int | None = None, **opts: Unpack[ApiParams]
+    ) -> CheckpointPolicy:
+        return await calls.configure_checkpoints(self.sandbox_id, after, keep).send_async(self._config(opts))
+
+    async def promote(
+        self, checkpoint: Checkpoint | str, name: str | None = None, **opts: Unpack[ApiParams]
+    ) -> SnapshotInfo:
+        return await calls.promote(checkpoint, name).send_async(self._config(opts))
+
+    async def rewind(
+        self, to: Saved | int, *, timeout: int | None = None, volumes: bool = False, **opts: Unpack[ApiParams]
+    ) -> None:
+        if isinstance(to, int):
+            to = calls.at_step(await self.checkpoints(**opts), to)
+        await calls.rewind(self.sandbox_id, to, timeout, volumes).send_async(self._config(opts))
+
+    @classmethod
+    async def lineage(cls, **opts: Unpack[ApiParams]) -> builtins.list[LineageItem]:
+        return await calls.lineage().send_async(ConnectionConfig(**opts))
+
+    async def ancestors(self, **opts: Unpack[ApiParams]) -> builtins.list[LineageItem]:
+        return calls.ancestors(await calls.lineage().send_async(self._config(opts)), self.sandbox_id)
+
+    def _config(self, opts: ApiParams) -> ConnectionConfig:
+        return ConnectionConfig(**self.connection_config.get_api_params(**opts))
