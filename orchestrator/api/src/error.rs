@@ -28,12 +28,23 @@ pub struct ApiError {
     /// What a gateway can do about it.
     #[serde(skip)]
     pub hint: Option<Box<Hint>>,
+    /// The sandbox that was not found.
+    #[serde(skip)]
+    pub missing_sandbox: Option<String>,
+}
+
+/// Marks the response to a request whose sandbox was not found.
+#[derive(Clone)]
+pub(crate) struct MissingSandbox {
+    pub id: String,
+    pub message: String,
 }
 
 impl ApiError {
     /// An error with this status.
     pub fn new(status: StatusCode, message: impl Into<String>) -> ApiError {
-        ApiError { code: status.as_u16(), message: message.into(), error_code: None, hint: None }
+        let (code, message) = (status.as_u16(), message.into());
+        ApiError { code, message, error_code: None, hint: None, missing_sandbox: None }
     }
 
     /// The request is wrong in itself.
@@ -74,7 +85,12 @@ impl From<Error> for ApiError {
             | Error::Cluster(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        ApiError { hint: hint_of(&error).map(Box::new), ..ApiError::new(status, describe(&error)) }
+        let missing_sandbox = match &error {
+            Error::NoSandbox { id, .. } if status == StatusCode::NOT_FOUND => Some(id.clone()),
+            _ => None,
+        };
+        let hint = hint_of(&error).map(Box::new);
+        ApiError { hint, missing_sandbox, ..ApiError::new(status, describe(&error)) }
     }
 }
 
@@ -132,7 +148,9 @@ impl From<aenv_build::Error> for ApiError {
 }
 
 impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        (self.status(), hint_header(self.hint.as_deref()), axum::Json(self)).into_response()
+    fn into_response(mut self) -> Response {
+        let missing = self.missing_sandbox.take();
+        let missing = missing.map(|id| axum::Extension(MissingSandbox { id, message: self.message.clone() }));
+        (self.status(), hint_header(self.hint.as_deref()), missing, axum::Json(self)).into_response()
     }
 }

@@ -8,7 +8,7 @@ use aenv_sandbox::Sandbox;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::HOST;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::http::{HeaderMap, Uri};
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
 
@@ -104,22 +104,8 @@ impl FromRequestParts<Arc<Context>> for Found {
 
     async fn from_request_parts(parts: &mut Parts, context: &Arc<Context>) -> ApiResult<Self> {
         let PathId(id) = PathId::<String>::from_request_parts(parts, context).await?;
-        match context.node.find_sandbox(&id).await {
-            Ok(sandbox) => Ok(Found(sandbox)),
-            Err(error) => Err(with_remains(context, &id, error.into()).await),
-        }
+        Ok(Found(context.node.find_sandbox(&id).await?))
     }
-}
-
-/// Adds to a sandbox's 404 the snapshot that it has left, if any.
-pub(crate) async fn with_remains(context: &Context, id: &str, error: ApiError) -> ApiError {
-    if error.status() != StatusCode::NOT_FOUND {
-        return error;
-    }
-    let Some(entry) = context.node.catalog().paused.recovery_snapshot(id).await else { return error };
-    let (message, since) = (&error.message, entry.record.created_at);
-    let message = format!("{message}; its state as paused at {since} is kept as the snapshot {id}");
-    ApiError { message, error_code: Some("sandbox_lost_snapshot_kept"), ..error }
 }
 
 /// The host, and perhaps the port, that a request was sent to.

@@ -46,7 +46,7 @@ pub use self::metrics::OPEN_METRICS;
 pub use self::volume_content::{content_refusal, volume_token, wrong_volume_token};
 pub(crate) use self::wire::SandboxInfo;
 use crate::Context;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, MissingSandbox};
 use crate::extract::Shared;
 
 /// Whether a path needs no API key: it is open, or checks a signature or a volume's token itself.
@@ -197,10 +197,23 @@ pub(crate) fn router(context: Arc<Context>) -> Router {
 
 async fn require_key(State(context): Shared, request: Request, next: Next) -> Response {
     if context.admits(request.headers(), request.extensions()) {
-        return next.run(request).await;
+        return name_recovery_snapshot(&context, next.run(request).await).await;
     }
     ApiError::new(StatusCode::UNAUTHORIZED, "the header X-API-Key is missing, or is not a key of this node")
         .into_response()
+}
+
+/// Adds to a sandbox's 404 the snapshot that it has left, if any. It may have died while the request waited its turn.
+async fn name_recovery_snapshot(context: &Context, mut response: Response) -> Response {
+    let Some(MissingSandbox { id, message }) = response.extensions_mut().remove() else { return response };
+    let Some(entry) = context.node.catalog().paused.recovery_snapshot(&id).await else { return response };
+    let since = entry.record.created_at;
+    let message = format!("{message}; its state as paused at {since} is kept as the snapshot {id}");
+    ApiError {
+        error_code: Some("sandbox_lost_snapshot_kept"),
+        ..ApiError::new(StatusCode::NOT_FOUND, message)
+    }
+    .into_response()
 }
 
 pub(crate) fn health_of(context: &Context) -> ApiResult<StatusCode> {

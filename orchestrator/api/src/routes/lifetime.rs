@@ -12,7 +12,7 @@ use super::repository::{Until, Wait};
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
 use crate::Context;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Domain, Found, PathId, Query, Shared, with_remains};
+use crate::extract::{Body, Domain, Found, PathId, Query, Shared};
 
 /// Kill a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{sandboxID}", params(SandboxPath),
@@ -94,12 +94,7 @@ async fn attach(
             )
         },
         error => error.into(),
-    });
-    let outcome = match outcome {
-        Ok(outcome) => outcome,
-        // It may have died while this request waited its turn.
-        Err(error) => return Err(with_remains(context, &sandbox.record().id, error).await),
-    };
+    })?;
     let body = Json(SandboxInfo::new(context, &outcome.record, domain));
     let status = if outcome.resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, (server_timing(&outcome.timings), body).into_response()))
