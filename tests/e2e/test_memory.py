@@ -7,6 +7,7 @@ import httpx
 import pytest
 from e2b import SandboxException
 from e2e import MIB, TIMEOUT, eventually, fork, run
+from test_safety import rot
 
 pytestmark = pytest.mark.full
 CHECK = "cd /dev/shm; md5sum --check sum"
@@ -35,6 +36,36 @@ def test_a_quiet_sandbox_is_paged_out_and_notices_nothing(node, sandbox, backing
     run(sandbox, CHECK)
 
 
+def test_memory_that_was_damaged_while_paged_out_is_never_read(node, sandbox):
+    run(sandbox, "cd /dev/shm; seq 2000000 >numbers; printf BALANCE=%d 1000 >account")
+    eventually(lambda: private_mib(node, sandbox) < 8)
+    assert rot(node, "BALANCE=1000", "BALANCE=9000", below="60M")
+    with pytest.raises((SandboxException, httpx.TransportError)):
+        sandbox.files.read("/dev/shm/account")
+    eventually(lambda: "its memory was damaged on the host's disk" in node.log())
+
+
+def test_the_storage_process_gives_back_what_its_devices_took(node, create, sandbox):
+    def storage_kib():
+        return int(node.shell("grep RssAnon /proc/$(pgrep -x aenv-storage)/status").split()[1])
+
+    before, snapshots = storage_kib(), []
+    for number in range(8):
+        run(sandbox, f"seq {number} 500000 >/dev/shm/numbers")
+        snapshots.append(sandbox.create_snapshot().snapshot_id)
+    children = [create(snapshot) for snapshot in snapshots]
+    for child in children:
+        run(child, "md5sum /dev/shm/numbers")
+    grown = storage_kib() - before
+    print(f"the storage process had {before} KiB, and grew by {grown}")
+    assert grown > 1024
+    for one in [sandbox, *children]:
+        one.kill()
+    for snapshot in snapshots:
+        node.api.delete(f"/templates/{snapshot}")
+    eventually(lambda: storage_kib() - before < grown / 4)
+
+
 def test_guests_that_all_allocate_at_once_outgrow_the_host_and_none_is_killed(node, sandbox):
     run(
         sandbox,
@@ -57,6 +88,8 @@ def test_guests_that_all_allocate_at_once_outgrow_the_host_and_none_is_killed(no
         assert "the node is short of memory" in node.log()
     finally:
         node.shell("umount /run/hog; rmdir /run/hog")
+    # With no traffic, the node resumes them by itself.
+    eventually(lambda: all(guest.get_info().state == "running" for guest in guests))
     finished = "cd /dev/shm; until [ -e done ]; do sleep 1; done"
     finished += "; yes $E2B_SANDBOX_ID | head -c 130M | cmp - large"
     with ThreadPoolExecutor() as pool:

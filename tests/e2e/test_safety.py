@@ -94,10 +94,12 @@ def test_a_sandbox_that_dies_after_a_resume_leaves_its_pause_as_a_snapshot(node,
     path = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
     gone = eventually(lambda: node.api.post(path), lambda answer: answer.status_code == 404)
     assert f"kept as the snapshot {sandbox.sandbox_id}" in error_of(gone, 404)
+    paused = node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
+    assert f"kept as the snapshot {sandbox.sandbox_id}" in error_of(paused, 404)
     assert create(sandbox.sandbox_id).files.read("/dev/shm/mark") == "paused"
 
 
-def rot(node, old, new):
+def rot(node, old, new, below="20M"):
     """Changes text in the node's layers as a failing disk would, and gives the files that had it."""
     program = f"""import os, sys
 for path in sys.argv[1:]:
@@ -105,7 +107,7 @@ for path in sys.argv[1:]:
     with open(path, "r+b") as file:
         file.write(data.replace(b"{old}", b"{new}"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))"""
-    files = node.shell(f"grep -l {old} $(find {DATA}/store/layers -name '*.lsmt' -size -20M)").split()
+    files = node.shell(f"grep -l {old} $(find {DATA}/store/layers -name '*.lsmt' -size -{below})").split()
     node.shell(f"python3 -c '{program}' {' '.join(files)}; sync; echo 1 >/proc/sys/vm/drop_caches")
     return files
 

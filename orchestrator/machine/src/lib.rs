@@ -39,6 +39,7 @@ pub use exit::{Cause, Exit};
 pub use fork_point::ForkPoint;
 pub use host::{Attachments, BootSpec, Host, HostConfig};
 pub use machine::Machine;
+pub use paging::MemoryCheck;
 pub use process::Brake;
 pub use rewind::RewindPlan;
 pub use vmm_files::has_guests;

@@ -8,10 +8,12 @@ use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::ops::Range;
 
-use aenv_store::{Layer, Mapping, MemoryPatch};
+use aenv_store::{Layer, Mapping, MemoryPatch, WeakLayer};
 use aenv_vmm_protocol::{self as protocol, Descriptors, PAGE, PageRun, REMAPS_SINCE, Request, pagemap};
+use tokio::sync::OnceCell;
 
 use crate::error::Context;
+use crate::process::Process;
 use crate::{AfterCapture, Error, Machine, blocking};
 
 /// A quarter of what Linux allows a process. The rest is for the pages that the guest frees.
@@ -96,6 +98,32 @@ fn batches(parts: &[Mapping]) -> Vec<Vec<protocol::Mapping>> {
     batches
 }
 
+/// Nothing checks a mapping's reads, so layers that the host has dropped are checked before the guest gets new work.
+pub struct MemoryCheck {
+    layers: Vec<WeakLayer>,
+    process: Process,
+    done: OnceCell<()>,
+}
+
+impl MemoryCheck {
+    /// Returns once the layers are known to be whole, or else the guest has been ended. It checks only once.
+    pub async fn pass(&self) {
+        let check = async || {
+            let layers = self.layers.iter().filter_map(WeakLayer::upgrade).filter(|layer| !layer.is_remote());
+            let layers = Vec::from_iter(layers);
+            let is_damage = |error: &aenv_store::Error| {
+                matches!(error, aenv_store::Error::Layer { cause: aenv_overlaybd::Error::Damaged(_), .. })
+            };
+            let find =
+                move || layers.iter().filter_map(|layer| layer.open_for_mapping().err()).find(is_damage);
+            if let Ok(Some(error)) = tokio::task::spawn_blocking(find).await {
+                self.process.end(format!("its memory was damaged on the host's disk: {error}"));
+            }
+        };
+        self.done.get_or_init(check).await;
+    }
+}
+
 impl Machine {
     /// Whether [`Self::page_out`] would free any of the host's memory.
     pub fn can_page_out(&self) -> bool {
@@ -138,21 +166,14 @@ impl Machine {
         Ok(())
     }
 
-    /// Brings back what was paged out, ahead of a guest that is about to work. Nothing checks a mapping's reads, so
-    /// layers that the host has dropped are checked now, and a guest whose memory is damaged is ended.
+    /// The check of what has been paged out so far.
+    pub fn memory_check(&self) -> MemoryCheck {
+        let (layers, process) = (self.paged_out.layers.clone(), self.vmm.process.clone());
+        MemoryCheck { layers, process, done: OnceCell::new() }
+    }
+
+    /// Brings back what was paged out, ahead of a guest that is about to work.
     pub async fn page_in(&mut self) -> Result<(), Error> {
-        let layers = Vec::from_iter(self.paged_out.layers.iter().filter_map(|layer| layer.upgrade()));
-        let process = self.vmm.process.clone();
-        tokio::task::spawn_blocking(move || {
-            for layer in layers.iter().filter(|layer| !layer.is_remote()) {
-                if let Err(
-                    error @ aenv_store::Error::Layer { cause: aenv_overlaybd::Error::Damaged(_), .. },
-                ) = layer.open_for_mapping()
-                {
-                    process.end(format!("its memory was damaged on the host's disk: {error}"));
-                }
-            }
-        });
         let (read, write) =
             (std::mem::take(&mut self.paged_out.read), std::mem::take(&mut self.paged_out.written));
         // Only pages that are fetched for reading go into KVM's tables, so the copies are named in both.

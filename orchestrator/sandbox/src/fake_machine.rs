@@ -258,6 +258,10 @@ impl Machine {
         self.capture(AfterCapture::Resume).await.map(drop)
     }
 
+    pub fn memory_check(&self) -> MemoryCheck {
+        MemoryCheck
+    }
+
     pub async fn page_in(&mut self) -> Result<(), Error> {
         Ok(())
     }
@@ -312,4 +316,10 @@ impl Dialer {
             None => stream.read_line(&mut line).await.map(drop),
         }
     }
+}
+
+pub struct MemoryCheck;
+
+impl MemoryCheck {
+    pub async fn pass(&self) {}
 }

@@ -1,9 +1,10 @@
 //! A handle to one sandbox. Reading never waits; each operation goes to the task that owns it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use aenv_catalog::{Entry, StepRecord};
 use aenv_cluster::wire::HandOver;
+use aenv_common::lock;
 use aenv_store::Scope;
 use aenv_types::{Egress, ExtensionParams, Name};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -14,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::guest_client::GuestClient;
 use crate::idle::Traffic;
 use crate::lifecycle::{Cause, Event, Seconds, State};
+use crate::machine::MemoryCheck;
 use crate::metrics::{History, Sample};
 use crate::operation::{Command, Connect, Operation, Outcome};
 use crate::record::Record;
@@ -44,11 +46,20 @@ pub(crate) struct Shared {
     pub cause: OnceLock<Cause>,
     pub log: Arc<SandboxLog>,
     pub traffic: Arc<Traffic>,
+    /// That of the running guest's last page-out.
+    pub memory_check: Mutex<Weak<MemoryCheck>>,
     metrics: History,
     barrier: Barrier,
 }
 
 impl Shared {
+    pub async fn check_memory(&self) {
+        let check = lock(&self.memory_check).upgrade();
+        if let Some(check) = check {
+            check.pass().await;
+        }
+    }
+
     pub fn not_found(&self) -> Error {
         Error::NoSandbox { id: self.status.borrow().record.id.clone(), cause: self.cause.get().cloned() }
     }
@@ -70,6 +81,7 @@ impl Sandbox {
             cause: OnceLock::new(),
             log: Arc::default(),
             traffic: Arc::default(),
+            memory_check: Mutex::default(),
             metrics: History::default(),
             barrier: Barrier::default(),
         };
@@ -102,6 +114,7 @@ impl Sandbox {
     pub async fn client(&self, wake: bool) -> Result<GuestClient> {
         let visit = self.shared.traffic.visit()?;
         self.shared.barrier.pass().await;
+        self.shared.check_memory().await;
         let mut statuses = self.shared.status.subscribe();
         loop {
             let settled = statuses.wait_for(|status| !matches!(status.access, Access::Changing)).await;

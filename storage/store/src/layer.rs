@@ -344,6 +344,7 @@ impl Drop for Inner {
 }
 
 /// A handle that does not keep the layer.
+#[derive(Clone)]
 pub struct WeakLayer(Weak<Inner>);
 
 impl WeakLayer {

@@ -1,14 +1,17 @@
 //! Giving back the memory of a guest that has gone quiet, and fetching it again when traffic comes.
 
 use std::future::pending;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
+
+use aenv_common::lock;
 
 use super::Driver;
 use crate::error::{Error, Result};
 use crate::idle::{Traffic, Watch};
 use crate::lifecycle::Event;
-use crate::machine::AfterCapture;
+use crate::machine::{AfterCapture, MemoryCheck};
 use crate::sandbox_log::Level;
 use crate::timings::Timings;
 use crate::usage::private_bytes;
@@ -30,6 +33,8 @@ pub(super) struct Paging {
     paged_out_at: Option<Instant>,
     /// When to look again, if it is waiting for its turn.
     retry_at: Option<Instant>,
+    /// What the first request after a page-out waits for.
+    _check: Option<Arc<MemoryCheck>>,
 }
 
 impl Paging {
@@ -40,6 +45,7 @@ impl Paging {
             left_bytes: 0,
             paged_out_at: None,
             retry_at: None,
+            _check: None,
         }
     }
 }
@@ -68,6 +74,7 @@ impl Driver {
             traffic.note_work();
         }
         if paging.paged_out_at.take_if(|then| traffic.active_at() > *then).is_some() {
+            self.shared.check_memory().await;
             // Only a VMM that has ended fails, and the driver sees that next.
             let _ = instance.machine.page_in().await;
         }
@@ -100,11 +107,13 @@ impl Driver {
         let (pid, before) = (machine.pid(), private_bytes(machine.pid()));
         node.launcher.admission.disk.check_room_for(before)?;
         machine.page_out(if is_urgent { AfterCapture::StayFrozen } else { AfterCapture::Resume }).await?;
+        let check = Arc::new(machine.memory_check());
+        *lock(&self.shared.memory_check) = Arc::downgrade(&check);
         timings.lap("capture");
         let left_bytes = private_bytes(pid);
         // Under pressure, fetching it all again at the next request would undo this.
         let paged_out_at = (!is_urgent).then(Instant::now);
-        self.paging = Some(Paging { left_bytes, paged_out_at, ..Paging::begin(pid) });
+        self.paging = Some(Paging { left_bytes, paged_out_at, _check: Some(check), ..Paging::begin(pid) });
         node.page_outs.fetch_add(1, Ordering::Relaxed);
         let (level, why) = if is_urgent {
             (Level::Warn, "the node is short of memory")
