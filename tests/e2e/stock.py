@@ -68,7 +68,7 @@ class StockNode(Node):
         command += ["-kernel", HOST / "vmlinuz", "-initrd", HOST / "initrd"]
         command += [
             "-append",
-            "root=/dev/vda console=ttyS0 quiet mitigations=off no_timer_check tsc=reliable",
+            "root=/dev/vda console=ttyS0 quiet mitigations=off no5lvl no_timer_check tsc=reliable",
         ]
         for disk in ["data.ext4", "images.ext4"]:
             command += ["-drive", f"file={self.directory}/{disk},format=raw,if=virtio,discard=unmap"]

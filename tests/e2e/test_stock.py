@@ -1,7 +1,11 @@
 """What a server's own daemons and defaults would do to a node."""
 
+import json
+import subprocess
+from pathlib import Path
+
 import pytest
-from e2e import DATA, eventually, fork, run
+from e2e import AENV, DATA, ROOT, eventually, fork, run
 
 pytestmark = pytest.mark.stock
 
@@ -34,3 +38,28 @@ def test_on_btrfs_disks_are_written_through_the_page_cache(node, profiles, creat
         eventually(lambda: node.aenv("debug", "shell", "--", "umount", DATA, check=False).returncode == 0)
         node.shell("rm /btrfs")
         node.use(profiles["ublk"])
+
+
+def test_the_demo_gives_a_user_with_sudo_a_native_node(node):
+    node.stop()
+    # The host has no network, so root's cache gets the images that its first start would make.
+    images = json.loads(subprocess.run([AENV, "debug", "images"], capture_output=True, check=True).stdout)
+    kernel, modules, base = (Path(images[name]).parent for name in ["kernel", "modules", "base_disk"])
+    for file in kernel.glob("guest-modules/**/*"):
+        if file.is_file():
+            node.upload(file, f"/root/.cache/aenv/{file.relative_to(kernel.parent)}")
+    node.upload(ROOT / "examples/demo", "/opt/demo")
+    node.shell(f"""cd /root/.cache/aenv; mkdir {modules.name} {base.name}
+        ln -s /opt/aenv/images/vmlinux {kernel.name}
+        ln -s /opt/aenv/images/modules.layer {modules.name}
+        ln -s /opt/aenv/images/base.layer {base.name}
+        useradd --create-home visitor
+        echo 'visitor ALL=NOPASSWD: ALL' >/etc/sudoers.d/visitor
+        printf '#!/bin/sh\\nid -un; aenv run base -- uname' >/opt/example; chmod +x /opt/example""")
+    try:
+        # The SDK is not installed there, so the command line stands in for the example.
+        printed = node.shell("su --login visitor --command 'sh /opt/demo aenv /opt/example'")
+        assert "visitor\nLinux\n" in printed and "sudo -H aenv down" in printed
+        assert node.shell("ps -o user= -C aenv-server") == "root\n"
+    finally:
+        node.shell("aenv down")

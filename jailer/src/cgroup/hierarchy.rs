@@ -48,9 +48,7 @@ pub fn find() -> Vec<Hierarchy> {
 /// Before Linux 6.13, making a VM moves a kernel thread into the VMM's cgroup. Each move waits for a grace period
 /// under a lock that every fork on the host needs, unless the mount has `favordynmods`.
 fn options_to_favor_changes(release: &str, mounts: &str) -> Option<String> {
-    let mut numbers =
-        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
-    let is_affected = (numbers.next(), numbers.next()) < (Some(6), Some(13));
+    let is_affected = aenv_common::kernel_version(release) < (6, 13);
     let options = mounts.lines().rev().find_map(|line| line.split_once(&format!(" {MOUNT} cgroup2 ")))?.1;
     // A remount clears the options that it does not repeat.
     let own =

@@ -116,11 +116,7 @@ impl Process {
             set_capabilities(None, sets)?;
             File::open(format!("/proc/{}/pagemap", self.pid()))
         };
-        // Capabilities are a thread's own.
-        std::thread::scope(|scope| {
-            let opened = std::thread::Builder::new().spawn_scoped(scope, open)?.join();
-            opened.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        aenv_common::on_own_thread(open)?
     }
 
     pub fn brake(&self) -> Brake {

@@ -134,9 +134,5 @@ fn in_new_namespace<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> 
 
 /// So that no other work can find itself in the wrong namespace.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
-    std::thread::scope(|scope| {
-        let thread =
-            std::thread::Builder::new().spawn_scoped(scope, work).map_err(failed("start a thread"))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    aenv_common::on_own_thread(work).map_err(failed("start a thread"))?
 }

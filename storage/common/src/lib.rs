@@ -19,7 +19,7 @@ pub use self::files::{
 };
 pub use self::keyed_mutex::KeyedMutex;
 pub use self::tasks::{blocking, briefly, to_the_end};
-pub use self::threads::{in_parallel, lock, processors};
+pub use self::threads::{in_parallel, lock, on_own_thread, processors};
 
 /// Bytes from the kernel's random generator.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
@@ -46,6 +46,12 @@ pub fn backoff(first: Duration, longest: Duration) -> impl Iterator<Item = Durat
 /// The time on the wall clock.
 pub fn since_1970() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+/// The first two numbers of a kernel's release, such as `6.12.9-cloud-amd64`.
+pub fn kernel_version(release: &str) -> (u32, u32) {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// An error's message, followed by those of its causes that it does not already repeat.

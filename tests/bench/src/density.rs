@@ -3,6 +3,7 @@
 //! Ours run under a real server, which decides by itself what to give back. Snapshots are on a disk. The project is in
 //! the guests' `/dev/shm` on both sides, since Firecracker's forks share one disk.
 
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use aenv_baremetal::built_binary;
@@ -26,7 +27,7 @@ const FORKS: usize = 30;
 const TIMED: usize = 5;
 const WAIT: Duration = Duration::from_secs(60);
 const READERS: usize = 16;
-const FILE_MIB: f64 = 256.0;
+const FILE_MIB: u64 = 256;
 
 const UNPACK: &str =
     "mkdir /dev/shm/project && echo $0 | base64 -d | tar -xz --strip-components=1 -C /dev/shm/project";
@@ -142,10 +143,22 @@ async fn diverge_firecrackers(vmm: &Firecracker, project: &[u8]) -> Result<f64> 
     Ok(each)
 }
 
-/// What the host holds for a file once all forks have read it, and once one has: a copy in its own cache, and what the
-/// forks have grown by.
+/// The layers that are on the disk now. Each is dropped from the host's cache, as far as nothing maps it.
+fn uncached_layers(server: &Server) -> Result<Vec<File>> {
+    let mut layers = Vec::new();
+    for entry in std::fs::read_dir(server.data_dir().join("store/layers"))? {
+        let layer = File::open(entry?.path())?;
+        layer.sync_all()?;
+        rustix::fs::fadvise(&layer, 0, None, rustix::fs::Advice::DontNeed)?;
+        layers.push(layer);
+    }
+    Ok(layers)
+}
+
+/// What the host holds for a file once all forks have read it, and once one has: what it has cached of the snapshot's
+/// layers, and what the forks have grown by.
 async fn shared_files(images: &Images, options: &Options) -> Result<[Vec<f64>; 2]> {
-    let (_server, source) = start_server(images, options).await?;
+    let (server, source) = start_server(images, options).await?;
     source
         .sh(
             "yes | dd of=/var/tmp/file bs=1M count=$0 iflag=fullblock oflag=direct && sync",
@@ -156,14 +169,22 @@ async fn shared_files(images: &Images, options: &Options) -> Result<[Vec<f64>; 2
     for fork in &forks {
         fork.sh("cat /dev/null", "").await?;
     }
-    let (before, mut peak, mut held) = (held_mib()?, 0f64, Vec::new());
+    // What they give back of their start must not hide what the file costs.
+    tokio::time::sleep(WAIT).await;
+    let layers = uncached_layers(&server)?;
+    let used_mib = || {
+        let pages = layers.iter().map(|layer| aenv_ublk::process::cached_pages(layer, 0, 0));
+        let pages = pages.sum::<Option<u64>>().context("this kernel does not say what it has cached")?;
+        anyhow::Ok(held_mib()? + pages as f64 / 256.0)
+    };
+    let (before, mut peak, mut held) = (used_mib()?, 0f64, Vec::new());
     for readers in [&forks[..1], &forks[1..]] {
         for fork in readers {
             fork.sh("cat /var/tmp/file >/dev/null", "").await?;
-            peak = peak.max(held_mib()? - before);
+            peak = peak.max(used_mib()? - before);
         }
         tokio::time::sleep(WAIT).await;
-        held.push(FILE_MIB + held_mib()? - before);
+        held.push(used_mib()? - before);
     }
     eprintln!("shared-files: while they read, one after another, the forks held up to {peak:.0} MiB");
     kill(&forks).await.map(|()| [vec![held[1]], vec![held[0]]])

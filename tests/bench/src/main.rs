@@ -96,8 +96,7 @@ fn main() -> Result<()> {
             }
         };
         // Only that thread enters the namespace.
-        let measured = std::thread::scope(|scope| scope.spawn(measure).join());
-        measured.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        aenv_common::on_own_thread(measure)??;
     }
     let mut scales = None;
     let is_apart = |row: &mut &Row| {

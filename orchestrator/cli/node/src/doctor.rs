@@ -86,9 +86,7 @@ fn linux_release() -> String {
 }
 
 fn is_recent(release: &str) -> bool {
-    let mut numbers =
-        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
-    (numbers.next(), numbers.next()) >= (Some(6), Some(8))
+    aenv_common::kernel_version(release) >= (6, 8)
 }
 
 fn linux(release: &str) -> Check {

@@ -74,8 +74,10 @@ impl Sources {
 
     /// The stack's merged contents, at least where `pieces` are.
     pub fn view(&self, stack: &[Layer], pieces: &[Piece]) -> Result<Source> {
-        let has_no_device = |layer: &&Layer| lock(&layer.derived().device).strong_count() == 0;
-        stack.iter().filter(has_no_device).try_for_each(|layer| self.check_ahead(layer))?;
+        stack
+            .iter()
+            .filter(|layer| self.lacks_device(layer))
+            .try_for_each(|layer| self.check_ahead(layer))?;
         let device =
             self.attach(Content::Stack(stack.iter().map(|layer| layer.path().to_owned()).collect()))?;
         source(device, || view_file::create(&self.root, stack, pieces))

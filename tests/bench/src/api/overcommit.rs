@@ -45,8 +45,12 @@ pub async fn vcpus_per_core() -> Result<f64> {
         let time = percentile(&requests(&sandboxes[0], samples, 5, WORK).await?, 50).context("no time")?;
         samples = (samples as f64 * WORK.as_secs_f64() * 1000.0 / time) as u64 + 1;
     }
-    let alone = percentile(&requests(&sandboxes[0], samples, 500, WORK).await?, 99).context("no time")?;
-    let (mut carried, wait) = (0, WORK.mul_f64((1.0 - SHARE) / SHARE));
+    let alone = requests(&sandboxes[0], samples, 500, WORK).await?;
+    // The work takes only roughly as long as was meant, so the waits follow what it took.
+    let work = Duration::from_secs_f64(alone.iter().sum::<f64>() / alone.len() as f64 / 1000.0);
+    let (mut carried, wait) = (0, work.mul_f64((1.0 - SHARE) / SHARE));
+    let alone = percentile(&alone, 99).context("no time")?;
+    eprintln!("cpu-overcommit: each guest works for {work:.1?}, and then waits for {wait:.0?}");
     for each in VCPUS_PER_CORE {
         while sandboxes.len() < each * processors() {
             sandboxes.push(create(&mut api).await?);

@@ -1,6 +1,6 @@
 //! A real `aenv-server` with the default settings but for its guests, so each gets its jail, its network and its records.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,7 @@ const KEY: &str = "e2b_0000000000000000000000000000000000000000";
 pub struct Server {
     process: Child,
     command: std::process::Command,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 /// One client's connection.
@@ -75,7 +75,7 @@ impl Server {
         for (flag, path) in ["--kernel", "--initramfs", "--base-disk"].into_iter().zip(files) {
             command.arg(flag).arg(path);
         }
-        let mut server = Self { process: command.stdout(Stdio::null()).spawn()?, command, _dir: dir };
+        let mut server = Self { process: command.stdout(Stdio::null()).spawn()?, command, dir };
         server.wait_until_ready().await.map(|()| server)
     }
 
@@ -92,6 +92,10 @@ impl Server {
         self.process.kill().and_then(|()| self.process.wait())?;
         self.process = self.command.spawn()?;
         self.wait_until_ready().await
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir.path().join("data")
     }
 
     pub fn pid(&self) -> u32 {

@@ -34,6 +34,9 @@ pub(crate) const SERVER: &str = "/opt/aenv/bin/aenv-server";
 pub(crate) const DATA_DIR: &str = "/var/lib/aenv";
 /// With these two features Linux copies and clears pages by `rep movsb`, which QEMU runs a byte at a time.
 const CPU: &str = "max,-erms,-fsrm";
+/// QEMU walks the page tables in software, so a fifth level slows every guest.
+const CMDLINE: &str =
+    "console=ttyS0 quiet mitigations=off init_on_alloc=0 no5lvl panic=-1 no_timer_check tsc=reliable";
 /// The file is sparse.
 const DATA_DISK_SIZE: &str = "128G";
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -100,7 +103,7 @@ impl Emulator {
             .arg("-kernel")
             .arg(&settings.images.kernel)
             .args(["-initrd", &format!("/proc/self/fd/{}", initramfs.as_raw_fd())])
-            .args(["-append", "console=ttyS0 quiet mitigations=off panic=-1 no_timer_check tsc=reliable"])
+            .args(["-append", CMDLINE])
             .args(drive(&settings.images.root_disk, "snapshot=on"))
             .args(drive(&settings.images.images_disk, "readonly=on"))
             .args(drive(&directory.data_disk(), "discard=unmap"))
