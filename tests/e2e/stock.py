@@ -10,6 +10,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import pytest
 from e2e import AENV, DATA, Node, answers, eventually
 
 TARGET = AENV.parents[1]
@@ -65,6 +66,7 @@ class StockNode(Node):
         command += " -nodefaults -display none -no-reboot -device virtio-net-pci,netdev=net,romfile="
         command = [*command.split(), "-device", "virtio-rng-pci", "-netdev", network]
         command += ["-serial", f"file:{self.directory}/console.log"]
+        command += ["-d", "cpu_reset", "-D", f"{self.directory}/resets.log"]
         command += ["-kernel", HOST / "vmlinuz", "-initrd", HOST / "initrd"]
         command += [
             "-append",
@@ -95,6 +97,9 @@ class StockNode(Node):
         return {"E2B_API_URL": self.url, "E2B_API_KEY": self.key}
 
     def use(self, settings):
+        if (status := self.machine.poll()) is not None:
+            logs = [(self.directory / name).read_text()[-4000:] for name in ["console.log", "resets.log"]]
+            pytest.exit("\n".join([f"The stock host's QEMU has ended with {status}.", *logs]))
         if settings == self.settings:
             return
         self.stop()

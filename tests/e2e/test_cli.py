@@ -200,10 +200,9 @@ def test_single_files_go_where_cp_would_put_them(aenv, sandbox, tmp_path):
     assert "Not a directory" in aenv.error("upload", sandbox, "note", "/tmp/note/below")
 
 
-def test_a_node_is_found_by_the_sdks_variables_or_by_auth(aenv, tmp_path):
-    variables = dict(re.findall(r"export (\w+)=(.*)", aenv.text("env")))
-    url, key = variables["E2B_API_URL"], variables["E2B_API_KEY"]
-    Cli(tmp_path, **variables)("list")
+def test_a_node_is_found_by_the_sdks_variables_or_by_auth(node, tmp_path):
+    url, key = node.url, node.key
+    Cli(tmp_path, E2B_API_URL=url, E2B_API_KEY=key)("list")
 
     unconfigured = Cli(tmp_path)
     assert re.search("aenv up.*aenv auth", unconfigured.error("list"))
