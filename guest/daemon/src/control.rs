@@ -1,5 +1,6 @@
 //! The server's own port.
 
+use std::fs::File;
 use std::io;
 use std::rc::Rc;
 
@@ -8,6 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use crate::Daemon;
+use crate::system::empty_journal;
 
 pub async fn serve(daemon: Rc<Daemon>, mut stream: UnixStream) -> io::Result<()> {
     let mut line = Vec::new();
@@ -42,7 +44,13 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
             Ok(Reply::Ready { version: VERSION })
         }
         Request::Sync => {
-            tokio::task::spawn_blocking(rustix::fs::sync).await?;
+            let is_guest = daemon.machine.is_some();
+            let sync = move || {
+                rustix::fs::sync();
+                // A journal that stays only takes time to replay.
+                let _ = is_guest.then(|| empty_journal(&File::open("/")?, false));
+            };
+            tokio::task::spawn_blocking(sync).await?;
             Ok(Reply::Done)
         }
         Request::ReleaseDrives { positions } => {

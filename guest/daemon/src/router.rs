@@ -73,6 +73,9 @@ async fn plain(daemon: &Daemon, request: &mut Request) -> Result<Response> {
     {
         return files::content(root, resource, request, &query).await;
     }
+    if let Some((resource, root)) = uri.path().strip_prefix("/snapshot/").zip(daemon.drives.root(0)) {
+        return files::snapshot::serve(root, daemon.drives.root(1), resource, request, &query).await;
+    }
     let caller = || Caller::new(identity.clone(), query.get("username"));
     let path = query.get("path").unwrap_or_default();
     match (request.method(), request.uri().path()) {

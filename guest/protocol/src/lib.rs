@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 /// The version of this protocol, which the daemon reports in [`Reply::Ready`]. From 2 on it knows
-/// [`Request::ReleaseDrives`].
-pub const VERSION: u32 = 2;
+/// [`Request::ReleaseDrives`], and from 3 on [`Mount::untrusted`].
+pub const VERSION: u32 = 3;
 
 /// The envd version that the SDKs are told; it unlocks every feature that they gate.
 pub const ENVD_VERSION: &str = "0.6.13";
@@ -47,7 +47,7 @@ pub const MAX_LINE_BYTES: usize = 4 << 20;
 pub enum Request {
     /// Sent after every boot and restore, before any client's request. Answered by [`Reply::Ready`].
     Init(Init),
-    /// Write all cached file data to the disks, for a capture that keeps no memory.
+    /// Write all cached file data to the disks, so that a capture of them can be read by itself.
     Sync,
     /// The same for the disks after the root alone.
     SyncDrives,
@@ -69,6 +69,22 @@ pub struct Mount {
     pub read_only: bool,
     /// The disk's directory that appears there, in place of its root.
     pub sub_path: Option<String>,
+    /// Set for a disk that another sandbox wrote.
+    pub untrusted: Option<Untrusted>,
+}
+
+/// How to mount a disk that may be hostile. Its devices and set-ID bits never work, and its damage causes no panic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Untrusted {
+    /// Whether its symbolic links work. They can then lead to the files of the guest that mounts it.
+    pub follows_links: bool,
+}
+
+/// The body of `POST /snapshot/diff`, which compares the first disk after the root with the second, older one.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DiffRequest {
+    /// The bytes outside of which the disks are the same, if that is known.
+    pub changed: Option<Vec<std::ops::Range<u64>>>,
 }
 
 /// Who the guest is from now on.

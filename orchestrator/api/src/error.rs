@@ -73,6 +73,7 @@ impl From<Error> for ApiError {
             | Error::Conflict(_)
             | Error::Unfit { .. }
             | Error::Cluster(ClusterError::Contended(_)) => StatusCode::CONFLICT,
+            Error::UnreadableDisk(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Image(ImageError::Invalid(_)) => StatusCode::BAD_REQUEST,
             Error::Image(ImageError::NotFound(_)) => StatusCode::NOT_FOUND,
             Error::Image(ImageError::Denied(_)) => StatusCode::FORBIDDEN,

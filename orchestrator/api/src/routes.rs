@@ -9,6 +9,7 @@ mod cluster;
 mod cold;
 mod compose;
 mod create;
+mod drives;
 mod extension;
 mod images;
 mod inspect;
@@ -21,6 +22,7 @@ mod observe;
 #[cfg(test)]
 mod reference;
 mod repository;
+mod snapshot_files;
 mod snapshots;
 mod templates;
 mod volume_content;
@@ -114,6 +116,11 @@ routes! {
     POST "/snapshots/{snapshotID}/promote" => checkpoints::promote,
     GET "/snapshots" => snapshots::list_snapshots,
     GET "/snapshots/{snapshotID}" => snapshots::snapshot,
+    GET "/snapshots/{snapshotID}/files" => snapshot_files::read_snapshot_file,
+    GET "/snapshots/{snapshotID}/path" => snapshot_files::describe_snapshot_path,
+    GET "/snapshots/{snapshotID}/dir" => snapshot_files::list_snapshot_directory,
+    GET "/snapshots/{snapshotID}/archive" => snapshot_files::read_snapshot_archive,
+    GET "/snapshots/{snapshotID}/diff" => snapshot_files::diff_snapshots,
     DELETE "/templates/{templateID}" => snapshots::delete_snapshot,
     POST "/sandboxes-cold" => cold::create_cold,
     POST "/snapshots/{snapshotID}/export" => images::export,

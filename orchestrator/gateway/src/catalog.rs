@@ -38,6 +38,8 @@ impl Cluster {
 
     pub(crate) async fn to_keeper(&self, reference: &str, call: &Call) -> ApiResult<Answer> {
         let keeper = self.home_of(reference).map_or_else(|| self.primary_of(&stem(reference)), Ok)?;
+        // What a diff compares with.
+        self.share(&call.parameter("from").unwrap_or_default(), &keeper).await;
         Ok(keeper.send(call).await?)
     }
 

@@ -24,6 +24,12 @@ fn mounts(request: &Value) -> Vec<&str> {
     }
 }
 
+/// The snapshots whose disks it mounts.
+fn mounted_snapshots(request: &Value) -> Vec<&str> {
+    let drives = request["attachedDrives"].as_array().into_iter().flatten().take(MAX_MOUNTS);
+    drives.filter_map(|drive| drive["source"]["snapshotID"].as_str()).collect()
+}
+
 impl Cluster {
     pub(crate) async fn create(&self, call: &Call) -> ApiResult<Answer> {
         let (image, mounts) = (self.named_image(call), mounts(&call.json));
@@ -49,6 +55,9 @@ impl Cluster {
         // Moving a volume takes an upload, so its owner is asked first.
         let exclusive = volumes.iter().find(|volume| !volume.about.is_read_only);
         let mut first = exclusive.and_then(|volume| self.directory.node_if_up(volume.node));
+        // The same holds for a snapshot, and a checkpoint cannot leave its node at all.
+        let snapshots = mounted_snapshots(&call.json);
+        first = first.or_else(|| snapshots.iter().find_map(|snapshot| self.home_of(snapshot)));
         for _ in 0..MOST_ATTEMPTS {
             let mut node = first.take().map_or_else(|| self.place(&mut need), Ok)?;
             if !is_cached(&node) && !self.share(source, &node).await {
@@ -57,6 +66,11 @@ impl Cluster {
                     .clone()
                     .filter(|registration| !need.tried.contains(&registration.tag))
                     .ok_or_else(full)?;
+            }
+            for snapshot in &snapshots {
+                if !self.share(snapshot, &node).await {
+                    return Err(full());
+                }
             }
             let hint = match self.bring(&mut volumes, &node).await {
                 Ok(()) => match node.send(call).await {

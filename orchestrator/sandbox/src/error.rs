@@ -70,6 +70,9 @@ pub enum Error {
     /// The guest died, or its daemon refused.
     #[error("the guest failed: {0}")]
     Guest(String),
+    /// A snapshot's file system is damaged.
+    #[error("the snapshot's file system cannot be read: {0}")]
+    UnreadableDisk(String),
     /// The operator's extension refused or could not be reached.
     #[error("the extension's {hook} hook failed: {reason}")]
     Hook {

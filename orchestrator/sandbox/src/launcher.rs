@@ -88,7 +88,7 @@ pub(crate) struct Launcher {
     pub max_size: Size,
     network: Option<Arc<Network>>,
     io_limits: IoLimits,
-    time_limit: Duration,
+    pub time_limit: Duration,
     pub admission: Admission,
     pub warm_sizes: WarmSizes,
     /// Queues a burst, so that each start has the processor time to meet its timeout.

@@ -4,6 +4,7 @@ mod adoption;
 mod builds;
 mod lookup;
 mod memory_pressure;
+mod snapshot_files;
 mod snapshots;
 mod starts;
 mod statistics;
@@ -18,6 +19,7 @@ use aenv_cluster::{Membership, Ownership};
 use aenv_common::{KeyedMutex, blocking};
 use aenv_store::Store;
 use aenv_types::Time;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 pub use self::builds::NewTemplate;
@@ -56,6 +58,7 @@ struct Parts {
     drivers: Arc<Drivers>,
     templates: Arc<Templates>,
     helpers: HelperVms,
+    readers: Arc<Semaphore>,
     /// By a new template's first name, for as long as it is being given its names.
     naming: KeyedMutex<Option<String>>,
     /// By the ID of a sandbox that is being looked for, so that it gets one driver.
@@ -91,6 +94,7 @@ impl Node {
         let node = Node(Arc::new(Parts {
             templates: Templates::new(launcher.clone(), catalog.snapshots.clone(), ids.clone()),
             helpers: HelperVms::new(launcher.clone(), catalog.snapshots.clone()),
+            readers: snapshot_files::reader_turns(),
             drivers: Drivers::new(launcher, catalog, ownership, ids),
             naming,
             lookups,

@@ -66,6 +66,9 @@ pub struct Record {
     /// The step of its latest checkpoint.
     #[serde(default)]
     pub(crate) last_step: u64,
+    /// Whether its guest wrote its files to its disks just before the latest pause, snapshot or checkpoint.
+    #[serde(default)]
+    pub(crate) wrote_back: bool,
     pub(crate) lineage: Lineage,
 }
 
@@ -73,7 +76,7 @@ impl Record {
     /// A child's record: the same but for its ID, tokens and parent.
     pub(crate) fn forked(&self, id: String) -> Record {
         let mut child = self.clone();
-        (child.id, child.last_step) = (id, 0);
+        (child.id, child.last_step, child.wrote_back) = (id, 0, false);
         for token in [&mut child.ingress.access_token, &mut child.ingress.traffic_token] {
             *token = token.as_ref().map(|_| Secret::generate());
         }
@@ -88,6 +91,7 @@ impl Record {
             extension_params: self.extension_params.clone(),
             egress: self.egress.clone(),
             is_private: self.ingress.traffic_token.is_some(),
+            wrote_back: self.wrote_back,
             lineage: self.lineage.among_snapshots(),
             ..SnapshotRecord::new(id, kind, snapshot.scope(), self.size, self.disk_bytes, self.guest.clone())
         }

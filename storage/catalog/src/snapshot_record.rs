@@ -116,6 +116,9 @@ pub struct SnapshotRecord {
     /// Of a cached size: whether its guest booted without a network.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub booted_offline: bool,
+    /// Of a sandbox's capture: whether its guest had just written its files to its disks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wrote_back: bool,
     /// Of a checkpoint, even after it has been promoted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<StepRecord>,
@@ -143,9 +146,15 @@ impl SnapshotRecord {
             egress,
             is_private,
             booted_offline,
+            wrote_back: false,
             step,
             lineage,
         }
+    }
+
+    /// Whether its disks have all the files that its guest had written. Otherwise some may be only in its memory.
+    pub fn has_whole_disks(&self) -> bool {
+        self.wrote_back || self.scope == Scope::DiskOnly || self.kind.sandbox_id().is_none()
     }
 
     /// The lineage of what starts from it.

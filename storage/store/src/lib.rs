@@ -13,6 +13,7 @@
 mod background;
 mod compact;
 mod config;
+mod difference;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -28,6 +29,7 @@ mod upstream;
 
 pub use aenv_cache::{CacheConfig, Remote};
 pub use config::{MemoryBacking, StoreConfig};
+pub use difference::differing_ranges;
 pub use error::Error;
 pub use layer::{Layer, LayerNote, PendingLayer, Stack, WeakLayer, stack_size};
 pub use layer_id::LayerId;

@@ -5,7 +5,7 @@
 
 use std::path::{Component, Path};
 
-use aenv_guest_protocol::Mount;
+use aenv_guest_protocol::{Mount, Untrusted};
 use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, Result};
@@ -34,6 +34,9 @@ pub struct Drive {
     pub sub_path: Option<String>,
     /// The volume that it is. Without one it is the sandbox's own, and ends with that.
     pub volume: Option<VolumeRef>,
+    /// Set if it is a snapshot's disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub untrusted: Option<Untrusted>,
 }
 
 /// The names in `path` joined by single slashes, unless it goes upwards or cannot be a path.
@@ -58,11 +61,12 @@ impl Drive {
             plain(sub_path).ok_or_else(|| Invalid(format!("subPath {sub_path:?} must stay inside its disk")))
         };
         let sub_path = sub_path.map(inside).transpose()?.filter(|sub_path| !sub_path.is_empty());
-        Ok(Drive { path, read_only, sub_path, volume: None })
+        Ok(Drive { path, read_only, sub_path, volume: None, untrusted: None })
     }
 
     /// What the guest daemon is told of it.
     pub fn mount(&self) -> Mount {
-        Mount { path: self.path.clone(), read_only: self.read_only, sub_path: self.sub_path.clone() }
+        let Drive { path, read_only, sub_path, untrusted, .. } = self.clone();
+        Mount { path, read_only, sub_path, untrusted }
     }
 }

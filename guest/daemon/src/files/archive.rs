@@ -31,26 +31,40 @@ pub async fn pack(directory: PathBuf) -> Result<Response> {
     }))
 }
 
-type Outgoing = tar::Builder<BufWriter<ChunkWriter>>;
+type Outgoing<'a> = tar::Builder<&'a mut BufWriter<ChunkWriter>>;
 
 /// Streams the archive that `fill` writes.
 pub(super) fn send(fill: impl FnOnce(&mut Outgoing) -> io::Result<()> + Send + 'static) -> Response {
+    send_written("application/x-tar", move |out| {
+        let mut archive = tar::Builder::new(out);
+        archive.follow_symlinks(false);
+        if let Err(error) = fill(&mut archive) {
+            // Dropping it would write a well-formed end.
+            std::mem::forget(archive);
+            return Err(error);
+        }
+        archive.finish()
+    })
+}
+
+/// Streams what `write` writes. Its failure breaks the stream.
+pub(super) fn send_written(
+    content_type: &'static str,
+    write: impl FnOnce(&mut BufWriter<ChunkWriter>) -> io::Result<()> + Send + 'static,
+) -> Response {
     let (sender, mut chunks) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
-        let mut archive =
-            tar::Builder::new(BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender.clone())));
-        archive.follow_symlinks(false);
-        let filled = fill(&mut archive).and_then(|()| archive.finish());
-        if let Err(error) = filled.and_then(|()| archive.get_mut().flush()) {
-            // Sent before the builder is dropped, which would write a well-formed end. The client may have gone.
+        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender.clone()));
+        if let Err(error) = write(&mut out).and_then(|()| out.flush()) {
+            // The client may have gone.
             let _ = sender.blocking_send(Err(error));
         }
     });
-    http::streamed("application/x-tar", stream::poll_fn(move |context| chunks.poll_recv(context)))
+    http::streamed(content_type, stream::poll_fn(move |context| chunks.poll_recv(context)))
 }
 
 /// Sockets, devices and FIFOs are left out.
-fn append(archive: &mut Outgoing, path: &Path, name: &Path, kind: FileType) -> io::Result<()> {
+pub(super) fn append(archive: &mut Outgoing, path: &Path, name: &Path, kind: FileType) -> io::Result<()> {
     if kind.is_file() {
         append_file(archive, path, name)
     } else if kind.is_dir() || kind.is_symlink() {

@@ -5,10 +5,12 @@
 
 mod archive;
 pub mod build;
+mod disk_path;
 mod download;
 mod entry;
 mod form;
 mod inotify;
+pub mod snapshot;
 mod upload;
 mod volume;
 mod watch;
@@ -145,6 +147,16 @@ fn list(root: &Path, depth: u32) -> Result<Vec<Entry>> {
     Ok(Walk::below(root, depth).listed()?.filter_map(|(path, _)| Entry::of(&path, &accounts).ok()).collect())
 }
 
+fn listed<T>(entries: impl Iterator<Item = T>) -> Result<Vec<T>> {
+    let found = Vec::from_iter(entries.take(MAX_LISTED + 1));
+    if found.len() > MAX_LISTED {
+        return Err(Code::InvalidArgument.because(format_args!(
+            "a listing has at most {MAX_LISTED} entries; use less depth, or run find"
+        )));
+    }
+    Ok(found)
+}
+
 /// What is under a directory, depth first in lexical order, not following links. It passes over whatever
 /// vanishes on the way.
 struct Walk {
@@ -161,13 +173,7 @@ impl Walk {
 
     /// All of it, unless that is too much for one answer.
     fn listed(self) -> Result<impl Iterator<Item = (PathBuf, fs::FileType)>> {
-        let found = Vec::from_iter(self.take(MAX_LISTED + 1));
-        if found.len() > MAX_LISTED {
-            return Err(Code::InvalidArgument.because(format_args!(
-                "a listing has at most {MAX_LISTED} entries; use less depth, or run find"
-            )));
-        }
-        Ok(found.into_iter())
+        Ok(listed(self)?.into_iter())
     }
 
     fn enter(&mut self, directory: &Path, depth: u32) {

@@ -1,24 +1,21 @@
 //! `/drives/{position}/{file,dir,path}`: E2B's volume content API, on one of the disks after the root.
 //!
-//! A volume's token opens the volume and not the sandbox, so every path and link is resolved as if the
-//! disk were the root. What was found is then used through its descriptor.
+//! A volume's token opens the volume and not the sandbox, so no path or link leads off the disk.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use http_body_util::BodyExt;
 use hyper::{Method, StatusCode};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::entry::{LAST_TIME, name_of};
-use super::{Walk, blocking, download, remove};
+use super::disk_path::{Found, Target, describe};
+use super::{Walk, blocking, remove};
 use crate::error::{AtPath, Code, Result};
 use crate::http::{self, Query, Request, Response, broken_body, connect};
 
@@ -35,17 +32,12 @@ pub async fn content(
     request: &mut Request,
     query: &Query,
 ) -> Result<Response> {
-    let path = query.get("path").filter(|path| !path.is_empty());
-    let path = path.ok_or_else(|| Code::InvalidArgument.because("the request names no path"))?;
-    let target = Target { root, path: normalized(path) };
+    let target = Target::named_by(query, root)?;
     let force = query.get("force").is_some_and(|force| force.eq_ignore_ascii_case("true"));
     let asked =
         Attributes { uid: number(query, "uid")?, gid: number(query, "gid")?, mode: number(query, "mode")? };
     let (status, answer) = match (request.method(), resource) {
-        (&Method::GET, "file") => {
-            let file = blocking(move || target.require(fs::Metadata::is_file, "a file")).await?;
-            return download(request, file.path()).await;
-        }
+        (&Method::GET, "file") => return target.download(request).await,
         (&Method::PUT, "file") => (StatusCode::CREATED, put_file(target, request, asked, force).await?),
         (&Method::GET, "dir") => {
             let depth = number(query, "depth")?.unwrap_or(1).max(1);
@@ -73,23 +65,11 @@ pub async fn content(
     Ok(http::json(status, &answer))
 }
 
-fn number(query: &Query, name: &str) -> Result<Option<u32>> {
+pub(super) fn number(query: &Query, name: &str) -> Result<Option<u32>> {
     let parse = |text: &str| {
         text.parse().map_err(|_| Code::InvalidArgument.because(format_args!("{name} must be a whole number")))
     };
     query.get(name).map(parse).transpose()
-}
-
-fn normalized(path: &str) -> PathBuf {
-    let mut normal = PathBuf::from("/");
-    for part in Path::new(path).components() {
-        match part {
-            Component::Normal(name) => normal.push(name),
-            Component::ParentDir => drop(normal.pop()),
-            _ => {}
-        }
-    }
-    normal
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -114,57 +94,7 @@ impl Attributes {
     }
 }
 
-/// A file that has been found. Its path leads to it for as long as this lasts.
-struct Found(OwnedFd);
-
-impl Found {
-    fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
-    }
-}
-
-/// A path on a disk. Its methods block.
-#[derive(Clone)]
-struct Target {
-    root: Arc<File>,
-    path: PathBuf,
-}
-
 impl Target {
-    fn parent(&self) -> Option<Self> {
-        Some(Self { root: self.root.clone(), path: self.path.parent()?.into() })
-    }
-
-    fn follow(&self) -> Result<Found> {
-        let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV;
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        loop {
-            match rustix::fs::openat2(&self.root, &self.path, flags, Mode::empty(), within) {
-                // Something was renamed meanwhile.
-                Err(rustix::io::Errno::AGAIN) => {}
-                opened => return opened.map(Found).at(&self.path),
-            }
-        }
-    }
-
-    fn require(&self, is_fit: fn(&fs::Metadata) -> bool, what: &str) -> Result<Found> {
-        let found = self.follow()?;
-        if is_fit(&fs::metadata(found.path()).at(&self.path)?) {
-            return Ok(found);
-        }
-        Err(Code::InvalidArgument.because(format_args!("path '{}' is not {what}", self.path.display())))
-    }
-
-    /// Does something with the name itself, which may be missing or a link, in its directory.
-    fn at_name<T>(&self, act: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
-        let directory = self.parent().as_ref().unwrap_or(self).follow()?;
-        act(&directory.path().join(self.path.file_name().unwrap_or(".".as_ref()))).at(&self.path)
-    }
-
-    fn describe(&self) -> Result<Value> {
-        self.at_name(|real| describe(real, &self.path))
-    }
-
     fn list(&self, depth: u32) -> Result<Value> {
         let directory = self.require(fs::Metadata::is_dir, "a directory")?;
         let top = directory.path();
@@ -242,29 +172,4 @@ async fn put_file(target: Target, request: &mut Request, asked: Attributes, forc
         file = blocking(move || file.write_all(&chunk).map(|()| file).at(&path)).await?;
     }
     blocking(move || target.finish_file(file, asked, force).and_then(|()| target.describe())).await
-}
-
-fn describe(real: &Path, path: &Path) -> io::Result<Value> {
-    let file = fs::symlink_metadata(real)?;
-    let time = |seconds: i64, nanoseconds: i64| {
-        let since = Duration::new(seconds.max(0) as u64, nanoseconds as u32).min(LAST_TIME);
-        humantime::format_rfc3339_micros(UNIX_EPOCH + since).to_string()
-    };
-    let kinds = [(file.is_file(), "file"), (file.is_dir(), "directory"), (file.is_symlink(), "symlink")];
-    let mut entry = json!({
-        "name": name_of(path),
-        "type": kinds.iter().find(|(is_it, _)| *is_it).map_or("unknown", |(_, kind)| kind),
-        "path": path.to_string_lossy(),
-        "size": file.len(),
-        "mode": file.mode() & 0o7777,
-        "uid": file.uid(),
-        "gid": file.gid(),
-        "atime": time(file.atime(), file.atime_nsec()),
-        "mtime": time(file.mtime(), file.mtime_nsec()),
-        "ctime": time(file.ctime(), file.ctime_nsec()),
-    });
-    if file.is_symlink() {
-        entry["target"] = fs::read_link(real)?.to_string_lossy().into();
-    }
-    Ok(entry)
 }

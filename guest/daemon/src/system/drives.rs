@@ -6,11 +6,13 @@
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_guest_protocol::Mount;
 use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::{Cgroup, Machine, mounts};
@@ -90,11 +92,24 @@ impl Drives {
 fn mount_disk(position: usize, mount: &Mount) -> Result<File> {
     let device = device_at(position).with_context(|| format!("looking for the disk of {}", mount.path))?;
     let access = if mount.read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-    mounts::mount_disk(&device, &mount.path, access)?;
+    match mount.untrusted {
+        Some(how) => mounts::mount_untrusted_disk(&device, &mount.path, access, how)?,
+        None => mounts::mount_disk(&device, &mount.path, access)?,
+    }
     let root = File::open(&mount.path).with_context(|| format!("opening {}", mount.path))?;
     if let Some(sub_path) = &mount.sub_path {
-        rustix::mount::mount_bind(Path::new(&mount.path).join(sub_path), &mount.path)
-            .with_context(|| format!("mounting the disk's {sub_path} on {}", mount.path))?;
+        // A link in it stays on the disk.
+        rustix::fs::openat2(
+            &root,
+            sub_path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT,
+        )
+        .and_then(|found| {
+            rustix::mount::mount_bind(format!("/proc/self/fd/{}", found.as_raw_fd()), &mount.path)
+        })
+        .with_context(|| format!("mounting the disk's {sub_path} on {}", mount.path))?;
     }
     Ok(root)
 }
@@ -122,7 +137,7 @@ fn tell_driver(verb: &str, slot: &Path) -> Result<()> {
 }
 
 /// The kernel knows every slot from its boot, and passed over those that were empty then.
-fn device_at(position: usize) -> Result<String> {
+pub fn device_at(position: usize) -> Result<String> {
     let slot = slot_of(position)?;
     if !slot.join("driver").exists() {
         tell_driver("bind", &slot)?;

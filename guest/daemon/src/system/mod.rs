@@ -6,6 +6,7 @@ mod devices;
 mod drives;
 mod etc;
 pub mod init;
+mod journal;
 mod modules;
 mod mounts;
 mod network;
@@ -27,8 +28,9 @@ use tokio::io::unix::AsyncFd;
 
 pub use self::balloon::{Balloon, MUCH_BYTES};
 pub use self::cgroup::Cgroup;
-pub use self::drives::Drives;
+pub use self::drives::{Drives, device_at};
 pub use self::etc::HOSTNAME;
+pub use self::journal::empty_journal;
 pub use self::network::raise_loopback;
 use self::run::IdFiles;
 

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use aenv_guest_protocol::Untrusted;
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
@@ -25,6 +26,13 @@ pub fn mount_devices() -> Result<()> {
 pub fn mount_disk(device: &str, target: &str, flags: MountFlags) -> Result<()> {
     // Access times and the lazy zeroing of inode tables would fill each capture with writes nobody made.
     mount(device, target, "ext4", flags | MountFlags::NOATIME, c"noinit_itable,discard")
+}
+
+pub fn mount_untrusted_disk(device: &str, target: &str, flags: MountFlags, how: Untrusted) -> Result<()> {
+    let links = if how.follows_links { MountFlags::empty() } else { MountFlags::NOSYMFOLLOW };
+    let flags = flags | links | MountFlags::NOATIME | MountFlags::NODEV | MountFlags::NOSUID;
+    // Its superblock may ask for a panic.
+    mount(device, target, "ext4", flags, c"noinit_itable,errors=remount-ro")
 }
 
 /// The daemon stays the same process, with the initramfs's libraries still mapped.

@@ -1,7 +1,6 @@
 //! Booting an image for one sandbox, with no template.
 
 use super::create::{CreateRequest, Generation, created};
-use super::images::ImageDrive;
 use super::wire::{SandboxInfo, mebibytes};
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Domain, OpenBody, Shared, parse_json};
@@ -59,8 +58,9 @@ pub async fn create_cold(
         return Err(ApiError::unsupported("extraBootArgs"));
     }
     let (mut new, drives) = request.check(&context, Generation::Legacy)?;
-    for ImageDrive { drive, image, disk_bytes } in drives {
-        new.drives.push((drive, context.builder.disk(&image, disk_bytes).await?));
+    for (drive, source) in drives {
+        let disk = source.disk(&context, &drive, false).await?;
+        new.drives.push((drive, disk));
     }
     new.template = context.builder.bootable(&cold.image, mebibytes(cold.disk_size_mb)).await?;
     timings.lap("image");

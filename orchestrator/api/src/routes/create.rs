@@ -8,7 +8,7 @@ use aenv_cluster::wire::{Hint, Relay};
 use aenv_common::sha256;
 use aenv_sandbox::{CheckpointPolicy, NewSandbox, OnTimeout, Timings};
 use aenv_store::Scope;
-use aenv_types::{ExtensionParams, Secret};
+use aenv_types::{Drive, ExtensionParams, Secret};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -19,7 +19,8 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::checkpoints::CheckpointConfig;
-use super::images::{AttachedDrive, ImageDrive, named_image};
+use super::drives::{AttachedDrive, Source};
+use super::images::named_image;
 use super::network::NetworkConfig;
 use super::volumes::VolumeMounts;
 use super::wire::{self, DEFAULT_TTL, LEGACY_TTL, SandboxInfo, SandboxPath, server_timing};
@@ -88,7 +89,7 @@ pub struct CreateRequest {
     custom_extension_params: Option<ExtensionParams>,
     /// The volumes to mount: a list of `{name, path}`, or a map from paths to names.
     volume_mounts: Option<VolumeMounts>,
-    /// Images to mount as further disks.
+    /// Images and snapshots to mount as further disks.
     attached_drives: Option<Vec<AttachedDrive>>,
     /// Refused unless it names no tokens.
     iam: Option<Value>,
@@ -116,12 +117,12 @@ impl Generation {
 }
 
 impl CreateRequest {
-    /// The sandbox, as yet without its drives, and the images that those are to be made of.
+    /// The sandbox, as yet without its drives, and what those are to be made of.
     pub(super) fn check(
         self,
         context: &Context,
         generation: Generation,
-    ) -> ApiResult<(NewSandbox, Vec<ImageDrive>)> {
+    ) -> ApiResult<(NewSandbox, Vec<(Drive, Source)>)> {
         let is_empty =
             |iam: &Value| iam.as_object().map_or(!has_content(iam), |iam| !iam.values().any(has_content));
         if !self.iam.as_ref().is_none_or(is_empty) {
@@ -179,18 +180,18 @@ impl CreateRequest {
     }
 }
 
-/// Gives a sandbox the images that its request names. It must be created while the result is held.
+/// Gives a sandbox the image and the drives that its request names. It must be created while the result is held.
 async fn add_images(
     context: &Context,
     new: &mut NewSandbox,
-    drives: Vec<ImageDrive>,
+    drives: Vec<(Drive, Source)>,
 ) -> ApiResult<Option<Arc<Image>>> {
     let root = async {
         let Some(image) = &new.image else { return Ok(None) };
-        context.builder.booted_image(image, new.size).await.map(Some)
+        context.builder.booted_image(image, new.size).await.map(Some).map_err(ApiError::from)
     };
-    let drives = try_join_all(drives.into_iter().map(|ImageDrive { drive, image, disk_bytes }| async move {
-        Ok((drive, context.builder.image_drive(&image, disk_bytes).await?))
+    let drives = try_join_all(drives.into_iter().map(|(drive, source)| async move {
+        source.disk(context, &drive, true).await.map(|disk| (drive, disk))
     }));
     let (root, drives) = tokio::try_join!(root, drives)?;
     new.drives = drives;

@@ -1,13 +1,11 @@
-//! Images: naming one in a create, attaching one as a drive, and pushing a snapshot as one.
+//! Images: naming one in a create, and pushing a snapshot as one.
 
 use aenv_build::Credentials;
-use aenv_types::{Drive, MAX_MOUNTS};
 use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::wire::mebibytes;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Body, PathId, Shared};
 
@@ -57,49 +55,6 @@ impl RegistryAccount {
                  for ECR, use the name AWS with the output of `aws ecr get-login-password`",
             )),
         }
-    }
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct DriveSource {
-    image: String,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct AttachedDrive {
-    #[serde(rename = "driveID")]
-    drive_id: String,
-    source: DriveSource,
-    /// True by default. Writes are the sandbox's own.
-    read_only: Option<bool>,
-    /// `/mnt/{driveID}` by default.
-    mount_path: Option<String>,
-    /// Only this directory of the image is mounted.
-    sub_path: Option<String>,
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: Option<u32>,
-}
-
-/// A drive that is yet to be made of its image.
-pub(super) struct ImageDrive {
-    pub drive: Drive,
-    pub image: String,
-    pub disk_bytes: Option<u64>,
-}
-
-impl AttachedDrive {
-    /// Refuses what is wrong with them before any image is pulled.
-    pub(super) fn check_all(drives: Vec<AttachedDrive>) -> ApiResult<Vec<ImageDrive>> {
-        if drives.len() > MAX_MOUNTS {
-            return Err(ApiError::invalid(format!("a sandbox has at most {MAX_MOUNTS} drives")));
-        }
-        let check = |AttachedDrive { drive_id, source, read_only, mount_path, sub_path, disk_size_mb }| {
-            let path = mount_path.unwrap_or(format!("/mnt/{drive_id}"));
-            let drive = Drive::new(&path, read_only != Some(false), sub_path.as_deref())?;
-            Ok(ImageDrive { drive, image: source.image, disk_bytes: mebibytes(disk_size_mb) })
-        };
-        drives.into_iter().map(check).collect()
     }
 }
 

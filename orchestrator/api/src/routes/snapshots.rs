@@ -32,6 +32,8 @@ pub struct SnapshotInfo {
     sandbox_id: Option<String>,
     /// False if it holds only the disk.
     memory: bool,
+    /// False if its guest did not write its latest files to its disk, so that reading the snapshot may miss them.
+    files_synced: bool,
     storage: Storage,
     cpu_count: u8,
     #[serde(rename = "memoryMB")]
@@ -52,6 +54,7 @@ impl SnapshotInfo {
             names: context.node.snapshots().current_name(record).iter().map(ToString::to_string).collect(),
             sandbox_id: record.kind.sandbox_id().cloned(),
             memory: record.scope == Scope::Full,
+            files_synced: record.has_whole_disks(),
             storage: context.node.snapshots().durability(&record.id).into(),
             cpu_count: record.size.vcpus,
             memory_mb: record.size.memory_mib,

@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -140,13 +141,7 @@ async fn forward(context: &Context, id: &str, request: Request) -> ApiResult<Res
     let (answer, serving) = volumes.content(volume?, inner).await?;
     let (head, body) = answer.into_parts();
     if !head.status.is_success() {
-        #[derive(Default, Deserialize)]
-        struct Complaint {
-            message: String,
-        }
-        let body = Limited::new(body, MAX_ERROR_BYTES).collect().await.map(|body| body.to_bytes());
-        let Complaint { message } = serde_json::from_slice(&body.unwrap_or_default()).unwrap_or_default();
-        return Err(ApiError::new(head.status, message));
+        return Err(ApiError::new(head.status, complaint(body).await));
     }
     let body = body.map_frame(move |frame| {
         let _in_use = &serving;
@@ -159,4 +154,14 @@ async fn forward(context: &Context, id: &str, request: Request) -> ApiResult<Res
         .headers_mut()
         .extend(head.headers.get(CONTENT_LENGTH).map(|length| (CONTENT_LENGTH, length.clone())));
     Ok(response)
+}
+
+/// The message of a daemon's refusal.
+pub(super) async fn complaint(body: Incoming) -> String {
+    #[derive(Default, Deserialize)]
+    struct Complaint {
+        message: String,
+    }
+    let body = Limited::new(body, MAX_ERROR_BYTES).collect().await.map(|body| body.to_bytes());
+    serde_json::from_slice::<Complaint>(&body.unwrap_or_default()).unwrap_or_default().message
 }

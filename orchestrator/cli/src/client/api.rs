@@ -8,8 +8,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::http::segment;
-use super::http::{Http, Refusal, read_json, streamed_body, whole_body};
+use super::http::{Http, Reader, Refusal, read_json, reader, segment, streamed_body, whole_body};
 use super::sandbox::Sandbox;
 use super::{Credentials, Guest};
 
@@ -24,6 +23,13 @@ pub struct Snapshot {
     pub own_bytes: u64,
     pub shared_bytes: u64,
     pub created_at: String,
+}
+
+impl Snapshot {
+    /// The path of one of its routes: `rest` starts with a slash.
+    pub fn path(&self, rest: &str) -> String {
+        format!("/snapshots/{}{rest}", segment(&self.id))
+    }
 }
 
 #[derive(Clone)]
@@ -68,6 +74,11 @@ impl Api {
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<T> {
         read_json(self.send(Method::GET, path, query, None).await?).await
+    }
+
+    /// The body of a GET, as it comes.
+    pub async fn stream(&self, path: &str, query: &[(&str, &str)]) -> Result<Reader> {
+        Ok(reader(self.send(Method::GET, path, query, None).await?.into_body()))
     }
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {

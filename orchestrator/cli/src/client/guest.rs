@@ -1,23 +1,17 @@
 //! A sandbox's daemon, reached through the node's proxy. Nothing that it answers is trusted.
 
-use std::io;
-
 use aenv_guest_protocol::ENVD_PORT;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::TryStreamExt;
-use http_body_util::BodyExt;
 use hyper::Method;
 use hyper::body::Incoming;
 use hyper::http::request::Builder;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::io::AsyncRead;
-use tokio_util::io::StreamReader;
 
 use super::Sandbox;
-use super::http::{Body, Http, read_json, whole_body};
+use super::http::{Body, Http, Reader, read_json, reader, whole_body};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -42,10 +36,6 @@ pub struct Guest {
     sandbox_id: String,
     token: Option<String>,
     user: Option<String>,
-}
-
-pub(super) fn reader(body: Incoming) -> impl AsyncRead + Send + Unpin {
-    StreamReader::new(body.into_data_stream().map_err(io::Error::other))
 }
 
 impl Guest {
@@ -90,12 +80,12 @@ impl Guest {
         Ok(self.http.send(self.request(method, route, &query), body).await?.into_body())
     }
 
-    pub async fn read_file(&self, path: &str) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+    pub async fn read_file(&self, path: &str) -> Result<Reader> {
         self.transfer(Method::GET, "/files", path, whole_body("")).await.map(reader)
     }
 
     /// A tar stream of what is in `directory`.
-    pub async fn read_archive(&self, directory: &str) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+    pub async fn read_archive(&self, directory: &str) -> Result<Reader> {
         self.transfer(Method::GET, "/archive", directory, whole_body("")).await.map(reader)
     }
 

@@ -17,6 +17,8 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::io::AsyncRead;
+use tokio_util::io::StreamReader;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A guest decides how long some answers are.
@@ -31,6 +33,12 @@ pub fn whole_body(bytes: impl Into<Bytes>) -> Body {
 
 pub fn streamed_body(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
     StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
+}
+
+pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
+
+pub fn reader(body: Incoming) -> Reader {
+    Box::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)))
 }
 
 /// The node or a sandbox said no.

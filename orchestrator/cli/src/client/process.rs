@@ -16,8 +16,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::ReaderStream;
 
-use super::guest::reader;
-use super::http::{streamed_body, whole_body};
+use super::http::{Reader, reader, streamed_body, whole_body};
 use super::{Guest, Refusal};
 
 const MAX_FRAME_BYTES: usize = 32 << 20;
@@ -51,11 +50,11 @@ fn frame(message: &Value) -> Bytes {
     connect::frame(&[&message.to_string()]).into()
 }
 
-pub struct Events(Box<dyn AsyncRead + Unpin>);
+pub struct Events(Reader);
 
 impl Events {
     fn of(body: Incoming) -> Self {
-        Self(Box::new(reader(body)))
+        Self(reader(body))
     }
 
     /// None at the stream's end.

@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use serde::Deserialize;
 use tar::EntryType;
 use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
@@ -20,21 +21,22 @@ use tokio_util::io::SyncIoBridge;
 
 use super::transfer::{copied_name, progress};
 use super::{keeping_alive, running_sandbox};
-use crate::client::{Api, Entry, Guest};
+use crate::client::{Api, Guest, Reader, Refusal, Snapshot};
 use crate::output;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Download {
-    /// The sandbox's ID
-    sandbox: String,
+    /// A sandbox's ID, or the ID or name of a snapshot or a checkpoint
+    #[arg(value_name = "SANDBOX")]
+    source: String,
     /// What to copy; DIR/. copies a directory's contents
     remote: String,
     /// Its new path, or a directory to put it in: one that exists, or ends in a slash
     #[arg(default_value = ".")]
     local: PathBuf,
-    /// Whose home relative paths start at [default: the template's account]
+    /// Whose home a sandbox's relative paths start at [default: the template's account]
     #[arg(short, long)]
     user: Option<String>,
     /// Replace files that are in the way
@@ -42,25 +44,64 @@ pub struct Download {
     force: bool,
 }
 
+#[derive(Deserialize)]
+struct SnapshotEntry {
+    r#type: String,
+    size: u64,
+    mode: u32,
+}
+
 impl Download {
     pub async fn run(self, api: &Api) -> Result<()> {
-        let sandbox = running_sandbox(api, &self.sandbox).await?;
-        keeping_alive(api, &sandbox, self.copy(&api.guest(&sandbox, self.user.clone()))).await
+        match running_sandbox(api, &self.source).await {
+            Ok(sandbox) => {
+                keeping_alive(api, &sandbox, self.out_of_guest(&api.guest(&sandbox, self.user.clone()))).await
+            }
+            Err(missing) if Refusal::is_not_found(&missing) => {
+                let snapshot = api.snapshot(&self.source).await;
+                let neither = |error| if Refusal::is_not_found(&error) { missing } else { error };
+                self.out_of_snapshot(api, &snapshot.map_err(neither)?).await
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    async fn copy(&self, guest: &Guest) -> Result<()> {
-        let entry: Entry = guest.stat(&self.remote).await?;
-        let (target, writer, mode) = (self.target()?, Writer { force: self.force }, entry.mode);
-        let bar = progress(entry.size().filter(|_| !entry.is_directory()));
+    async fn out_of_guest(&self, guest: &Guest) -> Result<()> {
+        let entry = guest.stat(&self.remote).await?;
+        let is_directory = entry.is_directory();
+        let stream = if is_directory {
+            guest.read_archive(&self.remote).await?
+        } else {
+            guest.read_file(&self.remote).await?
+        };
+        self.copy(stream, is_directory, entry.size(), entry.mode).await
+    }
+
+    async fn out_of_snapshot(&self, api: &Api, snapshot: &Snapshot) -> Result<()> {
+        ensure!(
+            self.remote.starts_with('/'),
+            "a path in a snapshot must be absolute, and {} is not",
+            self.remote
+        );
+        let query = [("path", self.remote.as_str())];
+        let SnapshotEntry { r#type, size, mode } = api.get(&snapshot.path("/path"), &query).await?;
+        let is_directory = r#type == "directory";
+        let stream =
+            api.stream(&snapshot.path(if is_directory { "/archive" } else { "/files" }), &query).await?;
+        self.copy(stream, is_directory, Some(size), mode).await
+    }
+
+    async fn copy(&self, stream: Reader, is_directory: bool, size: Option<u64>, mode: u32) -> Result<()> {
+        let (target, writer) = (self.target()?, Writer { force: self.force });
+        let bar = progress(size.filter(|_| !is_directory));
         let report = format!("to {}.", target.display());
-        if entry.is_directory() {
-            let stream = bar.wrap_read(SyncIoBridge::new(guest.read_archive(&self.remote).await?));
+        let stream = bar.wrap_read(SyncIoBridge::new(stream));
+        if is_directory {
             spawn_blocking(move || {
                 writer.unpack(BufReader::with_capacity(BUFFER_BYTES, stream), &target, mode)
             })
             .await??;
         } else {
-            let stream = bar.wrap_read(SyncIoBridge::new(guest.read_file(&self.remote).await?));
             spawn_blocking(move || writer.place(&target, fill(&target, stream, mode, None)?)).await??;
         }
         bar.finish_and_clear();

@@ -7,6 +7,7 @@ mod build;
 mod checkpoint;
 mod compose;
 mod context;
+mod diff;
 #[cfg(node)]
 mod doctor;
 mod download;
@@ -80,6 +81,8 @@ pub enum Command {
     Checkpoint(checkpoint::Command),
     /// Put a sandbox back to a snapshot or a checkpoint, under the same ID
     Rewind(snapshot::Rewind),
+    /// Show the files in which a snapshot or a checkpoint differs from another
+    Diff(diff::Diff),
     /// Create, list, inspect and delete volumes
     #[command(subcommand, visible_alias = "volumes")]
     Volume(volume::Command),
@@ -96,7 +99,7 @@ pub enum Command {
     Logs(logs::Logs),
     /// Copy a file or a directory into a sandbox
     Upload(upload::Upload),
-    /// Copy a file or a directory out of a sandbox
+    /// Copy a file or a directory out of a sandbox or a snapshot
     Download(download::Download),
     /// Check the repository, and collect its garbage
     #[command(subcommand)]
@@ -140,6 +143,7 @@ impl Command {
             Self::Snapshot(command) => return command.run(&api()?).await,
             Self::Checkpoint(command) => command.run(&api()?).await?,
             Self::Rewind(command) => command.run(&api()?).await?,
+            Self::Diff(command) => command.run(&api()?).await?,
             Self::Volume(command) => return command.run(&api()?).await,
             Self::Pull(command) => command.run(&api()?).await?,
             Self::Build(command) => command.run(&api()?).await?,

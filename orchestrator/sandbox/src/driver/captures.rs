@@ -1,15 +1,17 @@
 //! Capturing a sandbox: for a pause, a snapshot or a fork.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_catalog::{Entry, SnapshotRecord};
 use aenv_common::describe;
 use aenv_guest_protocol::Request;
 use aenv_store::{Scope, Snapshot};
 use aenv_types::{Name, now};
+use tokio::time::timeout;
 
 use super::{Driver, unless_killed};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::guest_client::Ending;
 use crate::launcher::Source;
 use crate::lifecycle::{Action, State, Step};
@@ -17,6 +19,9 @@ use crate::machine::AfterCapture;
 use crate::record::Record;
 use crate::sandbox_log::Level;
 use crate::timings::Timings;
+
+/// A guest that hangs delays a capture by no more.
+const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Driver {
     pub(super) async fn saved(&self) -> Result<Snapshot> {
@@ -41,8 +46,31 @@ impl Driver {
         Ok(())
     }
 
+    /// Has the guest write its files to its disks, where they can be read without running it. If it does not, a capture
+    /// still has them in its memory.
+    pub(super) async fn write_back(&mut self, timings: &mut Timings) -> Result<()> {
+        let (shared, node) = (self.shared.clone(), self.node.clone());
+        let instance = self.running()?;
+        let sync = async {
+            // On a full disk its writes would wait.
+            node.launcher.admission.disk.check()?;
+            let late = |_| Error::Unresponsive(WRITE_BACK_TIMEOUT.as_secs());
+            timeout(WRITE_BACK_TIMEOUT, instance.ask(&Request::Sync)).await.map_err(late)?
+        };
+        let synced = unless_killed(&shared, sync).await;
+        Arc::make_mut(&mut self.record).wrote_back = synced.is_ok();
+        match synced {
+            Ok(()) => timings.lap("sync"),
+            Err(Error::CutShort) => return Err(Error::CutShort),
+            Err(error) => self
+                .log(Level::Warn, &format!("its latest files are only in its memory: {}", describe(&error))),
+        }
+        Ok(())
+    }
+
     async fn capture(
         &mut self,
+        step: &Step,
         scope: Scope,
         after: AfterCapture,
         timings: &mut Timings,
@@ -51,8 +79,15 @@ impl Driver {
         if scope == Scope::DiskOnly {
             unless_killed(&shared, self.running()?.ask(&Request::Sync)).await?;
             timings.lap("sync");
-        } else {
+        } else if step.finish(now()).waits_for_memory() {
+            // For as long as it ran, it would take more memory.
+            Arc::make_mut(&mut self.record).wrote_back = false;
             self.flush_volumes().await;
+        } else {
+            self.write_back(timings).await?;
+            if !self.record.wrote_back {
+                self.flush_volumes().await;
+            }
         }
         let snapshot = self.capture_with_volumes(scope, after).await?;
         timings.lap("capture");
@@ -71,7 +106,7 @@ impl Driver {
             timings.lap("health");
         }
         self.hold_traffic();
-        let snapshot = self.capture(scope, AfterCapture::StayFrozen, timings).await?;
+        let snapshot = self.capture(step, scope, AfterCapture::StayFrozen, timings).await?;
         let mut next = self.draft();
         next.lifecycle = step.finish(now());
         next.lineage.captured(&snapshot);
@@ -115,7 +150,7 @@ impl Driver {
     /// The sandbox's present state, whole.
     async fn share(&mut self, step: &Step, timings: &mut Timings) -> Result<Snapshot> {
         let Action::Capture(scope) = step.action else { return self.saved().await };
-        let snapshot = self.capture(scope, AfterCapture::Resume, timings).await?;
+        let snapshot = self.capture(step, scope, AfterCapture::Resume, timings).await?;
         let mut next = self.draft();
         next.lineage.captured(&snapshot);
         self.publish(next);

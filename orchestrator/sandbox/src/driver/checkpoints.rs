@@ -30,6 +30,9 @@ impl Driver {
         step.number = self.record.last_step.max(node.catalog.snapshots.last_step_of(&self.record.id)) + 1;
         Arc::make_mut(&mut self.record).last_step = step.number;
         node.launcher.admission.disk.check()?;
+        if self.instance.is_some() {
+            self.write_back(timings).await?;
+        }
         let snapshot = match &mut self.instance {
             Some(instance) => {
                 let capture = instance.machine.begin_capture().await?;

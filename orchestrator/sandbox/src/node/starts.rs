@@ -25,6 +25,9 @@ use crate::sandbox::Sandbox;
 use crate::starting_volumes::StartingVolumes;
 use crate::timings::Timings;
 
+/// The first version of the guest daemon that knows a drive may be hostile.
+const UNTRUSTED_DRIVES_SINCE: u32 = 3;
+
 /// What a client asks of a new sandbox.
 #[derive(Clone, Debug)]
 pub struct NewSandbox {
@@ -107,6 +110,14 @@ impl Node {
                 (guest.cpu, guest.daemon_version) =
                     (entry.record.guest.cpu.clone(), entry.record.guest.daemon_version);
             }
+            if guest.daemon_version < UNTRUSTED_DRIVES_SINCE
+                && guest.drives.iter().any(|drive| drive.untrusted.is_some())
+            {
+                return Err(Error::Conflict(format!(
+                    "{} runs the daemon of an older release, which cannot mount a snapshot safely; build it again",
+                    new.template
+                )));
+            }
             let snapshot = catalog.snapshots.snapshot_to_start(&entry).await?;
             let mut snapshot =
                 if source.scope == Scope::DiskOnly { disk_only(snapshot, size) } else { snapshot };
@@ -134,6 +145,7 @@ impl Node {
                 ),
                 checkpoints: new.checkpoints,
                 last_step: 0,
+                wrote_back: false,
                 lineage: entry.record.child_lineage(),
             };
             let volumes =

@@ -24,7 +24,7 @@ use crate::operation::Operation;
 use crate::sandbox::Sandbox;
 
 /// Keeps the guest that gave an answer, until the answer's body has been read.
-pub struct Serving(#[expect(dead_code, reason = "it is only held")] Box<dyn Send + Sync>);
+pub struct Serving(#[expect(dead_code, reason = "it is only held")] pub(super) Box<dyn Send>);
 
 impl Volumes {
     /// Passes a request of E2B's content API to a guest. Its URI is `/file`, `/dir` or `/path`, and a query.

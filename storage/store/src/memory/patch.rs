@@ -9,6 +9,7 @@ use std::ops::Range;
 use aenv_overlaybd::{LayerIndex, MARGIN};
 
 use super::Mapping;
+use crate::difference::{Ranges, differing_ranges, merged, shared_depth};
 use crate::{Layer, Result};
 
 /// What to put into a guest's memory.
@@ -22,12 +23,6 @@ pub struct MemoryPatch {
     pub parts: Vec<(Mapping, bool)>,
 }
 
-type Ranges = Vec<Range<u64>>;
-
-fn shared_depth(one: &[Layer], other: &[Layer]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
-}
-
 impl MemoryPatch {
     /// For a guest whose memory is `present` but for the ranges `changed`, and that mapped `started` when it started,
     /// if that is known. Blocks.
@@ -37,10 +32,7 @@ impl MemoryPatch {
         started: Option<&[Layer]>,
         target: &[Layer],
     ) -> Result<Self> {
-        let shared = shared_depth(present, target);
-        for layer in present[shared..].iter().chain(&target[shared..]) {
-            changed.extend(layer.index()?.extents().iter().map(|extent| extent.offset..extent.end()));
-        }
+        changed.extend(differing_ranges(present, target)?);
         let shared = started.map_or(0, |started| shared_depth(started, target));
         let mut patch = Self::default();
         let mut beneath = patch.take_from(&target[shared..], merged(changed), false)?;
@@ -80,17 +72,6 @@ impl MemoryPatch {
 
 fn mapping(range: Range<u64>, source: Option<(usize, u64)>) -> Mapping {
     Mapping { offset: range.start, len: range.end - range.start, source }
-}
-
-/// The same bytes as sorted ranges that do not touch.
-fn merged(mut ranges: Ranges) -> Ranges {
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, last| {
-        let touches = next.start <= last.end;
-        last.end = if touches { last.end.max(next.end) } else { last.end };
-        touches
-    });
-    ranges
 }
 
 /// Reports each part of `ranges` that a layer has, with the place of its data, and gives the other parts.

@@ -11,11 +11,9 @@ use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
-use crate::system::check;
+use crate::system::{check, empty_journal};
 
 const FITRIM: libc::Ioctl = 0xC018_5879;
-const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
-const CHECKPOINT_ZEROOUT: u32 = 2;
 const CAPABILITY: &str = "security.capability";
 const BLOCK: u64 = 4096;
 
@@ -35,15 +33,10 @@ pub fn scrub(root: &Path) -> io::Result<()> {
     }
     let disk = File::open(root)?;
     rustix::fs::syncfs(&disk)?;
-    let (mut whole, flags) = ([0u64, u64::MAX, 0], CHECKPOINT_ZEROOUT);
+    let mut whole = [0u64, u64::MAX, 0];
     // SAFETY: the request reads and writes a `fstrim_range`, which is three 64-bit numbers.
     check(unsafe { libc::ioctl(disk.as_raw_fd(), FITRIM, &raw mut whole) })?;
-    // SAFETY: the request reads 32 bits of flags.
-    match check(unsafe { libc::ioctl(disk.as_raw_fd(), EXT4_IOC_CHECKPOINT, &raw const flags) }) {
-        // It has no journal.
-        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
-        zeroed => zeroed?,
-    }
+    empty_journal(&disk, true)?;
     Ok(rustix::mount::mount_remount(root, MountFlags::RDONLY, c"")?)
 }
 
