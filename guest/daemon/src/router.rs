@@ -3,7 +3,7 @@
 use crate::error::{Code, Result};
 use crate::http::{Query, Request, Response, auth, connect, json, no_content};
 use crate::identity::{Caller, Identity};
-use crate::{Daemon, files, metrics, process};
+use crate::{Daemon, files, metrics, process, tunnel};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, StatusCode};
@@ -18,6 +18,7 @@ pub async fn serve(daemon: Rc<Daemon>, stream: UnixStream) -> hyper::Result<()> 
     hyper::server::conn::http1::Builder::new()
         .auto_date_header(false)
         .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades()
         .await
 }
 
@@ -83,6 +84,7 @@ async fn plain(daemon: &Daemon, request: &mut Request) -> Result<Response> {
         (&Method::POST, "/files") => files::upload(request, &caller()?, path).await,
         (&Method::GET, "/archive") => files::pack(caller()?.resolve(path)).await,
         (&Method::POST, "/archive") => files::unpack(request, &caller()?, path).await,
+        (&Method::GET, "/tcp") => tunnel::upgrade(daemon, request, &query).await,
         (&Method::GET, "/envs") => Ok(json(StatusCode::OK, &identity.variables)),
         (&Method::GET, "/metrics") => Ok(json(StatusCode::OK, &metrics::measure(&daemon.cpu_meter)?)),
         (_, route) if route.starts_with("/build/") => {

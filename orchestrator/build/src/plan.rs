@@ -164,6 +164,8 @@ pub struct Plan {
     pub(crate) stages: Vec<Stage>,
     /// Whether steps run even if they are cached.
     pub is_forced: bool,
+    /// Whether a Dockerfile's command, or the start command of the template that it builds on, is started.
+    pub starts_cmd: bool,
     /// The account for the registry of the first stage's image.
     pub account: Option<Credentials>,
     /// What is PID 1 in its sandboxes.
@@ -187,6 +189,7 @@ impl Plan {
             dialect,
             stages,
             is_forced: false,
+            starts_cmd: true,
             account: None,
             init: Init::default(),
             secrets: Secrets::default(),

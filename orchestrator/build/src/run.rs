@@ -348,7 +348,8 @@ impl<'a> Run<'a> {
             self;
         drop(vm);
         build.log(Level::Info, "starting the template, and capturing it");
-        let own = plan.startup.clone();
+        let (own, startup) =
+            (plan.startup.clone(), if plan.starts_cmd { startup } else { Startup::default() });
         let mut startup = if own == Startup::default() {
             startup
         } else {

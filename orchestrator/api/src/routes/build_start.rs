@@ -80,6 +80,8 @@ pub struct BuildStart {
     init: Option<String>,
     /// Runs before the template is captured, and goes on in its sandboxes.
     start_cmd: Option<String>,
+    /// False leaves a Dockerfile's `ENTRYPOINT` and `CMD` unstarted, as in an image.
+    starts_cmd: Option<bool>,
     /// Is tried until it succeeds; then the template is captured.
     ready_cmd: Option<String>,
     /// The template is ready once this port answers.
@@ -147,6 +149,7 @@ impl BuildStart {
         plan.secrets =
             Secrets::new(self.secrets.into_iter().flatten().map(decoded).collect::<ApiResult<_>>()?)?;
         plan.is_forced = self.force == Some(true);
+        plan.starts_cmd = self.starts_cmd != Some(false);
         plan.account = self.from_image_registry.map(RegistryAccount::credentials).transpose()?;
         Ok(plan)
     }

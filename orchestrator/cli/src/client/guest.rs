@@ -3,22 +3,27 @@
 use aenv_guest_protocol::ENVD_PORT;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::Method;
 use hyper::body::Incoming;
 use hyper::http::request::Builder;
+use hyper::upgrade::Upgraded;
+use hyper::{Method, StatusCode};
+use hyper_util::rt::TokioIo;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::Sandbox;
-use super::http::{Body, Http, Reader, read_json, reader, whole_body};
+use super::http::{Body, Http, Reader, Refusal, read_json, reader, whole_body};
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Entry {
     r#type: String,
     size: String,
     pub mode: u32,
+    pub modified_time: String,
+    /// The other fields then describe what it leads to.
+    pub symlink_target: Option<String>,
 }
 
 impl Entry {
@@ -31,6 +36,7 @@ impl Entry {
     }
 }
 
+#[derive(Clone)]
 pub struct Guest {
     http: Http,
     sandbox_id: String,
@@ -41,6 +47,10 @@ pub struct Guest {
 impl Guest {
     pub(super) fn new(http: Http, sandbox: &Sandbox, user: Option<String>) -> Self {
         Self { http, sandbox_id: sandbox.id.clone(), token: sandbox.envd_access_token.clone(), user }
+    }
+
+    pub fn as_user(&self, user: String) -> Self {
+        Self { user: Some(user), ..self.clone() }
     }
 
     fn request(&self, method: Method, path: &str, query: &[(&str, &str)]) -> Builder {
@@ -73,6 +83,21 @@ impl Guest {
             entry: Entry,
         }
         Ok(self.call::<Answer>("/filesystem.Filesystem/Stat", &json!({ "path": path })).await?.entry)
+    }
+
+    /// Makes a directory and its parents, unless it exists.
+    pub async fn ensure_directory(&self, path: &str) -> Result<()> {
+        match self.call::<IgnoredAny>("/filesystem.Filesystem/MakeDir", &json!({ "path": path })).await {
+            Err(error) if Refusal::has_status(&error, StatusCode::CONFLICT) => Ok(()),
+            made => made.map(drop),
+        }
+    }
+
+    /// A connection to a TCP port in the sandbox.
+    pub async fn connect(&self, port: u16) -> Result<TokioIo<Upgraded>> {
+        let request = self.request(Method::GET, "/tcp", &[("port", &port.to_string())]);
+        let request = request.header("connection", "upgrade").header("upgrade", "tcp");
+        Ok(TokioIo::new(hyper::upgrade::on(self.http.send(request, whole_body("")).await?).await?))
     }
 
     async fn transfer(&self, method: Method, route: &str, path: &str, body: Body) -> Result<Incoming> {

@@ -1,8 +1,9 @@
 //! HTTP to one node. Any answer but a success becomes a [`Refusal`].
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use aenv_common::backoff;
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
@@ -21,6 +22,7 @@ use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const ROOM_TIMEOUT: Duration = Duration::from_secs(600);
 /// A guest decides how long some answers are.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 const MAX_QUOTED_CHARACTERS: usize = 300;
@@ -64,6 +66,27 @@ impl Refusal {
 
     pub fn is_not_found(error: &anyhow::Error) -> bool {
         Self::has_status(error, StatusCode::NOT_FOUND)
+    }
+
+    /// For the removal of what may be gone already.
+    pub fn unless_not_found(outcome: Result<()>) -> Result<()> {
+        outcome.or_else(|error| if Self::is_not_found(&error) { Ok(()) } else { Err(error) })
+    }
+}
+
+/// Repeats a request that a full node refuses, for up to [`ROOM_TIMEOUT`].
+pub async fn when_there_is_room<T>(request: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let (began, mut pauses) = (Instant::now(), backoff(Duration::from_millis(250), Duration::from_secs(10)));
+    loop {
+        match request().await {
+            Err(error)
+                if Refusal::has_status(&error, StatusCode::TOO_MANY_REQUESTS)
+                    && began.elapsed() < ROOM_TIMEOUT =>
+            {
+                tokio::time::sleep(pauses.next().unwrap_or_default()).await;
+            }
+            outcome => return outcome,
+        }
     }
 }
 
@@ -125,7 +148,7 @@ impl Http {
             )
         })?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = read_all(response).await.unwrap_or_default();

@@ -33,6 +33,8 @@ pub struct Invocation {
     pub variables: BTreeMap<String, String>,
     pub directory: Option<String>,
     pub terminal: Option<TerminalSize>,
+    /// Otherwise it reads from `/dev/null`.
+    pub has_input: bool,
 }
 
 pub enum Event {
@@ -93,9 +95,10 @@ impl Events {
 }
 
 /// Each method succeeds on a process that has ended: its events say so soon enough.
-pub struct Process<'a> {
-    guest: &'a Guest,
-    selector: Value,
+#[derive(Clone)]
+pub struct Process {
+    guest: Guest,
+    pub pid: u64,
     has_terminal: bool,
 }
 
@@ -107,25 +110,36 @@ fn unless_ended(outcome: Result<()>) -> Result<()> {
     }
 }
 
-impl<'a> Process<'a> {
-    pub async fn start(guest: &'a Guest, invocation: Invocation) -> Result<(Self, Events)> {
-        let Invocation { command, variables, directory, terminal } = invocation;
+impl Process {
+    pub async fn start(guest: &Guest, invocation: Invocation) -> Result<(Self, Events)> {
+        let Invocation { command, variables, directory, terminal, has_input } = invocation;
         let (program, arguments) = command.split_first().context("there is no command to run")?;
         let request = json!({
             "process": { "cmd": program, "args": arguments, "envs": variables, "cwd": directory },
             "pty": terminal.map(|size| json!({ "size": size })),
+            "stdin": has_input,
         });
         let mut events =
             Events::of(guest.call_streaming("/process.Process/Start", whole_body(frame(&request))).await?);
         let pid = events.message().await?.and_then(|first| first["event"]["start"]["pid"].as_u64());
-        let selector = json!({ "pid": pid.context("the sandbox did not start the command")? });
-        Ok((Self { guest, selector, has_terminal: terminal.is_some() }, events))
+        let pid = pid.context("the sandbox did not start the command")?;
+        Ok((Self { guest: guest.clone(), pid, has_terminal: terminal.is_some() }, events))
+    }
+
+    fn selector(&self) -> Value {
+        json!({ "pid": self.pid })
+    }
+
+    /// Its events from now on, after a stream of them broke.
+    pub async fn attach(&self) -> Result<Events> {
+        let request = whole_body(frame(&json!({ "process": self.selector() })));
+        Ok(Events::of(self.guest.call_streaming("/process.Process/Connect", request).await?))
     }
 
     /// Sends all of `input`, then closes the process's own.
     pub async fn feed(&self, input: impl AsyncRead + Send + 'static) -> Result<()> {
         let name = if self.has_terminal { "pty" } else { "stdin" };
-        let start = frame(&json!({ "start": { "process": self.selector } }));
+        let start = frame(&json!({ "start": { "process": self.selector() } }));
         let data = ReaderStream::with_capacity(input, INPUT_CHUNK_BYTES).map_ok(move |chunk| {
             frame(&json!({ "data": { "input": { name: BASE64_STANDARD.encode(chunk) } } }))
         });
@@ -140,12 +154,17 @@ impl<'a> Process<'a> {
         self.call("SendSignal", json!({ "signal": signal, "group": true })).await
     }
 
+    /// The same to the process alone.
+    pub async fn signal_leader(&self, signal: u8) -> Result<()> {
+        self.call("SendSignal", json!({ "signal": signal })).await
+    }
+
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         self.call("Update", json!({ "pty": { "size": size } })).await
     }
 
     async fn call(&self, method: &str, mut message: Value) -> Result<()> {
-        message["process"] = self.selector.clone();
+        message["process"] = self.selector();
         unless_ended(
             self.guest.call::<IgnoredAny>(&format!("/process.Process/{method}"), &message).await.map(drop),
         )

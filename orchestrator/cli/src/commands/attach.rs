@@ -126,7 +126,7 @@ async fn show(mut events: Events) -> Result<(u8, Option<String>)> {
 }
 
 /// The first signal is passed on, the second kills, and a third gives up on a sandbox that does not answer.
-async fn pass_on_signals(process: &Process<'_>, interruptions: &mut Interruptions, has_terminal: bool) -> u8 {
+async fn pass_on_signals(process: &Process, interruptions: &mut Interruptions, has_terminal: bool) -> u8 {
     let first = interruptions.next().await;
     let send_and_wait = async |signal| {
         // If it does not arrive, the next signal leads on.

@@ -197,7 +197,13 @@ impl Run<'_> {
 
     async fn shell(&self, sandbox: &Sandbox, script: &str) -> Result<()> {
         let command = ["/bin/sh", "-c", script].map(String::from).into();
-        let invocation = Invocation { command, variables: BTreeMap::new(), directory: None, terminal: None };
+        let invocation = Invocation {
+            command,
+            variables: BTreeMap::new(),
+            directory: None,
+            terminal: None,
+            has_input: true,
+        };
         let guest = self.api.guest(sandbox, None);
         let (_, mut events) = Process::start(&guest, invocation).await?;
         match events.next().await? {

@@ -11,8 +11,12 @@ use sha2::{Digest, Sha256};
 
 /// A text file as an editor saved it.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    decode_text(&fs::read(path).with_context(|| format!("cannot read {}", path.display()))?, path)
+}
+
+/// The same for the bytes of the file `path`.
+pub fn decode_text(bytes: &[u8], path: &Path) -> Result<String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if is_malformed {
         let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count();
         anyhow::bail!(

@@ -61,7 +61,8 @@ impl Session {
                 variables.entry(name.into()).or_insert(value.into());
             }
         }
-        let invocation = Invocation { command, variables, directory: self.workdir, terminal };
+        let invocation =
+            Invocation { command, variables, directory: self.workdir, terminal, has_input: true };
         let guest = api.guest(sandbox, self.user);
         keeping_alive(api, sandbox, attach::run(&guest, invocation, interruptions)).await.map(ExitCode::from)
     }

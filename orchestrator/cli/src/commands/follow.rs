@@ -21,10 +21,10 @@ const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 #[error("interrupted")]
 pub struct Interrupted(pub u8);
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct BuildId {
     #[serde(rename = "templateID", default)]
-    template: String,
+    pub template: String,
     #[serde(rename = "buildID")]
     id: String,
 }
@@ -59,13 +59,22 @@ impl BuildId {
         Ok(builds.into_iter().map(|build| BuildId { template: name.into(), ..build }).collect())
     }
 
+    /// Asks for a build, which then waits to be started.
+    pub async fn register(api: &Api, request: &Value) -> Result<BuildId> {
+        api.post("/v3/templates", request).await
+    }
+
+    pub async fn start(&self, api: &Api, plan: &Value) -> Result<()> {
+        api.act(&format!("/v2{}", self.path()), plan).await
+    }
+
     /// Asks for a build and starts it. Unless `wait` is absent, it is followed for up to so long. A signal
     /// meanwhile cancels it.
     pub async fn run(api: &Api, request: &Value, plan: &Value, wait: Option<Duration>) -> Result<BuildId> {
-        let build: BuildId = api.post("/v3/templates", request).await?;
+        let build = BuildId::register(api, request).await?;
         let mut interruptions = Interruptions::catch()?;
         let work = async {
-            api.act(&format!("/v2{}", build.path()), plan).await?;
+            build.start(api, plan).await?;
             let Some(wait) = wait else { return Ok(()) };
             let outcome = tokio::time::timeout(wait, build.follow(api)).await;
             outcome
@@ -93,6 +102,11 @@ impl BuildId {
 
     /// Prints the log until the build has ended.
     pub async fn follow(&self, api: &Api) -> Result<()> {
+        self.follow_with(api, |line| output::tell(line)).await
+    }
+
+    /// The same, but gives each line to `log`.
+    pub async fn follow_with(&self, api: &Api, mut log: impl FnMut(&str)) -> Result<()> {
         let mut offset = 0;
         loop {
             let report = self.report(api, offset).await?;
@@ -101,7 +115,7 @@ impl BuildId {
             for entry in entries.iter().filter(|entry| entry["level"] != "error") {
                 // Of a progress bar, the last state.
                 let line = entry["message"].as_str().and_then(|line| line.rsplit('\r').next());
-                output::tell(console::strip_ansi_codes(line.unwrap_or_default()).replace('\t', "    "));
+                log(&console::strip_ansi_codes(line.unwrap_or_default()).replace('\t', "    "));
             }
             match report["status"].as_str() {
                 _ if !entries.is_empty() => {}

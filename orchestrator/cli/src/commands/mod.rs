@@ -8,6 +8,7 @@ mod checkpoint;
 mod compose;
 mod context;
 mod diff;
+mod docker;
 #[cfg(node)]
 mod doctor;
 mod download;
@@ -101,6 +102,8 @@ pub enum Command {
     Upload(upload::Upload),
     /// Copy a file or a directory out of a sandbox or a snapshot
     Download(download::Download),
+    /// Serve Docker's Engine API on a private socket, with sandboxes as containers
+    Docker(docker::Docker),
     /// Check the repository, and collect its garbage
     #[command(subcommand)]
     Repo(repo::Command),
@@ -152,6 +155,7 @@ impl Command {
             Self::Logs(command) => command.run(&api()?).await?,
             Self::Upload(command) => command.run(&api()?).await?,
             Self::Download(command) => command.run(&api()?).await?,
+            Self::Docker(command) => command.run(&api()?).await?,
             Self::Repo(command) => return command.run(&api()?).await,
             Self::Nodes(command) => return command.run(&api()?).await,
             Self::Bench(command) => return command.run(&api()?).await,
