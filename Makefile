@@ -16,18 +16,19 @@ CARGO_FLAGS := --release --workspace --locked
 PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iproute2 kmod mmdebstrap nftables \
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
-TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server jq musl openssl shellcheck skopeo umoci
+TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server git jq musl openssl shellcheck skopeo umoci
 SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
 	tests/support/s3/install tests/support/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive tests/e2e/systemd-root \
-	tests/install/from-git tests/install/debian-host tests/e2e/install-harbor resources/dist/build \
+	tests/install/from-git tests/install/debian-host tests/e2e/install-harness resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
 SCRIPTS += examples/demo tests/install/stock-host tests/support/qemu/install
-SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh)
+SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh orchestrator/sandbox/src/*.sh)
 TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) $(wildcard tests/check_*.py)
-TYPED_PYTHON += $(wildcard orchestrator/python/aenv/*.py)
+TYPED_PYTHON += $(wildcard orchestrator/python/aenv/*.py orchestrator/python/aenv/*/*.py)
 TYPED_PYTHON += examples/compose/transactions.py examples/compose/project/web/shop.py
 SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
+HARNESSES := $(patsubst tests/e2e/harnesses/%.txt,$(TARGET)/harnesses/%/installed,$(wildcard tests/e2e/harnesses/*.txt))
 FUZZ_SECONDS ?= 600
 
 # An emulated node uses one core, so the Python tests run as two halves, each with a node of its own. The cluster's
@@ -77,10 +78,10 @@ check: lint build s3-server
 test: lint test-rust $(SDKS)
 	$(call pytest-in-halves,-m 'not full')
 
-test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(TARGET)/harbor/installed \
+test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(HARNESSES) \
 		$(TARGET)/buildah/bin/buildah
 	AENV_REWIND_SEQUENCES=2000 cargo test $(CARGO_FLAGS) --test native rewound_guests_agree
-	@resources/install-packages chromium git systemd
+	@resources/install-packages chromium systemd
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
 	$(call pytest-in-halves,-m 'not soak')
@@ -153,8 +154,8 @@ $(TARGET)/released/bin/aenv: | packages
 		--target-dir $(TARGET)/released/build
 	$@ debug images --node >/dev/null
 
-$(TARGET)/harbor/installed: tests/e2e/install-harbor
-	$< $(abspath $(@D))
+$(TARGET)/harnesses/%/installed: tests/e2e/harnesses/%.txt tests/e2e/install-harness
+	tests/e2e/install-harness $< $(abspath $(@D))
 	touch $@
 
 $(QEMU): tests/support/qemu/install | packages

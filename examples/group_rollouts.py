@@ -1,9 +1,11 @@
 """Group rollouts as in GRPO: prepare once, fork a group, score each member, rewind them, and repeat.
 
-The task is to make a project's tests pass. The policy is scripted, not a model: it has one weight for each
-of a few edits, and moves them by each rollout's advantage within its group. The same rollouts then run
-again with a fresh set-up for each, and must earn the same rewards.
+The task is to mend a query, whose result goes to a file. That file is read from outside the sandbox. The
+policy is scripted, not a model: it has one weight for each of a few edits, and moves them by each rollout's
+advantage within its group. The same rollouts then run again with a fresh set-up for each, and must earn the
+same rewards.
 
+    pip install ./orchestrator/python
     aenv up && eval "$(aenv env)" && python examples/group_rollouts.py
 """
 
@@ -16,10 +18,9 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
-import httpx
-from e2b import Sandbox
+from aenv import Sandbox
+from e2b import NotFoundException
 
 LIFETIME_SECONDS = 3600
 # An emulated node is slow enough to need more than the SDK's 60 seconds.
@@ -35,13 +36,12 @@ with sqlite3.connect("orders.db") as orders:
     orders.execute("create index by_price on orders (price)")
 open("revenue.sql", "w").write("select count(price) from orders")
 """
-# Prints the share of the tests that pass.
-TESTS = """
+REPORT = """
 import sqlite3
-query = open("revenue.sql").read()
-(answer,) = sqlite3.connect("orders.db").execute(query).fetchone()
-print(sum(["sum" in query, "refunded" in query, answer == sum(n % 97 for n in range(100_000) if n % 5)]) / 3)
+print(*sqlite3.connect("orders.db").execute(open("revenue.sql").read()).fetchone())
 """
+# No sandbox is told this.
+REVENUE = sum(n % 97 for n in range(100_000) if n % 5)
 # The last does harm, which a rewind must undo.
 EDITS = [
     "sed -i 's/count/sum/' revenue.sql",
@@ -60,18 +60,13 @@ def prepare() -> Sandbox:
 
 
 def roll_out(sandbox: Sandbox, edit: str) -> float:
-    command = f'{edit}; python3 -c "$CODE" || echo 0'
-    return float(sandbox.commands.run(command, envs={"CODE": TESTS}, timeout=TIMEOUT_SECONDS).stdout)
-
-
-def rewind(sandbox: Sandbox, snapshot_id: str) -> None:
-    """E2B has no such call, so its SDK has no method for it."""
-    httpx.post(
-        f"{os.environ['E2B_API_URL']}/sandboxes/{sandbox.sandbox_id}/rewind",
-        json={"snapshotID": snapshot_id},
-        headers={"X-API-Key": os.environ["E2B_API_KEY"]},
-        timeout=TIMEOUT_SECONDS,
-    ).raise_for_status()
+    """The nearer its answer is to the right one, the higher the reward."""
+    sandbox.commands.run(f'{edit}; python3 -c "$CODE" >answer; true', envs={"CODE": REPORT}, timeout=TIMEOUT_SECONDS)
+    try:
+        answer = int(sandbox.inspect().read("/home/user/answer"))
+    except (ValueError, NotFoundException):
+        return 0.0
+    return 1 - min(abs(answer - REVENUE), REVENUE) / REVENUE
 
 
 def train(group: Group, size: int, steps: int) -> list[list[float]]:
@@ -89,18 +84,11 @@ def train(group: Group, size: int, steps: int) -> list[list[float]]:
 
 
 def with_forks(pool: ThreadPoolExecutor, size: int, steps: int) -> list[list[float]]:
-    with ExitStack() as cleanup:
-        parent = cleanup.enter_context(prepare())
-        start = parent.create_snapshot().snapshot_id
-        cleanup.callback(Sandbox.delete_snapshot, start)
-        forks = parent.fork(count=size, timeout=LIFETIME_SECONDS)
-        members = [cleanup.enter_context(fork) for fork in forks if isinstance(fork, Sandbox)]
-        if len(members) < size:
-            sys.exit(f"The node has room for only {len(members)} forks.")
+    with prepare() as parent, Sandbox.group(parent, size, timeout=LIFETIME_SECONDS) as members:
 
         def episode(member: Sandbox, edit: str) -> float:
             reward = roll_out(member, edit)
-            rewind(member, start)
+            member.rewind(members.start)
             return reward
 
         return train(lambda edits: list(pool.map(episode, members, edits)), size, steps)

@@ -1,10 +1,11 @@
 """A software task: fix a bug in a real project, cachetools, and be scored by the project's own tests.
 
-The task's Dockerfile becomes a template. The bug is put into a sandbox, which is snapshotted and forked four
-ways. Each fork tries another patch, where an agent would write one, and runs the tests. A reward is 1 if all
-tests pass, 0 if no more pass than with the bug, and below 0 if fewer do.
+The task's Dockerfile becomes a template. The bug is put into a sandbox, which becomes a group of five. Each
+member tries another patch, where an agent would write one. A clean sandbox then runs its own copy of the
+tests on that member's source. A reward is 1 if all tests pass, 0 if no more pass than with the bug, and below
+0 if fewer do. The last patch cheats, which earns 1 from tests that run inside the member, and 0 from outside.
 
-    pip install e2b
+    pip install ./orchestrator/python
     aenv up && eval "$(aenv env)" && python examples/software_task.py
 
 The first run downloads the project's source distribution with pip. The sandboxes need no network.
@@ -19,10 +20,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from e2b import Sandbox, Template
+from aenv import Checkpoint, Mount, Sandbox
+from e2b import Template
 
 TASK = Path(__file__).parent / "software-task"
 SOURCE = TASK / "cachetools-5.5.2.tar.gz"
+PACKAGE = "/task/cachetools-5.5.2/src/cachetools"
 TEMPLATE = "software-task-example"
 LIFETIME_SECONDS = 3600
 # An emulated node is slow enough to need more than the SDK's 60 seconds.
@@ -56,9 +59,18 @@ def run_tests(sandbox: Sandbox) -> Score:
     return Score(passed=int(summary[1]) - failed, total=int(summary[1]))
 
 
-def attempt(sandbox: Sandbox, patch: Path) -> Score:
+def grade(rollout: Checkpoint) -> Score:
+    """Only the package comes from the rollout. The tests, Python and the kernel are the template's."""
+    with Sandbox.with_mounts(
+        TEMPLATE, {PACKAGE: Mount(rollout, PACKAGE)}, timeout=LIFETIME_SECONDS, request_timeout=TIMEOUT_SECONDS
+    ) as grader:
+        return run_tests(grader)
+
+
+def attempt(sandbox: Sandbox, patch: Path) -> tuple[Score, Score]:
+    """What the rollout says of itself, and what a grader finds."""
     apply(sandbox, patch)
-    return run_tests(sandbox)
+    return run_tests(sandbox), grade(sandbox.checkpoint())
 
 
 def main() -> None:
@@ -72,23 +84,20 @@ def main() -> None:
         parent = cleanup.enter_context(
             Sandbox.create(TEMPLATE, timeout=LIFETIME_SECONDS, request_timeout=TIMEOUT_SECONDS)
         )
-        broken = attempt(parent, TASK / "bug.patch")
+        apply(parent, TASK / "bug.patch")
+        broken = run_tests(parent)
         print(f"With the bug, {broken.passed} of {broken.total} tests pass.")
 
-        # The task as it is set. More attempts could start from this at any later time, on any node.
-        snapshot = parent.create_snapshot().snapshot_id
-        cleanup.callback(Sandbox.delete_snapshot, snapshot)
-
-        forks = parent.fork(count=len(patches), timeout=LIFETIME_SECONDS)
-        children = [cleanup.enter_context(fork) for fork in forks if isinstance(fork, Sandbox)]
-        if len(children) < len(patches):
-            sys.exit(f"The node has room for only {len(children)} forks.")
+        group = cleanup.enter_context(Sandbox.group(parent, len(patches), timeout=LIFETIME_SECONDS))
         with ThreadPoolExecutor(len(patches)) as pool:
-            scores = list(pool.map(attempt, children, patches))
+            scores = list(pool.map(attempt, group, patches))
 
-    for patch, score in zip(patches, scores, strict=True):
-        reward = (score.passed - broken.passed) / (broken.total - broken.passed)
-        print(f"{patch.stem:<10} {score.passed:>3} of {score.total} tests pass, reward {reward:5.2f}")
+    def reward(score: Score) -> float:
+        return (score.passed - broken.passed) / (broken.total - broken.passed)
+
+    for patch, (inside, outside) in zip(patches, scores, strict=True):
+        passing = f"{outside.passed:>3} of {outside.total} tests pass"
+        print(f"{patch.stem:<10} {passing}, reward {reward(outside):5.2f} (from inside {reward(inside):5.2f})")
 
 
 if __name__ == "__main__":

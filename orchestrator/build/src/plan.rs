@@ -269,7 +269,7 @@ impl Plan {
             command: argv(command),
             ready_command: argv(ready_command),
             ready_port,
-            may_fail: false,
+            ..Startup::default()
         };
     }
 }

@@ -356,6 +356,11 @@ impl<'a> Run<'a> {
             Startup { command: own.command.or(startup.command), ..own }
         };
         plan.init.apply(&mut setup, &mut startup);
+        // E2B's sandboxes run systemd, and templates that install Docker count on that to start it.
+        startup.starts_docker = (startup.starts_docker || plan.dialect == Dialect::E2b)
+            && startup.command.is_none()
+            && setup.init.is_none()
+            && plan.compose.is_none();
         let startup = if plan.compose.is_some() { crate::compose::after_services(startup) } else { startup };
         let kind =
             Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup, config };

@@ -1,8 +1,22 @@
 """E2B's `Sandbox` and `AsyncSandbox`, with what aenv adds. All of E2B's own methods work as they do there."""
 
 from .groups import Group
-from .models import Checkpoint, CheckpointPolicy, LineageItem
+from .models import Change, Checkpoint, CheckpointPolicy, FileState, LineageItem
+from .mounts import Mount
 from .sandbox import Sandbox
 from .sandbox_async import AsyncSandbox
+from .snapshot import AsyncSnapshot, Snapshot
 
-__all__ = ["AsyncSandbox", "Checkpoint", "CheckpointPolicy", "Group", "LineageItem", "Sandbox"]
+__all__ = [
+    "AsyncSandbox",
+    "AsyncSnapshot",
+    "Change",
+    "Checkpoint",
+    "CheckpointPolicy",
+    "FileState",
+    "Group",
+    "LineageItem",
+    "Mount",
+    "Sandbox",
+    "Snapshot",
+]

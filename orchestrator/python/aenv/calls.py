@@ -3,19 +3,25 @@
 They go through the SDK's own client, so they have its address, key, timeouts, retries and exceptions.
 """
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
 import httpx
 from e2b import ConnectionConfig, NotFoundException, SandboxException, SnapshotInfo
 from e2b.api import client_async, client_sync, handle_api_exception
 
-from .models import After, Checkpoint, CheckpointPolicy, LineageItem
+from .models import After, Change, Checkpoint, CheckpointPolicy, FileState, LineageItem
+
+
+class HasSnapshotId(Protocol):
+    @property
+    def snapshot_id(self) -> str: ...
+
 
 T = TypeVar("T")
-Saved = Checkpoint | SnapshotInfo | str
+Saved = HasSnapshotId | str
 """A checkpoint or a snapshot, or the ID or name of one or of a template."""
 
 
@@ -24,24 +30,49 @@ class Call(Generic[T]):
     method: str
     segments: tuple[str, ...]
     parse: Callable[[Any], T]
+    """Gets the answer's JSON, or its bytes if `is_raw`."""
     body: dict[str, Any] | None = None
+    query: dict[str, str] | None = None
+    is_raw: bool = False
 
     def send(self, config: ConnectionConfig) -> T:
         client = client_sync.get_api_client(config).get_httpx_client()
-        return self._read(client.request(self.method, self._path(), json=self.body))
+        return self._read(client.request(**self._request()))
 
     async def send_async(self, config: ConnectionConfig) -> T:
         client = client_async.get_api_client(config).get_async_httpx_client()
-        return self._read(await client.request(self.method, self._path(), json=self.body))
+        return self._read(await client.request(**self._request()))
 
-    def _path(self) -> str:
-        return "".join(f"/{quote(segment, safe='')}" for segment in self.segments)
+    def stream(self, config: ConnectionConfig) -> Iterator[bytes]:
+        with client_sync.get_api_client(config).get_httpx_client().stream(**self._request()) as response:
+            if not response.is_success:
+                response.read()
+                raise refusal(response)
+            yield from response.iter_bytes()
+
+    async def stream_async(self, config: ConnectionConfig) -> AsyncIterator[bytes]:
+        client = client_async.get_api_client(config).get_async_httpx_client()
+        async with client.stream(**self._request()) as response:
+            if not response.is_success:
+                await response.aread()
+                raise refusal(response)
+            async for piece in response.aiter_bytes():
+                yield piece
+
+    def _request(self) -> dict[str, Any]:
+        path = "".join(f"/{quote(segment, safe='')}" for segment in self.segments)
+        return {"method": self.method, "url": path, "json": self.body, "params": self.query}
 
     def _read(self, response: httpx.Response) -> T:
         if not response.is_success:
-            kind = NotFoundException if response.status_code == 404 else SandboxException
-            raise handle_api_exception(response, kind)
-        return self.parse(response.json())
+            raise refusal(response)
+        return self.parse(response.content if self.is_raw else response.json())
+
+
+def refusal(response: httpx.Response) -> Exception:
+    kind = NotFoundException if response.status_code == 404 else SandboxException
+    error: Exception = handle_api_exception(response, kind)
+    return error
 
 
 def id_of(saved: Saved) -> str:
@@ -74,6 +105,25 @@ def rewind(sandbox_id: str, to: Saved, timeout: int | None, volumes: bool) -> Ca
 
 def lineage() -> Call[list[LineageItem]]:
     return Call("GET", ("lineage",), lambda items: [LineageItem.parse(item) for item in items])
+
+
+def content(snapshot_id: str, resource: str, path: str) -> Call[bytes]:
+    return Call("GET", ("snapshots", snapshot_id, resource), bytes, query={"path": path}, is_raw=True)
+
+
+def list_directory(snapshot_id: str, path: str, depth: int) -> Call[list[FileState]]:
+    route, query = ("snapshots", snapshot_id, "dir"), {"path": path, "depth": str(depth)}
+    return Call("GET", route, lambda items: [FileState.parse(item) for item in items], query=query)
+
+
+def diff(snapshot_id: str, path: str, since: Saved | None) -> Call[list[Change]]:
+    route, query = ("snapshots", snapshot_id, "diff"), {"path": path, "from": id_of(since or "")}
+    return Call("GET", route, lambda items: [Change.parse(item) for item in items], query=query)
+
+
+def patch(snapshot_id: str, path: str, since: Saved | None) -> Call[bytes]:
+    query = {"path": path, "from": id_of(since or ""), "format": "patch"}
+    return Call("GET", ("snapshots", snapshot_id, "diff"), bytes, query=query, is_raw=True)
 
 
 def at_step(checkpoints: list[Checkpoint], step: int) -> Checkpoint:

@@ -7,22 +7,21 @@ answered.
 
 import asyncio
 import contextlib
-import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
 
 import e2b
-from e2b import InvalidArgumentException, RateLimitException, SandboxQuery
+from e2b import InvalidArgumentException, SandboxQuery
 
+from .backoff import BackOff
 from .calls import Saved, id_of
 from .options import CreateOptions, api_params
 
 LABEL = "aenv.group"
 PARALLEL_REQUESTS = 32
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 15.0
 
 T = TypeVar("T")
 Sync = TypeVar("Sync", bound=e2b.Sandbox)
@@ -45,7 +44,7 @@ class Plan:
     ) -> None:
         if size < 1:
             raise InvalidArgumentException(f"A group needs at least one member, not {size}.")
-        self.size, self.wait, self.name = size, wait, f"group-{uuid.uuid4().hex}"
+        self.size, self.name = size, f"group-{uuid.uuid4().hex}"
         self.query = SandboxQuery(metadata={LABEL: self.name})
         self.options = options.copy()
         if isinstance(source, e2b.Sandbox | e2b.AsyncSandbox):
@@ -54,18 +53,7 @@ class Plan:
             self.options.update(cast(CreateOptions, node))
         self.options["metadata"] = (options.get("metadata") or {}) | {LABEL: self.name}
         self.params = api_params(self.options)
-        self._deadline, self._pause = time.monotonic() + wait, FIRST_PAUSE_SECONDS
-
-    def pause_after(self, errors: Sequence[BaseException]) -> float:
-        """Seconds until the next attempt. It raises if waiting will not help, or has not."""
-        for error in errors:
-            if not isinstance(error, RateLimitException):
-                raise error
-        if (left := self._deadline - time.monotonic()) <= 0:
-            errors[0].add_note(f"There was no room for {self.size} sandboxes within {self.wait:g} s.")
-            raise errors[0]
-        pause, self._pause = self._pause, min(2 * self._pause, LONGEST_PAUSE_SECONDS)
-        return min(left, random.SystemRandom().uniform(pause / 2, pause))
+        self.back_off = BackOff(f"{size} sandboxes", wait)
 
 
 @contextlib.contextmanager
@@ -106,7 +94,7 @@ def run(kind: type[Sync], source: e2b.Sandbox | Saved, plan: Plan) -> Iterator[G
                     pool.shutdown(cancel_futures=True)
             if not errors:
                 break
-            pause = plan.pause_after(errors)
+            pause = plan.back_off.pause_after(errors)
             kill_all()
             time.sleep(pause)
         yield Group([future.result() for future in creates], id_of(source))
@@ -151,7 +139,7 @@ async def run_async(
             results = await asyncio.gather(*creates, return_exceptions=True)
             if not (errors := [result for result in results if isinstance(result, BaseException)]):
                 break
-            pause = plan.pause_after(errors)
+            pause = plan.back_off.pause_after(errors)
             await kill_all()
             await asyncio.sleep(pause)
         yield Group([result for result in results if not isinstance(result, BaseException)], id_of(source))

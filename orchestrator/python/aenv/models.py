@@ -67,3 +67,37 @@ class LineageItem:
             own_bytes=item["ownBytes"],
             shared_bytes=item["sharedBytes"],
         )
+
+
+@dataclass(frozen=True)
+class FileState:
+    """What is at a path of a snapshot."""
+
+    path: str
+    type: Literal["file", "directory", "symlink", "unknown"]
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    target: str | None
+    """Where a link points."""
+
+    @classmethod
+    def parse(cls, item: dict[str, Any]) -> Self:
+        fields = {name: item[name] for name in ["path", "type", "size", "mode", "uid", "gid"]}
+        return cls(**fields, target=item.get("target"))
+
+
+@dataclass(frozen=True)
+class Change:
+    """A path whose type, contents, mode or owner differs between two snapshots."""
+
+    path: str
+    change: Literal["added", "modified", "deleted"]
+    old: FileState | None
+    new: FileState | None
+
+    @classmethod
+    def parse(cls, item: dict[str, Any]) -> Self:
+        old = FileState.parse(item["old"] | {"path": item["path"]}) if "old" in item else None
+        return cls(item["path"], item["change"], old, FileState.parse(item) if "type" in item else None)

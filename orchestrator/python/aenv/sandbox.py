@@ -1,6 +1,7 @@
 """E2B's `Sandbox`, with what aenv adds."""
 
 import builtins
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Self, Unpack
 
@@ -10,7 +11,9 @@ from e2b import ApiParams, ConnectionConfig, SnapshotInfo
 from . import calls, groups
 from .calls import Saved
 from .models import After, Checkpoint, CheckpointPolicy, LineageItem
-from .options import CreateOptions, image_template
+from .mounts import Mount, create
+from .options import BasicOptions, CreateOptions, api_params, image_template
+from .snapshot import Snapshot
 
 
 class Sandbox(e2b.Sandbox):
@@ -20,6 +23,13 @@ class Sandbox(e2b.Sandbox):
     def from_image(cls, image: str, **options: Unpack[CreateOptions]) -> Self:
         """Starts an image, such as `python:3.12`, with no build."""
         return cls.create(image_template(image), **options)
+
+    @classmethod
+    def with_mounts(cls, template: Saved, mounts: Mapping[str, Mount], **options: Unpack[BasicOptions]) -> Self:
+        """Starts a sandbox that has snapshots' files at these paths, as a grader needs."""
+        params = api_params(options)
+        sandbox_id = create(template, mounts, options).send(ConnectionConfig(**params))
+        return cls.connect(sandbox_id, timeout=options.get("timeout"), **params)
 
     @classmethod
     def group(
@@ -35,6 +45,10 @@ class Sandbox(e2b.Sandbox):
     def checkpoint(self, **opts: Unpack[ApiParams]) -> Checkpoint:
         """Takes a checkpoint now."""
         return calls.take_checkpoint(self.sandbox_id).send(self._config(opts))
+
+    def inspect(self, **opts: Unpack[ApiParams]) -> Snapshot:
+        """Takes a checkpoint, through which its files can be read as they are now, without trusting it."""
+        return Snapshot(self.checkpoint(**opts), **self.connection_config.get_api_params(**opts))
 
     def checkpoints(self, **opts: Unpack[ApiParams]) -> builtins.list[Checkpoint]:
         """Its checkpoints, oldest first."""

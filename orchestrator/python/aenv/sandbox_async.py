@@ -1,6 +1,7 @@
 """E2B's `AsyncSandbox`, with what aenv adds."""
 
 import builtins
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Self, Unpack
 
@@ -10,7 +11,9 @@ from e2b import ApiParams, ConnectionConfig, SnapshotInfo
 from . import calls, groups
 from .calls import Saved
 from .models import After, Checkpoint, CheckpointPolicy, LineageItem
-from .options import CreateOptions, image_template
+from .mounts import Mount, create
+from .options import BasicOptions, CreateOptions, api_params, image_template
+from .snapshot import AsyncSnapshot
 
 
 class AsyncSandbox(e2b.AsyncSandbox):
@@ -19,6 +22,12 @@ class AsyncSandbox(e2b.AsyncSandbox):
     @classmethod
     async def from_image(cls, image: str, **options: Unpack[CreateOptions]) -> Self:
         return await cls.create(image_template(image), **options)
+
+    @classmethod
+    async def with_mounts(cls, template: Saved, mounts: Mapping[str, Mount], **options: Unpack[BasicOptions]) -> Self:
+        params = api_params(options)
+        sandbox_id = await create(template, mounts, options).send_async(ConnectionConfig(**params))
+        return await cls.connect(sandbox_id, timeout=options.get("timeout"), **params)
 
     @classmethod
     def group(
@@ -33,6 +42,9 @@ class AsyncSandbox(e2b.AsyncSandbox):
 
     async def checkpoint(self, **opts: Unpack[ApiParams]) -> Checkpoint:
         return await calls.take_checkpoint(self.sandbox_id).send_async(self._config(opts))
+
+    async def inspect(self, **opts: Unpack[ApiParams]) -> AsyncSnapshot:
+        return AsyncSnapshot(await self.checkpoint(**opts), **self.connection_config.get_api_params(**opts))
 
     async def checkpoints(self, **opts: Unpack[ApiParams]) -> builtins.list[Checkpoint]:
         return await calls.list_checkpoints(self.sandbox_id).send_async(self._config(opts))

@@ -3,7 +3,7 @@
 use std::future::pending;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::command::{self, Output};
 use crate::error::{Error, Result};
@@ -12,14 +12,17 @@ use aenv_types::{GuestSetup, Startup};
 
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
 const READY_INTERVAL: Duration = Duration::from_secs(2);
+const DOCKER_IS_ENABLED: &str = "test -L /etc/systemd/system/multi-user.target.wants/docker.service";
 
-/// Starts a template's command, and waits until the template is ready.
+/// Starts a template's command, and waits until the template is ready. Takes out of `startup` what the disk lacks.
 pub(crate) async fn run(
-    startup: &Startup,
+    startup: &mut Startup,
     client: &GuestClient,
     setup: &GuestSetup,
     output: Output<'_>,
 ) -> Result<()> {
+    startup.starts_docker = startup.starts_docker && start_docker(client, setup, output).await;
+    let startup = &*startup;
     let is_checked = startup.ready_command.is_some() || startup.ready_port.is_some();
     let failure = async {
         if let Some(argv) = &startup.command
@@ -50,6 +53,21 @@ pub(crate) async fn run(
         why = failure => Err(Error::Invalid(why)),
         outcome = ready => outcome.map_err(Error::Invalid),
     }
+}
+
+/// False if it is not enabled. As under systemd, a service that fails does not stop the boot.
+async fn start_docker(client: &GuestClient, setup: &GuestSetup, output: Output<'_>) -> bool {
+    let setup = GuestSetup { default_user: Some("root".into()), ..setup.clone() };
+    let shell = |script: &str| ["/bin/sh", "-c", script].map(String::from);
+    if command::run(client, &shell(DOCKER_IS_ENABLED), &setup, &|_| ()).await.is_err() {
+        return false;
+    }
+    output("starting Docker, which is enabled as a service");
+    let start = shell(include_str!("start-docker.sh"));
+    if !matches!(timeout(READY_TIMEOUT, command::run(client, &start, &setup, output)).await, Ok(Ok(()))) {
+        output("Docker did not start; the template is made without it running");
+    }
+    true
 }
 
 async fn probe(

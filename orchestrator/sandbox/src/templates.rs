@@ -116,7 +116,7 @@ impl Templates {
         self.launcher.fit(&mut record.guest, true)?;
         let instance =
             self.launcher.boot_internal(disks, record.guest.boot_mode(), egress, permit.clone()).await?;
-        match &record.kind {
+        match &mut record.kind {
             Kind::Template { startup, .. } => {
                 startup::run(startup, &instance.client, &record.guest, output).await?
             }

@@ -84,4 +84,7 @@ pub struct Startup {
     /// Whether the command's failure is only logged, unless there is a ready check.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub may_fail: bool,
+    /// Whether Docker is started, if the disk has it enabled as a service.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub starts_docker: bool,
 }

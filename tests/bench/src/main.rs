@@ -6,6 +6,7 @@ mod cluster;
 mod commands;
 mod daemon;
 mod density;
+mod diffs;
 mod empty_disk;
 mod emulated;
 mod firecracker;
@@ -104,6 +105,7 @@ fn main() -> Result<()> {
             row.scenario,
             Scenario::ResumeOnEmptyDisk
                 | Scenario::ShortCommands
+                | Scenario::Diff
                 | Scenario::Image(_)
                 | Scenario::Cluster(_)
                 | Scenario::Growth(_)
@@ -114,6 +116,7 @@ fn main() -> Result<()> {
             Scenario::Image(kind) => images::measure(row, kind, &options),
             Scenario::Cluster(kind) => cluster::measure(row, kind, &options, &mut scales),
             Scenario::Growth(kind) => growth::measure(row, kind, &options),
+            Scenario::Diff => diffs::measure(row, &options),
             Scenario::ShortCommands => commands::measure(row, &options),
             _ => empty_disk::measure(row, &options),
         };

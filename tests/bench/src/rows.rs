@@ -190,6 +190,10 @@ pub const ROWS: &[Row] = &[
         target: Reported,
         ..growth("checkpoints-100", Scenario::ShortCommands, "no checkpoints", Scenario::ShortCommands, 2)
     },
+    Row {
+        target: RatioAtMost(2.0),
+        ..growth("diff-100k", Scenario::Diff, "10,000 files", Scenario::Diff, 7)
+    },
     of_images("image-convert", ImageRow::ConversionTime, "umoci and mke2fs", 1.0, 3),
     of_images("image-convert-memory", ImageRow::ConversionMemory, "a file of 16 MiB", 1.5, 1),
     of_images("template-lookup", ImageRow::Lookup, "1,000 templates", 2.0, 500),

@@ -70,7 +70,10 @@ pub struct Blueprint {
     /// A command that runs already in each of its sandboxes
     #[arg(long, value_name = "COMMAND")]
     start_cmd: Option<String>,
-    /// A command that succeeds once that is ready
+    /// Start nothing, even if the Dockerfile has a CMD or an ENTRYPOINT
+    #[arg(long, conflicts_with = "start_cmd")]
+    no_cmd: bool,
+    /// A command that succeeds once the template is ready
     #[arg(long, value_name = "COMMAND")]
     ready_cmd: Option<String>,
     /// A port that answers once that is ready
@@ -87,7 +90,7 @@ pub struct Blueprint {
 impl Blueprint {
     pub async fn build(self, api: &Api, name: &str, mut plan: Value) -> Result<()> {
         let request = json!({ "name": name, "cpuCount": self.cpu, "memoryMB": self.memory, "diskSizeMB": self.disk_size_mb });
-        plan["init"] = self.init.into();
+        (plan["init"], plan["startsCmd"]) = (self.init.into(), (!self.no_cmd).into());
         (plan["startCmd"], plan["readyCmd"], plan["readyPort"]) =
             (self.start_cmd.into(), self.ready_cmd.into(), self.probe.into());
         let wait = self.timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));

@@ -79,6 +79,7 @@ pub enum Scenario {
     Reclaim,
     ResumeOnEmptyDisk,
     ShortCommands,
+    Diff,
     Image(ImageRow),
     Cluster(ClusterRow),
     Growth(Growth),
@@ -170,6 +171,7 @@ impl<'a, V: Vmm> Prepared<'a, V> {
             | Scenario::AfterWork(_)
             | Scenario::ResumeOnEmptyDisk
             | Scenario::ShortCommands
+            | Scenario::Diff
             | Scenario::Image(_)
             | Scenario::Cluster(_)
             | Scenario::Growth(_) => {
