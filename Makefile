@@ -158,6 +158,12 @@ $(TARGET)/harnesses/%/installed: tests/e2e/harnesses/%.txt tests/e2e/install-har
 	tests/e2e/install-harness $< $(abspath $(@D))
 	touch $@
 
+# For the Python of `base`.
+$(TARGET)/guest-wheels/downloaded: tests/e2e/requirements-guest.txt | $(VENV)/installed
+	$(VENV)/bin/pip download --quiet --disable-pip-version-check --requirement $< --dest $(@D) --only-binary :all: \
+		--python-version 3.11 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+	touch $@
+
 $(QEMU): tests/support/qemu/install | packages
 	$< $(abspath $(@D))
 	touch $@
@@ -190,7 +196,11 @@ $(SOFTWARE_TASK): examples/software-task/requirements.txt | $(VENV)/installed
 $(TARGET)/docker.tar: tests/e2e/docker-archive | packages
 	$< $@
 
-test-full: $(TARGET)/compose-images
+$(TARGET)/docker-cli/docker: $(TARGET)/docker.tar
+	mkdir -p $(@D)
+	tar -xmf $< -C $(@D) --strip-components 2 usr/bin/docker
+
+test-full: $(TARGET)/compose-images $(TARGET)/docker-cli/docker $(TARGET)/guest-wheels/downloaded
 $(TARGET)/compose-images: examples/compose/make-images examples/compose/start-postgres | test-packages
 	rm -rf $@
 	$< $@

@@ -61,7 +61,9 @@ def prepare() -> Sandbox:
 
 def roll_out(sandbox: Sandbox, edit: str) -> float:
     """The nearer its answer is to the right one, the higher the reward."""
-    sandbox.commands.run(f'{edit}; python3 -c "$CODE" >answer; true', envs={"CODE": REPORT}, timeout=TIMEOUT_SECONDS)
+    sandbox.commands.run(
+        f'{edit}; python3 -c "$CODE" >answer; true', envs={"CODE": REPORT}, timeout=TIMEOUT_SECONDS
+    )
     try:
         answer = int(sandbox.inspect().read("/home/user/answer"))
     except (ValueError, NotFoundException):

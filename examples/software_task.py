@@ -62,7 +62,10 @@ def run_tests(sandbox: Sandbox) -> Score:
 def grade(rollout: Checkpoint) -> Score:
     """Only the package comes from the rollout. The tests, Python and the kernel are the template's."""
     with Sandbox.with_mounts(
-        TEMPLATE, {PACKAGE: Mount(rollout, PACKAGE)}, timeout=LIFETIME_SECONDS, request_timeout=TIMEOUT_SECONDS
+        TEMPLATE,
+        {PACKAGE: Mount(rollout, PACKAGE)},
+        timeout=LIFETIME_SECONDS,
+        request_timeout=TIMEOUT_SECONDS,
     ) as grader:
         return run_tests(grader)
 
@@ -97,7 +100,9 @@ def main() -> None:
 
     for patch, (inside, outside) in zip(patches, scores, strict=True):
         passing = f"{outside.passed:>3} of {outside.total} tests pass"
-        print(f"{patch.stem:<10} {passing}, reward {reward(outside):5.2f} (from inside {reward(inside):5.2f})")
+        print(
+            f"{patch.stem:<10} {passing}, reward {reward(outside):5.2f} (from inside {reward(inside):5.2f})"
+        )
 
 
 if __name__ == "__main__":

@@ -62,7 +62,9 @@ def search(sandbox: Sandbox) -> State | None:
             if edit.line not in {made.line for made in state.edits}:
                 sandbox.rewind(state.step)
                 child = run_step(sandbox, edit.command(), (*state.edits, edit))
-                print(f"step {child.step:>2}, from {state.step:>2}: {child.failures:>2} fail with {edit.text}")
+                print(
+                    f"step {child.step:>2}, from {state.step:>2}: {child.failures:>2} fail with {edit.text}"
+                )
                 heapq.heappush(frontier, child)
     return frontier[0] if frontier else None
 

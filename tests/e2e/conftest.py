@@ -7,9 +7,10 @@ import shutil
 import subprocess
 
 import pytest
+from docker_api import Docker
 from e2b import Sandbox
 from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PROGRAMS, TIMEOUT, Node, self_signed, serve
-from oci import FROM_NODE
+from oci import FROM_NODE, Registry
 from stock import StockNode
 
 PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted"]
@@ -111,6 +112,21 @@ def no_templates_left(node):
     for template in node.get("/templates"):
         node.api.delete(f"/templates/{template['templateID']}")
     node.api.delete("/build-cache")
+
+
+@pytest.fixture
+def docker(node, no_templates_left, tmp_path_factory):
+    # A socket's path must be short.
+    docker = Docker(node, tmp_path_factory.mktemp("docker"))
+    yield docker
+    docker.stop()
+
+
+@pytest.fixture
+def empty_registry(tmp_path_factory):
+    registry = Registry(tmp_path_factory.mktemp("registry"))
+    yield registry
+    registry.stop()
 
 
 @pytest.fixture

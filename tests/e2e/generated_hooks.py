@@ -79,6 +79,9 @@ def before_call(context, case, kwargs):
     if (turn := next(turns)) % 2:
         if path.startswith("/volumecontent") and "path" in case.query:
             case.query["path"] = file().removesuffix("/file" if path.endswith("/dir") else "")
+        if path.startswith("/snapshots") and "path" in (case.query or {}):
+            case.query["path"] = "/etc/passwd" if path.endswith("/files") else "/etc/skel"
+            case.query.pop("from", None)
         if path.startswith("/uploads"):
             case.query.update(upload_link().params)
         if path in ["/volumes", "/v3/templates"] and isinstance(body.get("name"), str):

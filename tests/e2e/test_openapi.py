@@ -26,6 +26,9 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         "resume": {"timeout": 600},
         "volumes": {"name": "second", "fromVolume": "first"},
     }
+    queries = {"/sandboxes/metrics": {"sandbox_ids": sandbox.sandbox_id}}
+    for route, path in {"files": "/etc/passwd", "path": "/", "dir": "/", "archive": "/etc/skel"}.items():
+        queries["/snapshots/{snapshotID}/" + route] = {"path": path}
     # A key without a name is refused, and this node has no extension.
     refused = {("post", "/api-keys"), ("patch", "/sandboxes/{sandboxID}/custom-extension-params")}
     # These need an image, a build or a signature: see test_builds.py and test_images.py.
@@ -36,6 +39,8 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
     refused |= {("post", "/templates/{templateID}/builds/{buildID}/cancel")}
     # `base` is no checkpoint: see test_checkpoints.py.
     refused |= {("post", "/snapshots/{snapshotID}/promote")}
+    # `base` has no parent: see test_snapshot_files.py.
+    refused |= {("get", "/snapshots/{snapshotID}/diff")}
     # These need a gateway: see test_cluster.py.
     refused |= {("post", "/nodes/{nodeID}/drain"), ("delete", "/nodes/{nodeID}/drain")}
     operations = [(method, path) for path, item in document["paths"].items() for method in item]
@@ -50,8 +55,7 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         if "security" not in operation:
             error_of(node.anonymous.request(method, url), 401)
         body = bodies.get(path.rpartition("/")[2], {}) if "requestBody" in operation else None
-        params = {"sandbox_ids": sandbox.sandbox_id} if path == "/sandboxes/metrics" else {}
-        response = node.api.request(method, url, json=body, params=params)
+        response = node.api.request(method, url, json=body, params=queries.get(path, {}))
         expected = "default" if (method, path) in refused else str(response.status_code)
         assert response.is_error == (expected == "default") and expected in operation["responses"], (
             url,

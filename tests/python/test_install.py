@@ -32,3 +32,4 @@ def test_it_installs_from(source, tmp_path):
     program = "import aenv; print(aenv.__file__, aenv.Sandbox.rewind.__name__)"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=site, text=True)
     assert printed == f"{site}/aenv/__init__.py rewind\n" and (site / "aenv/py.typed").exists()
+    assert (site / "aenv/harbor/environment.py").exists()

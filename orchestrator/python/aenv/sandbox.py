@@ -25,7 +25,9 @@ class Sandbox(e2b.Sandbox):
         return cls.create(image_template(image), **options)
 
     @classmethod
-    def with_mounts(cls, template: Saved, mounts: Mapping[str, Mount], **options: Unpack[BasicOptions]) -> Self:
+    def with_mounts(
+        cls, template: Saved, mounts: Mapping[str, Mount], **options: Unpack[BasicOptions]
+    ) -> Self:
         """Starts a sandbox that has snapshots' files at these paths, as a grader needs."""
         params = api_params(options)
         sandbox_id = create(template, mounts, options).send(ConnectionConfig(**params))

@@ -24,7 +24,9 @@ class AsyncSandbox(e2b.AsyncSandbox):
         return await cls.create(image_template(image), **options)
 
     @classmethod
-    async def with_mounts(cls, template: Saved, mounts: Mapping[str, Mount], **options: Unpack[BasicOptions]) -> Self:
+    async def with_mounts(
+        cls, template: Saved, mounts: Mapping[str, Mount], **options: Unpack[BasicOptions]
+    ) -> Self:
         params = api_params(options)
         sandbox_id = await create(template, mounts, options).send_async(ConnectionConfig(**params))
         return await cls.connect(sandbox_id, timeout=options.get("timeout"), **params)

@@ -12,7 +12,10 @@ import httpx
 from e2b import ALL_TRAFFIC, AsyncSandbox, RateLimitException, SandboxException
 from harbor.environments.base import BaseEnvironment, ExecResult, ServiceOperationsUnsupportedError
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
-from harbor.environments.definition import require_agent_environment_definition, should_use_prebuilt_docker_image
+from harbor.environments.definition import (
+    require_agent_environment_definition,
+    should_use_prebuilt_docker_image,
+)
 from harbor.environments.docker.compose_env import legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
@@ -89,11 +92,16 @@ class AenvEnvironment(BaseEnvironment):
 
     def _definition(self, force_build: bool) -> templates.Definition:
         image, memory, variables = self.task_env_config.docker_image, self._effective_memory_mb, {}
-        if not should_use_prebuilt_docker_image(self.environment_dir, docker_image=image, force_build=force_build):
+        if not should_use_prebuilt_docker_image(
+            self.environment_dir, docker_image=image, force_build=force_build
+        ):
             image = None
         if self._uses_compose:
             own = {"CONTEXT_DIR": ".", "MAIN_IMAGE_NAME": "harbor-main", "PREBUILT_IMAGE_NAME": image}
-            own |= {"CPUS": self._effective_cpus and str(self._effective_cpus), "MEMORY": memory and f"{memory}M"}
+            own |= {
+                "CPUS": self._effective_cpus and str(self._effective_cpus),
+                "MEMORY": memory and f"{memory}M",
+            }
             variables = resolve_env_vars(self.task_env_config.env) | self._persistent_env
             variables |= legacy_log_mount_env_vars(self._mounts, host_value="target")
             variables |= {name: value for name, value in own.items() if value}
@@ -168,7 +176,9 @@ class AenvEnvironment(BaseEnvironment):
                 raise ServiceOperationsUnsupportedError(f"The task has no Compose file, and so no {service}.")
             return machine
         if service not in self._services:
-            found = (await machine.check("docker", "compose", "ps", "--all", "--quiet", "--", service)).split()
+            found = (
+                await machine.check("docker", "compose", "ps", "--all", "--quiet", "--", service)
+            ).split()
             if not found:
                 raise RuntimeError(f"The service {service} has no container.")
             self._services[service] = Service(machine, found[0], "bash" if service == MAIN else "sh")

@@ -40,7 +40,9 @@ class Definition:
 
     def name(self) -> str:
         overlays = [file.read_text(errors="replace") for file in self.compose_files]
-        inputs = json.dumps([self.content_hash, self.image, self.flags, overlays, self.variables], sort_keys=True)
+        inputs = json.dumps(
+            [self.content_hash, self.image, self.flags, overlays, self.variables], sort_keys=True
+        )
         slug = re.sub(r"[^a-z0-9]+", "-", self.task.lower())[:32].strip("-") or "task"
         return f"harbor/{slug}-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}"
 
