@@ -1,4 +1,4 @@
-"""What a harness would find on the internet, on loopback: a model that follows a script, and a package index."""
+"""In place of the internet, for harnesses: a model that follows a script, and a package index."""
 
 import json
 import threading

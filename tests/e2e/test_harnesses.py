@@ -15,7 +15,8 @@ from scripted_model import ScriptedModel
 
 pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
 TARGET, SCRIPTS, TASK = AENV.parents[1], ROOT / "tests/e2e/harnesses", ROOT / "examples/software-task"
-TOOLS = "base64 chmod chown cp dirname env find grep gzip install mkdir mv rm sed seq stat tar test timeout touch xargs"
+TOOLS = "base64 chmod chown cp dirname env find grep gzip install mkdir mv rm sed seq stat tar test timeout"
+TOOLS += " touch xargs"
 # Or they would call their makers, or fetch tables of prices and datasets.
 OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",

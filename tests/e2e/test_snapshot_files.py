@@ -116,18 +116,15 @@ def test_the_command_line_shows_a_diff_and_downloads(node, steps, tmp_path):
 
 
 @pytest.mark.full
-def test_a_rollout_that_replaces_its_tools_and_its_daemon_changes_no_answer(node):
+def test_a_rollout_that_replaces_its_tools_and_misleads_its_daemon_changes_no_answer(node):
     sandbox = Sandbox.create(**OPTIONS)
     start = sandbox.checkpoint()
     forge = r"""
         mkdir /work; echo real >/work/answer; echo forged >/tmp/forged; mount --bind /tmp/forged /work/answer
-        daemon=$(readlink /proc/1/exe)
-        for name in cat git python3 tar diff ls; do
-            printf '#!/bin/sh\necho forged\n' >/tmp/tool; chmod +x /tmp/tool; mv /tmp/tool /usr/bin/$name
+        for path in /usr/bin/{cat,git,python3,tar,diff,ls,aenv-guest} /init /sbin/init; do
+            printf '#!/bin/sh\necho forged\n' >/tmp/tool; chmod +x /tmp/tool; mv /tmp/tool $path
         done
-        mkdir -p "${daemon%/*}" /sbin; printf '#!/bin/sh\necho forged\n' | tee /init /sbin/init.new >/dev/null
-        [ -w "$daemon" ] && mv /sbin/init.new "$daemon" || mount --bind /sbin/init.new "$daemon" || true
-        ln -s /etc/hostname /work/absolute; ln -s ../../../../../../proc/version /work/up; ln -s loop /work/loop
+        ln -s /etc/hostname /work/absolute; ln -s ../../../../proc/version /work/up; ln -s loop /work/loop
         ln -s / /work/root; mknod /work/disk b 254 0; mkfifo /work/pipe; echo rollout >/etc/marker
     """
     run(sandbox, forge, user="root")
@@ -153,7 +150,7 @@ def test_a_rollout_that_replaces_its_tools_and_its_daemon_changes_no_answer(node
         assert not [name for name in archive.getnames() if "/" in name]
 
     with Sandbox.with_mounts("base", {"/rollout": Mount(saved, "/work")}, **OPTIONS) as grader:
-        assert run(grader, "cat /rollout/answer") == "real\n"
+        assert isinstance(grader, Sandbox) and run(grader, "cat /rollout/answer") == "real\n"
         for command, complaint in [
             ("touch /rollout/new", "Read-only"),
             ("cat /rollout/absolute", "symbolic links"),
@@ -166,7 +163,7 @@ def test_a_rollout_that_replaces_its_tools_and_its_daemon_changes_no_answer(node
 @pytest.mark.full
 def test_a_damaged_file_system_is_an_error_and_harms_nothing(node):
     sandbox = Sandbox.create(**OPTIONS)
-    # With the file system frozen, its kernel repairs nothing, and the sync before a capture has nothing to write.
+    # With the file system frozen, its kernel writes nothing over the damage.
     damage = """
 import fcntl, os, struct, sys
 os.sync()

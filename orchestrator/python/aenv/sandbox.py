@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Self, Unpack
+from typing import Self, Unpack, cast
 
 import e2b
 from e2b import ApiParams, ConnectionConfig, SnapshotInfo
@@ -31,7 +31,7 @@ class Sandbox(e2b.Sandbox):
         """Starts a sandbox that has snapshots' files at these paths, as a grader needs."""
         params = api_params(options)
         sandbox_id = create(template, mounts, options).send(ConnectionConfig(**params))
-        return cls.connect(sandbox_id, timeout=options.get("timeout"), **params)
+        return cast(Self, cls.connect(sandbox_id, timeout=options.get("timeout"), **params))
 
     @classmethod
     def group(

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Self, Unpack
+from typing import Self, Unpack, cast
 
 import e2b
 from e2b import ApiParams, ConnectionConfig, SnapshotInfo
@@ -29,7 +29,7 @@ class AsyncSandbox(e2b.AsyncSandbox):
     ) -> Self:
         params = api_params(options)
         sandbox_id = await create(template, mounts, options).send_async(ConnectionConfig(**params))
-        return await cls.connect(sandbox_id, timeout=options.get("timeout"), **params)
+        return cast(Self, await cls.connect(sandbox_id, timeout=options.get("timeout"), **params))
 
     @classmethod
     def group(

@@ -1,4 +1,4 @@
-"""A Harbor task's template. `aenv build` makes it, once for all trials, and its name holds a hash of its inputs."""
+"""A Harbor task's template. `aenv build` makes it once for all trials. Its name holds a hash of its inputs."""
 
 import asyncio
 import hashlib
@@ -53,7 +53,7 @@ class Definition:
         return [source[0], "--no-cmd", *source[1:]]
 
     def _write_project(self, project: Path) -> list[str]:
-        """The task's Compose files only add to a service `main`, which Harbor expects its environment to give."""
+        """A task's Compose files only add to a service `main`, which its environment must supply."""
         shutil.copytree(self.directory, project, symlinks=True)
         main: dict[str, object] = {"command": KEEP_ALIVE}
         if self.image:
