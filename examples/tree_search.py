@@ -2,7 +2,7 @@
 
 The task is that of `software_task.py`, with two bugs. Each try changes one line, and a clean sandbox runs the
 project's tests on the checkpoint of that step. The search always goes on from the state in which the most
-tests pass, by rewinding its one sandbox there. A fixed list of edits stands in for what an agent would propose.
+tests pass, by rewinding its one sandbox there. A fixed list of edits stands in for an agent's proposals.
 
     pip install ./orchestrator/python
     aenv up && eval "$(aenv env)" && python examples/tree_search.py

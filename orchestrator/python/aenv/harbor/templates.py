@@ -1,4 +1,4 @@
-"""A Harbor task's template. `aenv build` makes it once for all trials. Its name holds a hash of its inputs."""
+"""The template of a Harbor task, built once for all its trials. Its name holds a hash of its inputs."""
 
 import asyncio
 import hashlib
