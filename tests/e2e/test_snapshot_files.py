@@ -76,7 +76,7 @@ def test_files_and_listings_and_what_is_refused(node, steps):
     files, route = files_of(after), f"/snapshots/{after.snapshot_id}"
     assert files.read("/work/link") == b"same\n"
     assert [entry.path for entry in files.list("/work/src")] == ["/work/src/edited", "/work/src/new file"]
-    (tool,) = node.get(f"{route}/diff", path="/work/tool")
+    (tool,) = node.api.get(f"{route}/diff", params={"path": "/work/tool"}).json()
     assert (tool["size"], tool["old"]["mode"], tool["mode"]) == (5, 0o644, 0o755)
     assert changes(before, "/work/src", since=after)[0] == ("added", "/work/src/deleted")
     assert ("added", "/work/kept") in changes(after, since="base")

@@ -68,6 +68,9 @@ impl From<io::Error> for Error {
             | ErrorKind::IsADirectory
             | ErrorKind::NotADirectory
             | ErrorKind::DirectoryNotEmpty => Code::InvalidArgument,
+            _ if error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()) => {
+                Code::InvalidArgument
+            }
             _ => Code::Internal,
         };
         code.because(error)

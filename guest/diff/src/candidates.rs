@@ -50,7 +50,11 @@ pub fn candidates(old: &File, new: &File, changed: &[Range<u64>]) -> Result<Cand
     let mut candidates = Candidates::new();
     for (&number, before) in inodes.iter().filter(|(_, inode)| inode.is_directory()) {
         let (path, after) = (names.path(number)?, new.inode(number)?);
-        let [before, after] = changed_entries((&old, before), (&new, &after), &changed)?;
+        let Ok([before, after]) = changed_entries((&old, before), (&new, &after), &changed) else {
+            // The kernel will say what it makes of this one.
+            candidates.insert(path, Depth::Everything);
+            continue;
+        };
         before.iter().for_each(|entry| names.note(number, &entry.name, entry.inode));
         for entry in before.symmetric_difference(&after).filter(|entry| !entry.is_dots()) {
             candidates.insert(join(&path, &entry.name)?, Depth::Everything);

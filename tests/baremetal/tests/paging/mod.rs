@@ -72,7 +72,7 @@ async fn a_guest_whose_layer_was_damaged_on_the_disk_is_ended_when_it_wakes() {
     rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
     // A check of a layer holds for a second.
     tokio::time::sleep(Duration::from_millis(1100)).await;
-    guest.machine.page_in().await.ok();
+    guest.machine.memory_check().pass().await;
     let exit =
         tokio::time::timeout(Duration::from_secs(120), guest.machine.exited()).await.unwrap().to_string();
     assert!(exit.contains("its memory was damaged on the host's disk"), "{exit}");
