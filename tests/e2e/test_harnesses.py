@@ -6,12 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import pytest
 from e2e import AENV, ROOT, eventually
-from oci import FROM_NODE, Layout, like_alpine, like_ubuntu, write
-from scripted_model import ScriptedModel
+from oci import FROM_NODE, Layout, like_alpine, like_ubuntu, sh, write
+from scripted_model import WHEELS, ScriptedModel
 
 pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
 TARGET, SCRIPTS, TASK = AENV.parents[1], ROOT / "tests/e2e/harnesses", ROOT / "examples/software-task"
@@ -102,8 +101,8 @@ def outcomes(tree):
 
 def make_instance(docker, context):
     """An instance of SWE-bench: cachetools with a bug, and the tests that it breaks."""
-    with tarfile.open(TASK / "cachetools-5.5.2.tar.gz") as archive:
-        archive.extractall(context)
+    context.mkdir()
+    sh("tar", "--no-same-owner", "-xf", TASK / "cachetools-5.5.2.tar.gz", "-C", context)
     tree = context / "cachetools-5.5.2"
     for command in [
         ["init", "--quiet"],
@@ -175,10 +174,27 @@ def test_swe_bench_accepts_mini_swe_agents_fix_and_no_other(node, harness, docke
     eventually(lambda: node.get("/v2/sandboxes") == [])
 
 
-def test_swe_rex_keeps_a_shell_behind_a_published_port(node, harness, docker, model):
-    install = f"pip install --no-compile --index-url {model.index} --trusted-host 10.0.2.2 swe-rex"
-    docker("build", "-t", "rex", "-", input=f"FROM e2bdev/base\nRUN {install}")
-    printed = harness("swe", "python", SCRIPTS / "with_swe_rex.py", "rex", **docker.environment)
+def test_swe_rex_keeps_a_shell_behind_a_published_port(node, harness, docker, tmp_path):
+    # Installing it in an emulated guest would take minutes.
+    install = [
+        "install",
+        "--no-index",
+        "--find-links",
+        WHEELS,
+        "--target",
+        tmp_path / "context/rex",
+        "swe-rex",
+    ]
+    sh(sys.executable, "-m", "pip", *install, "--python-version", "3.11", "--only-binary", ":all:")
+    dockerfile = """
+        FROM e2bdev/base
+        COPY rex /rex
+        ENV PYTHONPATH=/rex PATH=/rex/bin:/usr/bin
+        RUN sed -i '1c#!/usr/bin/python3' /rex/bin/swerex-remote
+    """
+    docker("build", "-t", "rex", write(tmp_path / "context", {"Dockerfile": dockerfile}))
+    settings = docker.environment | {"SWE_REX_LOG_STREAM_LEVEL": "ERROR"}
+    printed = harness("swe", "python", SCRIPTS / "with_swe_rex.py", "rex", **settings)
     assert json.loads(printed) == "kept in /etc"
     eventually(lambda: node.get("/v2/sandboxes") == [])
 
