@@ -5,6 +5,7 @@
 import json
 import shutil
 import subprocess
+from urllib.parse import quote
 
 import pytest
 from docker_api import Docker
@@ -110,7 +111,7 @@ def create(node):
 def no_templates_left(node):
     yield
     for template in node.get("/templates"):
-        node.api.delete(f"/templates/{template['templateID']}")
+        node.api.delete(f"/templates/{quote(template['templateID'], safe='')}")
     node.api.delete("/build-cache")
 
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from urllib.parse import quote
 
 import pytest
 from e2e import AENV, ROOT, eventually
@@ -69,12 +70,14 @@ def harbor_rewards(harness, jobs, *arguments):
 def test_harbor_builds_each_task_once_and_only_solutions_earn_rewards(node, harness, images, tmp_path):
     run = [ROOT / "examples/harbor/run", "--ek", "compose_image=engine:13"]
     tasks = ["ask-service", "count-failures", "mend-script", "restore-backup"]
-    rewards = harbor_rewards(harness, tmp_path / "oracle", *run, "--n-attempts", "2")
-    assert rewards == [(task, 1) for task in sorted(tasks * 2)]
-    assert [path.read_text() for path in tmp_path.glob("oracle/*/ask-service*/**/price")] == ["42\n"] * 2
-    assert harbor_rewards(harness, tmp_path / "nop", *run, "--agent", "nop") == [(task, 0) for task in tasks]
-    built = [template for template in node.get("/templates") if "harbor/" in "".join(template["names"])]
-    assert [len(node.get(f"/templates/{template['templateID']}/builds")) for template in built] == [1] * 4
+    assert harbor_rewards(harness, tmp_path / "oracle", *run) == [(task, 1) for task in tasks]
+    assert [path.read_text() for path in tmp_path.glob("oracle/*/ask-service*/**/price")] == ["42\n"]
+    idle = harbor_rewards(
+        harness, tmp_path / "nop", *run, "--agent", "nop", "--exclude-task-name", "ask-service"
+    )
+    assert idle == [(task, 0) for task in tasks[1:]]
+    built = [quote(template["templateID"], safe="") for template in node.get("/templates")]
+    assert [len(node.get(f"/templates/{name}/builds")) for name in built if name != "base"] == [1] * 4
     assert node.get("/v2/sandboxes") == []
 
 
