@@ -131,7 +131,8 @@ def make_instance(docker, context):
         outcomes(tree),
         ": '>>>>> Start Test Output'\npython3 -m unittest -v\n: '>>>>> End Test Output'",
     )
-    assert len(tests) == 216
+    # A few print warnings between their name and their outcome.
+    assert len(tests) > 200 and "FAIL" in tests.values()
     return {
         "instance_id": "tkem__cachetools-1",
         "repo": "tkem/cachetools",

@@ -40,7 +40,7 @@ def test_on_btrfs_disks_are_written_through_the_page_cache(node, profiles, creat
         node.use(profiles["ublk"])
 
 
-def test_the_demo_gives_a_user_with_sudo_a_native_node(node):
+def test_the_demo_gives_a_user_with_sudo_a_native_node(node, profiles):
     node.stop()
     # The host has no network, so root's cache gets the images that its first start would make.
     images = json.loads(subprocess.run([AENV, "debug", "images"], capture_output=True, check=True).stdout)
@@ -63,3 +63,4 @@ def test_the_demo_gives_a_user_with_sudo_a_native_node(node):
         assert node.shell("ps -o user= -C aenv-server") == "root\n"
     finally:
         node.shell("aenv down")
+        node.use(profiles["ublk"])
