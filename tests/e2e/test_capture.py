@@ -14,7 +14,7 @@ def capture(node, sandbox):
     return node.post(f"/sandboxes/{sandbox.sandbox_id}/snapshots", 201)
 
 
-@pytest.mark.parametrize("memory_mb", [256, 4096])
+@pytest.mark.parametrize("memory_mb", [256, pytest.param(4096, marks=pytest.mark.full)])
 def test_a_capture_after_16_mib_of_writes_stores_about_16_mib(node, create, memory_mb):
     sandbox = create(memory_mb=memory_mb)
     total_kib = int(sandbox.files.read("/proc/meminfo").split()[1])

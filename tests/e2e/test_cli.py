@@ -147,6 +147,7 @@ def test_a_terminal_gets_a_table_that_labels_cannot_drive(aenv):
     aenv("delete", sandbox)
 
 
+@pytest.mark.full
 def test_bench_times_each_operation_and_leaves_nothing(aenv):
     snapshots = aenv.json("snapshot", "list")
     rows = {

@@ -100,6 +100,7 @@ def test_nine_thousand_directories_are_watched(sandbox):
     assert names == {"1/1/first", "90/100/last"}
 
 
+@pytest.mark.full
 def test_an_image_without_modprobe_gets_drivers_and_keeps_its_own_files(node, create, tmp_path):
     tree = like_ubuntu(tmp_path / "tree", "mount mkdir stat getent")
     write(tree, {"run/sshd/left": "by the image", "etc/hosts": "127.0.0.1 localhost\n192.0.2.7 db"})
