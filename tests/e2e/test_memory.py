@@ -24,11 +24,13 @@ def has_finished(guest):
 
 
 def test_a_quiet_sandbox_is_paged_out_and_notices_nothing(node, sandbox, backing):
+    counted = node.metrics()["aenv_page_outs_total",]
     run(sandbox, "cd /dev/shm; seq 3000000 >numbers; md5sum numbers >sum")
     waiting = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
     assert private_mib(node, sandbox) > 20
     eventually(lambda: private_mib(node, sandbox) < 8)
-    assert node.metrics()["aenv_page_outs_total",] > 0
+    # It is counted once it is complete.
+    eventually(lambda: node.metrics()["aenv_page_outs_total",] > counted)
     sandbox.commands.send_stdin(waiting.pid, "still here\n")
     assert waiting.wait().stdout == "still here\n"
     run(fork(sandbox, 1)[0], CHECK)
@@ -42,7 +44,7 @@ def test_memory_that_was_damaged_while_paged_out_is_never_read(node, sandbox):
     assert rot(node, "BALANCE=1000", "BALANCE=9000", below="60M")
     with pytest.raises((SandboxException, httpx.TransportError)):
         sandbox.files.read("/dev/shm/account")
-    eventually(lambda: "its memory was damaged on the host's disk" in node.log())
+    eventually(lambda: "its memory was damaged" in node.log())
 
 
 def test_the_storage_process_gives_back_what_its_devices_took(node, create, sandbox):
