@@ -11,6 +11,7 @@ from e2e import AENV, DATA, ROOT, error_of, eventually, routing, run
 from oci import FROM_NODE, LOCAL, PORT, sh, write
 
 pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
+pytestmark += [pytest.mark.usefixtures("no_templates_left")]
 EXAMPLE = ROOT / "examples/compose"
 
 
@@ -23,13 +24,6 @@ def registry():
             yield
         finally:
             server.terminate()
-
-
-@pytest.fixture(autouse=True)
-def no_templates_left(node):
-    yield
-    for template in node.get("/templates"):
-        node.api.delete(f"/templates/{template['templateID']}")
 
 
 def build(node, *arguments, **options):
