@@ -101,11 +101,8 @@ impl FrontSettings {
 
 impl Listeners {
     pub fn bind(addresses: &[SocketAddr], tls: Option<Tls>) -> Result<Listeners> {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
         // Each sandbox, layer and stream takes descriptors.
-        let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
-            .context("cannot raise the limit on open files")?;
+        aenv_common::raise_open_files_limit().context("cannot raise the limit on open files")?;
         tokio::spawn(renew_certificate(signal(SignalKind::hangup())?, tls.clone()));
         let bind = |address: &SocketAddr| {
             aenv_api::bind(*address).with_context(|| format!("cannot listen on {address}"))

@@ -21,6 +21,13 @@ pub fn give_back_freed_memory() {
     glibc::STARTED.call_once(glibc::start);
 }
 
+/// Makes all threads allocate from one arena, the only one whose end a sweep can give back. It is for a process
+/// whose many threads seldom allocate, and must come before they start.
+pub fn use_one_arena() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    glibc::use_one_arena();
+}
+
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code)]
 mod glibc {
@@ -50,6 +57,11 @@ mod glibc {
                 sweep();
             }
         });
+    }
+
+    pub fn use_one_arena() {
+        // SAFETY: it takes no pointers.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     }
 
     fn sweep() {

@@ -80,9 +80,7 @@ pub async fn supervise() -> Result<()> {
 
 /// Each client connection costs a descriptor, here and in the server.
 fn raise_descriptor_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+    if let Err(error) = aenv_common::raise_open_files_limit() {
         eprintln!("cannot raise the limit on open files: {error}");
     }
 }

@@ -20,7 +20,7 @@ use std::thread;
 use std::time::Duration;
 
 pub use self::layer_file::cached_pages;
-use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
+use rustix::process::configure_io_flusher_behavior;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use self::devices::Devices;
@@ -56,9 +56,9 @@ fn claim_resources() {
     if capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK)) {
         aenv_common::allocator::lock_memory();
     }
+    aenv_common::allocator::use_one_arena();
     aenv_common::allocator::give_back_freed_memory();
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let _ = aenv_common::raise_open_files_limit();
 }
 
 fn accept(listener: &UnixListener, devices: &Arc<Devices>) {

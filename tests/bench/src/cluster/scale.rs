@@ -128,9 +128,7 @@ async fn milliseconds(request: impl Future<Output = Result<Bytes>>) -> Result<f6
 }
 
 pub fn run(nodes: usize, sandboxes: usize) -> Result<Figures> {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    aenv_common::raise_open_files_limit()?;
     let server = Server::start()?;
     // One thread for all nodes and clients, which leaves the gateway a core.
     tokio::runtime::Builder::new_current_thread()

@@ -88,9 +88,7 @@ impl Docker {
         api.get::<serde::de::IgnoredAny>("/v2/sandboxes", &[("limit", "1")]).await?;
 
         // Each connection, and each published port, takes descriptors.
-        let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-        limit.current = limit.maximum;
-        let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, limit);
+        let _ = aenv_common::raise_open_files_limit();
 
         let (pulls, containers, execs) = Default::default();
         let images = Images::open(Records::open(directory.join("images"))?)?;
