@@ -59,6 +59,7 @@ docs: packages
 
 # For example: make bench BENCH='--firecracker /usr/local/bin/firecracker start-warm'
 bench: build s3-server $(SOFTWARE_TASK)
+	@resources/install-packages curl nginx-light openssl
 	$(TARGET)/release/aenv-bench $(BENCH)
 
 # For example: make fuzz FUZZ='tar ext4' FUZZ_SECONDS=60
@@ -91,7 +92,7 @@ test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
 
 # The end-to-end tests on the package, in an emulated Debian as its packages leave it. Those that are left out have nodes
 # of their own, or need more than the package.
-NOT_ON_STOCK := cluster compose docker guides kernel repository soak upgrade
+NOT_ON_STOCK := cluster compose docker egress guides kernel repository soak upgrade
 test-stock: dist $(SDKS) $(QEMU) | test-packages
 	@resources/install-packages openssh-client
 	[ -d $(TARGET)/stock-host ] || tests/install/stock-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/stock-host

@@ -7,14 +7,16 @@ import shutil
 import subprocess
 from urllib.parse import quote
 
+import packages
 import pytest
 from docker_api import Docker
 from e2b import Sandbox
 from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PROGRAMS, TIMEOUT, Node, self_signed, serve
+from internet import DNS_PORT, HOST_FROM_NODE, make_certificates
 from oci import FROM_NODE, Registry
 from stock import StockNode
 
-PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted"]
+PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted", "egress"]
 
 
 def profile_of(item):
@@ -35,7 +37,13 @@ def certificate(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def profiles(certificate):
+def internet_directory(tmp_path_factory):
+    make_certificates(directory := tmp_path_factory.mktemp("internet"), HOST_FROM_NODE)
+    return directory
+
+
+@pytest.fixture(scope="session")
+def profiles(certificate, internet_directory):
     common = {"AENV_GUEST_TIMEOUT": str(TIMEOUT), "AENV_WARM_POOL": "2", "AENV_LOG_LEVEL": "debug"}
     # Uploads would compete with the guests for the one processor; test_repository.py waits for its own.
     common |= {"AENV_UPLOAD_DELAY": "3600"}
@@ -50,6 +58,13 @@ def profiles(certificate):
     return {
         "images": images | {"AENV_IMAGE_METADATA_KEY": "image", "AENV_IMAGE_TAG_TTL": "1h"},
         "images-evicted": images | {"AENV_IMAGE_CACHE_SIZE": "1M", "AENV_IMAGE_TAG_TTL": "0"},
+        "egress": common
+        | {
+            "AENV_OPEN_RANGES": f"{HOST_FROM_NODE}/32",
+            "AENV_DNS_SERVERS": f"{HOST_FROM_NODE}:{DNS_PORT}",
+            "AENV_UPSTREAM_CA": (internet_directory / "authority.pem").read_text(),
+            "AENV_PACKAGE_HOSTS": packages.HOST,
+        },
         "ublk": common | {"AENV_MEMORY_BACKING": "ublk"},
         "files": common | {"AENV_MEMORY_BACKING": "files"},
         "tuned": common | {"AENV_KERNEL": str(AENV.parents[1] / "kernel/vmlinux")},
@@ -84,7 +99,7 @@ def shared_node(request, tmp_path_factory):
 @pytest.fixture
 def node(request, shared_node, profiles):
     """The node, which holds no sandbox, and no snapshot but those of `template`."""
-    shared_node.offline = not profile_of(request.node).startswith("images")
+    shared_node.offline = not profile_of(request.node).startswith(("images", "egress"))
     shared_node.use(profiles[profile_of(request.node)])
     logged = len(shared_node.log())
     yield shared_node

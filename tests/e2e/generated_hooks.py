@@ -46,6 +46,19 @@ def file():
     return query["path"]
 
 
+def secret():
+    api.post("/secrets", json={"name": NAME, "value": NAME})
+    return NAME
+
+
+def recording():
+    """A sandbox that records makes it."""
+    if api.get(f"/recordings/{NAME}").is_error:
+        network = {"recording": {"name": NAME, "mode": "record"}}
+        api.delete(f"/sandboxes/{made('/v2/sandboxes', templateID='base', network=network)['sandboxID']}")
+    return NAME
+
+
 def upload_link():
     return httpx.URL(api.get(f"/templates/{NAME}/files/{NAME}").json()["url"])
 
@@ -56,6 +69,8 @@ PATH_PARAMETERS = {
     "templateID": snapshot,
     "alias": snapshot,
     "volumeID": volume,
+    "secretID": secret,
+    "name": recording,
     "buildID": lambda: made("/v3/templates", name=NAME)["buildID"],
     "nodeID": lambda: api.get("/nodes").json()[0]["id"],
     "hash": lambda: NAME,
@@ -84,8 +99,10 @@ def before_call(context, case, kwargs):
             case.query.pop("from", None)
         if path.startswith("/uploads"):
             case.query.update(upload_link().params)
-        if path in ["/volumes", "/v3/templates"] and isinstance(body.get("name"), str):
+        if path in ["/volumes", "/v3/templates", "/secrets"] and isinstance(body.get("name"), str):
             case.body = {name: value for name, value in body.items() if value} | {"name": f"{NAME}-{turn}"}
+        if path.startswith("/secrets") and isinstance(body.get("value"), str):
+            case.body["value"] = NAME
     # A hundred guests, or a boot for each build, would take an emulated node hours.
     if path.endswith("/fork") and body.get("count") in range(3, 101):
         body["count"] = 2

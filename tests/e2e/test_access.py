@@ -103,8 +103,6 @@ def test_a_signed_url_finds_its_sandbox_and_opens_one_file_for_a_time(node, crea
 def test_a_network_option_that_would_not_be_enforced_is_refused(node):
     options = {
         "egressProxy": {"address": "127.0.0.1:1080"},
-        "rules": {"a.test": [{}]},
-        "httpsPorts": [443],
         "exposeLocalhostPorts": False,
         "allowPublicTrafic": False,
     }

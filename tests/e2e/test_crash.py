@@ -134,13 +134,13 @@ def test_guests_work_while_no_server_can_start_and_down_still_pauses_them(node, 
 @pytest.mark.full
 def test_an_error_that_passes_costs_no_guest_its_adoption(node, subject):
     state = change(node, subject)
-    (upper,) = set(node.shell(f"readlink /proc/{node.vmm_of(subject)}/fd/* | grep /pending/").split())
+    journal = f"{DATA}/vmms/{node.vmm_of(subject)}.books"
     # A link to itself cannot be opened.
-    node.shell(f"ln {upper} {DATA}/aside; rm {upper}; ln -s {upper} {upper}")
+    node.shell(f"ln {journal} {DATA}/aside; rm {journal}; ln -s {journal} {journal}")
     try:
         refused = node.aenv("restart", check=False)
     finally:
-        node.shell(f"mv -T {DATA}/aside {upper}")
+        node.shell(f"mv -T {DATA}/aside {journal}")
     assert refused.returncode == 1 and "all guests are left running" in refused.stderr
     until_serving(node)
     assert ask(node, subject, "read") == state
@@ -264,8 +264,9 @@ def test_deaths_at_random_lose_nothing_else(node, create, template):
         if operation == "pause":
             # One that was answered is the latest.
             paused = [state] if answer is not None and answer.is_success else [*paused, state]
-        if not assert_whole(node, create, sandbox, [state], answer, victim, paused):
-            sandbox = None
+        # The check itself pauses a sandbox that is still there.
+        is_there = assert_whole(node, create, sandbox, [state], answer, victim, paused)
+        sandbox, paused = (sandbox, [state]) if is_there else (None, [])
     node.clear()
     assert_back_to(node, before)
 

@@ -1,6 +1,5 @@
 //! The server's own port.
 
-use std::fs::File;
 use std::io;
 use std::rc::Rc;
 
@@ -9,7 +8,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use crate::Daemon;
-use crate::system::empty_journal;
+use crate::system::empty_root_journal;
+use crate::trust::{self, Trusted};
 
 pub async fn serve(daemon: Rc<Daemon>, mut stream: UnixStream) -> io::Result<()> {
     let mut line = Vec::new();
@@ -48,13 +48,20 @@ async fn answer(daemon: &Daemon, line: &[u8]) -> io::Result<Reply> {
             let sync = move || {
                 rustix::fs::sync();
                 // A journal that stays only takes time to replay.
-                let _ = is_guest.then(|| empty_journal(&File::open("/")?, false));
+                let _ = is_guest.then(empty_root_journal);
             };
             tokio::task::spawn_blocking(sync).await?;
             Ok(Reply::Done)
         }
         Request::ReleaseDrives { positions } => {
             daemon.drives.release(positions, daemon.machine.as_ref()).await.map(|()| Reply::Done)
+        }
+        Request::Trust { .. } if daemon.machine.is_none() => Ok(Reply::Done),
+        Request::Trust { authority, roots } => {
+            Ok(match tokio::task::spawn_blocking(|| trust::set(authority, roots)).await?? {
+                Trusted::Done => Reply::Done,
+                Trusted::NeedsRoots => Reply::NeedsRoots,
+            })
         }
         Request::SyncDrives => daemon.drives.sync().await.map(|()| Reply::Done),
     }

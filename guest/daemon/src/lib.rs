@@ -17,6 +17,7 @@ mod metrics;
 mod process;
 mod router;
 mod system;
+mod trust;
 mod tunnel;
 
 use std::cell::RefCell;
@@ -58,6 +59,9 @@ impl Daemon {
 
 /// The program. It returns only if it fails.
 pub fn main() -> Result<()> {
+    if std::env::args_os().next().is_some_and(|program| std::path::Path::new(&program).ends_with("runc")) {
+        return Err(trust::container::run_runc().into());
+    }
     let machine = if std::env::args().nth(1).as_deref() == Some("--hosted") {
         None
     } else if rustix::process::getpid().is_init() {

@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 /// The version of this protocol, which the daemon reports in [`Reply::Ready`]. From 2 on it knows
-/// [`Request::ReleaseDrives`], and from 3 on [`Mount::untrusted`].
-pub const VERSION: u32 = 3;
+/// [`Request::ReleaseDrives`], from 3 on [`Mount::untrusted`], and from 4 on [`Request::Trust`].
+pub const VERSION: u32 = 4;
 
 /// The envd version that the SDKs are told; it unlocks every feature that they gate.
 pub const ENVD_VERSION: &str = "0.6.13";
@@ -56,6 +56,13 @@ pub enum Request {
     ReleaseDrives {
         /// Their places in [`Init::mounts`].
         positions: Vec<usize>,
+    },
+    /// Have programs and containers trust a certificate authority, in place of an earlier one of the node's.
+    Trust {
+        /// Its certificate, as PEM. With none, the disk is left as if there had never been one.
+        authority: Option<String>,
+        /// The usual authorities, as PEM. An image that has none asks for them by [`Reply::NeedsRoots`].
+        roots: Option<String>,
     },
 }
 
@@ -122,6 +129,8 @@ pub enum Reply {
     },
     /// The request was carried out.
     Done,
+    /// Nothing was done, since [`Request::Trust`] came without roots and the image has none.
+    NeedsRoots,
     /// The request failed.
     Failed {
         /// Why.

@@ -98,12 +98,16 @@ impl From<Error> for ApiError {
 fn status_of(error: &CatalogError) -> StatusCode {
     use CatalogError as E;
     match error {
-        E::NoSnapshot(_) | E::NameLost { .. } | E::NoVolume(_) => StatusCode::NOT_FOUND,
+        E::NoSnapshot(_) | E::NameLost { .. } | E::NoVolume(_) | E::NoSecret(_) | E::NoRecording(_) => {
+            StatusCode::NOT_FOUND
+        }
         E::Invalid(_) | E::Store(aenv_store::Error::Repository(aenv_repo::Error::BadName(_))) => {
             StatusCode::BAD_REQUEST
         }
         E::NameReserved(_)
         | E::BaseTemplate
+        | E::SecretExists(_)
+        | E::Unsealable
         | E::VolumeExists(_)
         | E::VolumeMounted { .. }
         | E::VolumeBusy(_) => StatusCode::CONFLICT,

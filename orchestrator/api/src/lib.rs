@@ -26,6 +26,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_build::Builder;
+use aenv_catalog::EgressRecords;
 use aenv_cluster::wire::{RELAY, Relay};
 use aenv_sandbox::{Node, Seconds};
 use aenv_types::Secret;
@@ -76,6 +77,7 @@ pub struct Config {
 struct Context {
     node: Node,
     builder: Builder,
+    egress: Arc<EgressRecords>,
     /// Signs the links for uploads.
     upload_key: Secret,
     keys: Keys,
@@ -103,10 +105,11 @@ pub struct Api {
 
 impl Api {
     /// The service for `node`.
-    pub fn new(node: Node, builder: Builder, keys: Keys, config: Config) -> Api {
+    pub fn new(node: Node, builder: Builder, egress: Arc<EgressRecords>, keys: Keys, config: Config) -> Api {
         let context = Arc::new(Context {
             node,
             builder,
+            egress,
             upload_key: Secret::generate(),
             keys,
             config,

@@ -7,6 +7,7 @@ mod access;
 mod frames;
 #[cfg(test)]
 mod fuzz;
+mod guest_tls;
 mod headers;
 mod refusal;
 mod signature;
@@ -69,7 +70,12 @@ async fn pass(
     let downstream = head.extensions.remove::<OnUpgrade>();
     context.keys.withhold(&mut head.headers);
     headers::prepare_request(&mut head, &route, &record.ingress, client, downstream.is_some());
-    let mut response = match guest.send(route.port, Request::from_parts(head, body)).await {
+    let request = Request::from_parts(head, body);
+    let response = match record.ingress.https_ports.contains(&route.port) {
+        true => guest.send_within(route.port, request, guest_tls::connect).await,
+        false => guest.send(route.port, request).await,
+    };
+    let mut response = match response {
         Ok(response) => response,
         Err(error) => return Err(explain(error, guest).await),
     };

@@ -17,11 +17,15 @@ mod keys;
 mod lifetime;
 mod metrics;
 mod network;
+mod network_log;
+mod network_rules;
 mod nodes;
 mod observe;
+mod recordings;
 #[cfg(test)]
 mod reference;
 mod repository;
+mod secrets;
 mod snapshot_files;
 mod snapshots;
 mod templates;
@@ -102,6 +106,7 @@ routes! {
     POST "/sandboxes/{sandboxID}/refreshes" => lifetime::refresh,
     PUT "/sandboxes/{sandboxID}/paused-retention" => lifetime::set_retention,
     PUT "/sandboxes/{sandboxID}/network" => network::update_network,
+    GET "/sandboxes/{sandboxID}/network/log" => network_log::network_log,
     GET "/sandboxes/metrics" => observe::latest_metrics,
     GET "/sandboxes/{sandboxID}/metrics" => observe::metrics,
     GET "/sandboxes/{sandboxID}/logs" => observe::logs_v1,
@@ -153,6 +158,15 @@ routes! {
     GET "/volumecontent/{volumeID}/path" => volume_content::describe_path,
     PATCH "/volumecontent/{volumeID}/path" => volume_content::change_path,
     DELETE "/volumecontent/{volumeID}/path" => volume_content::remove_path,
+    GET "/secrets" => secrets::list_secrets,
+    POST "/secrets" => secrets::create_secret,
+    GET "/secrets/{secretID}" => secrets::secret,
+    POST "/secrets/{secretID}" => secrets::update_secret,
+    DELETE "/secrets/{secretID}" => secrets::delete_secret,
+    GET "/recordings" => recordings::list_recordings,
+    GET "/recordings/{name}" => recordings::recording,
+    DELETE "/recordings/{name}" => recordings::delete_recording,
+    GET "/network/authority" => network::authority,
     POST "/repository/check" => repository::check,
     POST "/repository/gc" => repository::collect,
     GET "/nodes" => nodes::list_nodes,

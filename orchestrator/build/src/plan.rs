@@ -172,6 +172,8 @@ pub struct Plan {
     pub init: Init,
     /// What its steps may mount.
     pub secrets: Secrets,
+    /// The recording that its steps add to, or are answered from.
+    pub recording: Option<aenv_types::RecordingUse>,
     /// What the ONBUILD triggers of its bases are read in. With none, they are kept and not run.
     pub(crate) scope: Option<Scope>,
     pub(crate) startup: Startup,
@@ -193,6 +195,7 @@ impl Plan {
             account: None,
             init: Init::default(),
             secrets: Secrets::default(),
+            recording: None,
             scope: None,
             startup: Startup::default(),
             compose: None,

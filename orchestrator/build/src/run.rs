@@ -16,7 +16,7 @@ use aenv_catalog::Kind;
 use aenv_image::{DiskSize, RunConfig};
 use aenv_sandbox::{BuildVm, Level, NewTemplate};
 use aenv_store::{Stack, stack_size};
-use aenv_types::{Egress, GuestSetup, Startup};
+use aenv_types::{Egress, GuestSetup, RecordingMode, Startup};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use tokio::sync::OwnedMutexGuard;
@@ -78,8 +78,11 @@ struct Due {
 impl<'a> Run<'a> {
     pub async fn all(builder: &'a Builder, build: &'a Build, plan: &'a Plan) -> Result<(), Failure> {
         let (stages, state, caches, egress) = Default::default();
-        let mut run =
-            Run { builder, build, plan, stages, state, vm: None, caches, is_forced: plan.is_forced, egress };
+        // A step from the cache would record nothing.
+        let is_recorded =
+            plan.recording.as_ref().is_some_and(|recording| recording.mode == RecordingMode::Record);
+        let is_forced = plan.is_forced || is_recorded;
+        let mut run = Run { builder, build, plan, stages, state, vm: None, caches, is_forced, egress };
         let mut needed = run.needed_stages().await?;
         run.egress =
             Egress::strictest(needed.values().filter_map(|needed| Some(&needed.start.as_ref()?.egress)));
@@ -151,6 +154,14 @@ impl<'a> Run<'a> {
             stage.steps.splice(..0, scope.triggered(&triggers, place).map_err(invalid)?);
         }
         Ok(Needed { stage, start })
+    }
+
+    /// The policy of its guests.
+    fn egress(&self) -> Egress {
+        Egress {
+            recording: self.plan.recording.clone().or(self.egress.recording.clone()),
+            ..self.egress.clone()
+        }
     }
 
     fn disk_size(&self) -> DiskSize {
@@ -264,7 +275,7 @@ impl<'a> Run<'a> {
                 .builder
                 .0
                 .node
-                .build_vm(self.state.disk.clone(), drives, self.build.size, &self.egress)
+                .build_vm(self.state.disk.clone(), drives, self.build.size, &self.egress())
                 .await?),
         }
     }
@@ -364,7 +375,8 @@ impl<'a> Run<'a> {
         let startup = if plan.compose.is_some() { crate::compose::after_services(startup) } else { startup };
         let kind =
             Kind::Template { build_id: build.id.clone(), started_at: build.created_at, startup, config };
-        let new = NewTemplate { kind, names: build.names(), disk, size: build.size, guest: setup, egress };
+        let (names, recording) = (build.names(), plan.recording.clone());
+        let new = NewTemplate { kind, names, disk, size: build.size, guest: setup, egress, recording };
         Ok(builder.0.node.make_template(new, &|line| build.output(&plan.secrets.masked(line))).await?)
     }
 }

@@ -95,6 +95,11 @@ impl ClusterSecret {
         self.server.clone()
     }
 
+    /// The key with which all nodes encrypt clients' secrets, unless the operator gives another.
+    pub fn secrets_key(&self) -> [u8; 32] {
+        derive(&self.root, "secrets")
+    }
+
     /// The private and the public Ed25519 key with which a node meets its peers.
     pub fn peer_keys(&self, node: Tag) -> ([u8; 32], [u8; 32]) {
         let private = derive(&self.root, &format!("peer {node}"));

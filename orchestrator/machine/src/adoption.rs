@@ -50,7 +50,9 @@ pub(crate) fn search(vmm_dir: &VmmDir) -> Result<Vec<Candidate>, Error> {
         Ok(entry) => Ok((found, entry)),
         Err(version) => Err(Error::NewerJournal { path: vmm_dir.journal(found.pid), version }),
     };
-    vmm_dir.search().context("look for the VMMs of an earlier server")?.into_iter().map(read).collect()
+    let found =
+        vmm_dir.search().context("look for an earlier server's VMMs now, so all guests are left running")?;
+    found.into_iter().map(read).collect()
 }
 
 /// Stands in for the shape of a VMM without a journal, which is only greeted so that its writer has ended.

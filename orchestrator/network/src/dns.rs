@@ -1,91 +1,90 @@
 //! The guests' name server: it passes on to the node's own servers what the policy allows.
 //!
-//! Queries leave from the host's namespace, so a server on the node's loopback or in a closed range works.
+//! It answers by itself for the private endpoint, and for every name in a replay.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_common::random_bytes;
+use aenv_egress::Name;
 use simple_dns::rdata::RData;
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, Question, RCODE, TYPE};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use tokio::net::{TcpStream, UdpSocket};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::Policy;
-use crate::policy::Name;
+use crate::gate::STAND_IN;
+use crate::log::{Contact, Kind};
+use crate::resolver::{Transport, addresses_in, read_message, write_message};
+use crate::session::Session;
 
-const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_QUERY_BYTES: usize = 1232;
-const MAX_DATAGRAM_BYTES: usize = 8192;
 /// Each takes a socket of the node's.
 pub const MAX_QUERIES_IN_FLIGHT: usize = 64;
 /// How long a query keeps its place after its answer, which bounds a guest's rate and delays no answer.
 const QUERY_REST: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Transport {
-    Udp,
-    Tcp,
+/// The answer to a guest's query, unless it is no query at all.
+async fn answer(session: Arc<Session>, query: Vec<u8>, transport: Transport) -> Option<Vec<u8>> {
+    let policy = session.policy();
+    let (packet, is_allowed) = screen(&query, &policy)?;
+    let question = packet.questions.first();
+    let name = question.and_then(|question| Name::from_labels(question.qname.as_bytes()));
+    let shown = question.map(|question| {
+        let labels = Vec::from_iter(question.qname.as_bytes().map(|label| label.escape_ascii().to_string()));
+        format!("{:.255}", labels.join(".").to_ascii_lowercase())
+    });
+    let record_type = question.map(|question| match question.qtype {
+        QTYPE::TYPE(known) => format!("{known:?}"),
+        other => format!("{other:?}"),
+    });
+    let contact = Contact {
+        host: shown,
+        record_type,
+        sent: query.len() as u64,
+        ..Contact::new(Kind::Lookup, is_allowed)
+    };
+    let entry = session.log.add(contact);
+    let answer = if !is_allowed {
+        refusal(packet, RCODE::Refused)
+    } else if policy.is_replay()
+        || name.as_ref().is_some_and(|name| session.gate.endpoint_named(name).is_some())
+    {
+        stand_in(packet)
+    } else {
+        session
+            .gate
+            .resolver
+            .ask(&query, transport)
+            .await
+            .ok()
+            .or_else(|| refusal(packet, RCODE::ServerFailure))
+    }?;
+    let addresses = addresses_in(&answer);
+    session.log.change(entry, |contact| {
+        (contact.address, contact.received) = (addresses.first().copied(), answer.len() as u64);
+    });
+    if let Some(name) = name {
+        session.looked_up(&name, &addresses);
+    }
+    Some(answer)
 }
 
-/// The node's name servers; with none given, those of `/etc/resolv.conf` at the time.
-pub struct Resolver(pub Vec<SocketAddr>);
-
-impl Resolver {
-    /// The IPv4 addresses of `name`.
-    pub async fn addresses(&self, name: &Name) -> io::Result<Vec<Ipv4Addr>> {
-        let mut query = Packet::new_query(u16::from_ne_bytes(random_bytes()));
-        query.set_flags(PacketFlag::RECURSION_DESIRED);
-        let name = simple_dns::Name::new_unchecked(name.as_str());
-        query.questions.push(Question::new(name, TYPE::A.into(), CLASS::IN.into(), false));
-        let query = query.build_bytes_vec().map_err(io::Error::other)?;
-        let mut answer = self.ask(&query, Transport::Udp).await?;
-        if simple_dns::header_buffer::has_flags(&answer, PacketFlag::TRUNCATION).unwrap_or(false) {
-            answer = self.ask(&query, Transport::Tcp).await?;
-        }
-        let records = Packet::parse(&answer).map_err(io::Error::other)?.answers;
-        let address = |data: &RData<'_>| {
-            if let RData::A(a) = data { Some(Ipv4Addr::from_bits(a.address)) } else { None }
-        };
-        Ok(records.iter().filter_map(|record| address(&record.rdata)).collect())
+/// Says that the name has one address, which leads to the gateway.
+fn stand_in(query: Packet) -> Option<Vec<u8>> {
+    let mut reply = reply_to(query, RCODE::NoError);
+    for question in reply.questions.iter().filter(|question| question.qtype == TYPE::A.into()) {
+        // Nobody may keep it: the guest may next run without the recording.
+        reply.answers.push(ResourceRecord::new(
+            question.qname.clone(),
+            CLASS::IN,
+            0,
+            RData::A(STAND_IN.into()),
+        ));
     }
-
-    async fn ask(&self, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
-        let servers = match self.0.as_slice() {
-            [] => servers_in(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default()),
-            given => given.to_vec(),
-        };
-        let mut outcome = Err(io::ErrorKind::NotFound.into());
-        for server in servers {
-            outcome = timeout(SERVER_TIMEOUT, ask_one(server, query, transport))
-                .await
-                .unwrap_or_else(|late| Err(late.into()));
-            if outcome.is_ok() {
-                break;
-            }
-        }
-        outcome
-    }
-
-    /// The answer to a guest's query, unless it is no query at all.
-    async fn answer(
-        &self,
-        query: &[u8],
-        transport: Transport,
-        policy: &watch::Receiver<Policy>,
-    ) -> Option<Vec<u8>> {
-        let (packet, is_allowed) = screen(query, &policy.borrow())?;
-        if !is_allowed {
-            return refusal(packet, RCODE::Refused);
-        }
-        self.ask(query, transport).await.ok().or_else(|| refusal(packet, RCODE::ServerFailure))
-    }
+    reply.build_bytes_vec().ok()
 }
 
 /// A guest's query, and whether it may be passed on.
@@ -95,67 +94,33 @@ pub fn screen<'a>(query: &'a [u8], policy: &Policy) -> Option<(Packet<'a>, bool)
     let is_allowed = matches!(packet.questions.as_slice(), [question] if {
         let name = Name::from_labels(question.qname.as_bytes());
         packet.opcode() == OPCODE::StandardQuery
-            && !matches!(question.qtype, simple_dns::QTYPE::AXFR | simple_dns::QTYPE::IXFR)
+            && !matches!(question.qtype, QTYPE::AXFR | QTYPE::IXFR)
             && policy.allows_lookup(name.as_ref())
     });
     Some((packet, is_allowed))
 }
 
+fn reply_to(query: Packet, code: RCODE) -> Packet {
+    let mut reply = Packet::new_reply(query.id());
+    reply.set_flags(PacketFlag::RECURSION_AVAILABLE);
+    *reply.rcode_mut() = code;
+    reply.questions = query.questions;
+    reply
+}
+
 pub fn refusal(query: Packet, code: RCODE) -> Option<Vec<u8>> {
-    let mut refusal = Packet::new_reply(query.id());
-    refusal.set_flags(PacketFlag::RECURSION_AVAILABLE);
-    *refusal.rcode_mut() = code;
-    refusal.questions = query.questions;
-    refusal.build_bytes_vec().ok()
-}
-
-fn servers_in(resolv_conf: &str) -> Vec<SocketAddr> {
-    let server =
-        |line: &str| match line.trim_start_matches('\u{feff}').split_whitespace().collect::<Vec<_>>()[..] {
-            ["nameserver", address, ..] => Some(SocketAddr::new(address.parse().ok()?, 53)),
-            _ => None,
-        };
-    let servers: Vec<SocketAddr> = resolv_conf.lines().filter_map(server).collect();
-    // As libc does.
-    if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, 53).into()] } else { servers }
-}
-
-async fn ask_one(server: SocketAddr, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
-    if transport == Transport::Tcp {
-        let mut stream = TcpStream::connect(server).await?;
-        write_message(&mut stream, query).await?;
-        return read_message(&mut stream, u16::MAX.into()).await;
-    }
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).await?;
-    socket.connect(server).await?;
-    socket.send(query).await?;
-    loop {
-        let mut answer = Vec::with_capacity(MAX_DATAGRAM_BYTES);
-        socket.recv_buf(&mut answer).await?;
-        if answer.get(..2) == query.get(..2) {
-            return Ok(answer);
-        }
-    }
-}
-
-async fn read_message(stream: &mut TcpStream, limit: usize) -> io::Result<Vec<u8>> {
-    let len = usize::from(stream.read_u16().await?);
-    if len > limit {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut message = vec![0; len];
-    stream.read_exact(&mut message).await?;
-    Ok(message)
-}
-
-async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+    reply_to(query, code).build_bytes_vec().ok()
 }
 
 /// Answers one guest's datagrams.
-pub async fn serve_udp(socket: UdpSocket, resolver: Arc<Resolver>, policy: watch::Receiver<Policy>) {
+pub async fn serve_udp(socket: UdpSocket, session: Arc<Session>) {
+    serve_datagrams(socket, move |query| answer(session.clone(), query, Transport::Udp)).await;
+}
+
+async fn serve_datagrams<F>(socket: UdpSocket, answer: impl Fn(Vec<u8>) -> F)
+where
+    F: Future<Output = Option<Vec<u8>>> + Send + 'static,
+{
     let socket = Arc::new(socket);
     let mut queries = JoinSet::new();
     loop {
@@ -165,9 +130,9 @@ pub async fn serve_udp(socket: UdpSocket, resolver: Arc<Resolver>, policy: watch
         if queries.len() >= MAX_QUERIES_IN_FLIGHT {
             queries.join_next().await;
         }
-        let (socket, resolver, policy) = (socket.clone(), resolver.clone(), policy.clone());
+        let (socket, answer) = (socket.clone(), answer(query));
         queries.spawn(async move {
-            if let Some(answer) = resolver.answer(&query, Transport::Udp, &policy).await {
+            if let Some(answer) = answer.await {
                 let _ = socket.send_to(&answer, guest).await;
             }
             sleep(QUERY_REST).await;
@@ -176,15 +141,11 @@ pub async fn serve_udp(socket: UdpSocket, resolver: Arc<Resolver>, policy: watch
 }
 
 /// Answers the queries on one of a guest's connections.
-pub async fn serve_tcp(
-    mut guest: TcpStream,
-    resolver: Arc<Resolver>,
-    policy: watch::Receiver<Policy>,
-) -> io::Result<()> {
+pub async fn serve_tcp(mut guest: TcpStream, session: Arc<Session>) -> io::Result<()> {
     loop {
         let query = timeout(IDLE_TIMEOUT, read_message(&mut guest, MAX_QUERY_BYTES)).await??;
         let answer =
-            resolver.answer(&query, Transport::Tcp, &policy).await.ok_or(io::ErrorKind::InvalidData)?;
+            answer(session.clone(), query, Transport::Tcp).await.ok_or(io::ErrorKind::InvalidData)?;
         timeout(IDLE_TIMEOUT, write_message(&mut guest, &answer)).await??;
         sleep(QUERY_REST).await;
     }
@@ -194,22 +155,12 @@ pub async fn serve_tcp(
 mod tests {
     use super::*;
 
-    #[test]
-    fn reads_resolv_conf_as_people_save_it() {
-        let servers =
-            servers_in("\u{feff}nameserver 192.0.2.1\r\n# nameserver 192.0.2.2\n  nameserver\t::1 # local\n");
-        assert_eq!(servers, ["192.0.2.1:53".parse().unwrap(), "[::1]:53".parse().unwrap()]);
-    }
-
     #[tokio::test]
     async fn a_guest_that_asks_without_pause_is_slowed() {
         let (server, guest) =
             (UdpSocket::bind("127.0.0.1:0").await.unwrap(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
         guest.connect(server.local_addr().unwrap()).await.unwrap();
-        // A query without a question is refused, so no other server is asked.
-        let (resolver, policy) =
-            (Resolver(vec![guest.local_addr().unwrap()]), watch::channel(Policy::default()).1);
-        tokio::spawn(serve_udp(server, Arc::new(resolver), policy));
+        tokio::spawn(serve_datagrams(server, |query| std::future::ready(Some(query))));
         let (query, began) = (Packet::new_query(1).build_bytes_vec().unwrap(), std::time::Instant::now());
         for _ in 0..=10 * MAX_QUERIES_IN_FLIGHT {
             guest.send(&query).await.unwrap();

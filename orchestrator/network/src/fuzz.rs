@@ -1,4 +1,4 @@
-//! Fuzzing harnesses for what a guest sends to the name server and the gate, and for policies. None sends anything.
+//! Fuzzing harnesses for what a guest sends to the name server, and for policies. None sends anything.
 #![allow(clippy::unwrap_used)]
 
 use aenv_fuzz_kit::{Harness, allocating_at_most, texts};
@@ -7,13 +7,10 @@ use simple_dns::{CLASS, Packet, Question, RCODE, TYPE};
 
 use crate::Policy;
 use crate::dns::{refusal, screen};
-use crate::gate::sniff::{Sniffed, sniff};
 use crate::ranges::parse_any;
 
 /// A query passes only if its very bytes ask one plain question about an allowed name.
 pub const QUERIES: Harness = Harness { seeds: queries, run: query };
-/// However an opening is cut up, it gives one name, which is in it.
-pub const OPENINGS: Harness = Harness { seeds: openings, run: opening };
 /// The first line allows, and the second denies. Addresses are judged as the lists say.
 pub const POLICIES: Harness = Harness {
     seeds: || {
@@ -65,35 +62,6 @@ fn query(input: &[u8]) -> bool {
     true
 }
 
-/// A TLS client's first words, in records of at most `record_bytes`.
-pub(crate) fn client_hello(name: &str, record_bytes: usize) -> Vec<u8> {
-    let sized = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
-    let server_name = [&[0, 0], &sized(&sized(&[&[0], &sized(name.as_bytes())[..]].concat()))[..]].concat();
-    let extensions = sized(&[&server_name[..], &[0, 13, 0, 4, 0, 2, 4, 3]].concat());
-    let hello = [&[3, 3][..], &[7; 32], &[0, 0, 2, 0xC0, 0x2B, 1, 0], &extensions].concat();
-    let message = [&[1, 0], &sized(&hello)[..]].concat();
-    message.chunks(record_bytes).flat_map(|part| [&[0x16, 3, 1], &sized(part)[..]].concat()).collect()
-}
-
-fn openings() -> Vec<Vec<u8>> {
-    let request = b"POST /a HTTP/1.1\r\nHost: a.TEST:8080\r\nContent-Length: 1\r\n\r\nb";
-    vec![client_hello("a.test", 1000), client_hello("A.test", 30), request.into()]
-}
-
-fn opening(input: &[u8]) -> bool {
-    let whole = allocating_at_most(1 << 20, || sniff(input));
-    for quarter in 1..4 {
-        let early = sniff(&input[..input.len() * quarter / 4]);
-        assert!(!matches!((&early, &whole), (Sniffed::Named(_), Sniffed::Named(_))) || early == whole);
-    }
-    let Sniffed::Named(name) = whole else { return false };
-    // The headers of TLS records may lie within it.
-    let mut rest = input.iter().map(u8::to_ascii_lowercase);
-    assert!(name.as_str().bytes().all(|byte| rest.any(|other| other == byte)));
-    assert!(name.as_str().parse::<std::net::IpAddr>().is_err());
-    true
-}
-
 fn policy(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let (allow, deny) = text.split_once('\n').unwrap_or(("", &text));
@@ -121,5 +89,5 @@ fn policy(input: &[u8]) -> bool {
 
 #[test]
 fn seeded_egress() {
-    aenv_fuzz_kit::target(&[(QUERIES, 3000), (OPENINGS, 3000), (POLICIES, 3000)]);
+    aenv_fuzz_kit::target(&[(QUERIES, 3000), (POLICIES, 3000)]);
 }

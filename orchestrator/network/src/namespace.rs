@@ -11,6 +11,7 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::host::{Links, nft};
+use crate::netlink::conntrack::Events;
 use crate::netlink::nftables::{Nftables, Ruleset};
 use crate::netlink::route::{Routing, mac_of};
 use crate::{Error, create_tap, failed};
@@ -18,9 +19,13 @@ use crate::{Error, create_tap, failed};
 const TAP: &str = "tap0";
 const UPLINK: &str = "uplink";
 const GATE_PORT: u16 = 1;
+const GATE_BACKLOG: i32 = 1024;
 
-const SETTINGS: [(&str, &str); 4] = [
+/// For the network log.
+const COUNT_BYTES: (&str, &str) = ("netfilter/nf_conntrack_acct", "1");
+const SETTINGS: [(&str, &str); 5] = [
     ("ipv4/ip_forward", "1"),
+    COUNT_BYTES,
     // A connection from before a restore must be found invalid and reset, not picked up half-way,
     ("netfilter/nf_conntrack_tcp_loose", "0"),
     // but a late segment of a live one must not.
@@ -33,6 +38,7 @@ const SETTINGS: [(&str, &str); 4] = [
 pub struct Namespace {
     pub handle: File,
     pub nftables: Nftables,
+    pub events: Events,
     pub dns_udp: UdpSocket,
     pub dns_tcp: TcpListener,
     pub gate: TcpListener,
@@ -74,7 +80,9 @@ impl Namespace {
         let enter = || move_into_link_name_space(handle.as_fd(), Some(LinkNameSpaceType::Network));
         on_own_thread(|| {
             enter().map_err(failed("enter a sandbox's network namespace"))?;
-            let namespace = Nftables::open().and_then(Self::of_this_thread);
+            // An earlier release did not count.
+            let counting = mount_proc().and_then(|proc| set(&proc, COUNT_BYTES));
+            let namespace = counting.and_then(|()| Nftables::open()).and_then(Self::of_this_thread);
             Ok(Self { address, ..namespace.map_err(failed("serve a sandbox's network"))? })
         })
     }
@@ -84,14 +92,9 @@ impl Namespace {
         let mut nftables = Nftables::open()?;
         nftables.load(rules)?;
         let proc = mount_proc()?;
-        let set = |name: &str, value: &str| {
-            let file =
-                openat(&proc, format!("sys/net/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-            rustix::io::write(file, value.as_bytes()).map(drop)
-        };
-        SETTINGS.into_iter().try_for_each(|(name, value)| set(name, value))?;
+        SETTINGS.into_iter().try_for_each(|setting| set(&proc, setting))?;
         // The rules drop IPv6 anyway, and the kernel may lack it. This spares the guest its chatter.
-        let _ = set("ipv6/conf/default/disable_ipv6", "1");
+        let _ = set(&proc, ("ipv6/conf/default/disable_ipv6", "1"));
         let tap = create_tap(TAP)?;
         let mut routing = Routing::open()?;
         routing.configure(TAP, GATEWAY, PREFIX_LENGTH, Some(GATEWAY_MAC), (GUEST, None))?;
@@ -102,6 +105,7 @@ impl Namespace {
         let namespace = Self {
             handle: File::open("/proc/thread-self/ns/net")?,
             nftables,
+            events: Events::subscribe()?,
             dns_udp: UdpSocket::bind((GATEWAY, 53))?,
             dns_tcp: TcpListener::bind((GATEWAY, 53))?,
             gate: TcpListener::bind((GATEWAY, GATE_PORT))?,
@@ -110,8 +114,15 @@ impl Namespace {
         namespace.dns_udp.set_nonblocking(true)?;
         namespace.dns_tcp.set_nonblocking(true)?;
         namespace.gate.set_nonblocking(true)?;
+        // The standard library's backlog is too short for a burst of connections.
+        rustix::net::listen(&namespace.gate, GATE_BACKLOG)?;
         Ok(namespace)
     }
+}
+
+fn set(proc: &OwnedFd, (name, value): (&str, &str)) -> io::Result<()> {
+    let file = openat(proc, format!("sys/net/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    Ok(rustix::io::write(file, value.as_bytes()).map(drop)?)
 }
 
 /// A `/proc` that goes with its descriptor. In the host's, each namespace leaves cached entries of the same names, and

@@ -1,22 +1,29 @@
 //! A node's network: its rules on the host, and namespaces made ahead of need.
 
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_catalog::EgressRecords;
 use aenv_common::lock;
+use aenv_egress::Launcher;
+use aenv_egress::protocol::Setup;
 use aenv_guest_protocol::network::{GUEST, PREFIX_LENGTH};
+use aenv_types::RecordingMode;
 use ipnet::Ipv4Net;
 
-use crate::dns::Resolver;
 use crate::gate::Gate;
 use crate::host::{Firewall, Links};
 use crate::namespace::{Namespace, compile_rules};
 use crate::netlink::nftables::Ruleset;
+use crate::policy::address_of;
 use crate::ranges::{PRIVATE, Ranges, UNROUTABLE};
-use crate::{Error, Policy, Uplink, failed};
+use crate::resolver::Resolver;
+use crate::{Domain, Endpoint, Error, NetworkLog, Policy, PolicyError, Uplink, failed};
 
 /// How many namespaces wait for a sandbox.
 const SPARE: usize = 16;
@@ -35,6 +42,21 @@ pub struct Config {
     pub link_range: Ipv4Net,
     /// The servers that answer guests' lookups; if empty, the host's.
     pub dns_servers: Vec<SocketAddr>,
+    /// Those of the egress gateway.
+    pub gateway: GatewayConfig,
+}
+
+/// The operator's settings for the egress gateway.
+#[derive(Clone, Debug)]
+pub struct GatewayConfig {
+    /// Runs the gateway when its argument is `egress`.
+    pub program: PathBuf,
+    /// What it is started with.
+    pub setup: Setup,
+    /// The hosts whose answers are cached.
+    pub package_hosts: Vec<Domain>,
+    /// A server on a private address that sandboxes may reach through it.
+    pub endpoint: Option<Endpoint>,
 }
 
 /// A node's network. Dropping it removes its rules from the host, so it must outlive its sandboxes.
@@ -64,8 +86,8 @@ impl Maker {
 
 impl Network {
     /// Sets the host up, which needs root and the `nft` program. It blocks.
-    pub fn start(config: Config) -> Result<Self, Error> {
-        let Config { node, opened, closed, link_range, dns_servers } = config;
+    pub fn start(config: Config, records: Arc<EgressRecords>) -> Result<Self, Error> {
+        let Config { node, opened, closed, link_range, dns_servers, gateway } = config;
         // Positive, and never the default group.
         let group = node >> 2 | 1 << 30;
         let maker = Arc::new(Maker { rules: compile_rules()?, links: Links::new(link_range, group) });
@@ -77,7 +99,28 @@ impl Network {
         let own_links = [link_range, Ipv4Net::new_assert(GUEST, PREFIX_LENGTH)];
         let never = Ranges::of(UNROUTABLE.into_iter().chain(own_links).chain(closed));
         let reachable = Ranges::all().without(&Ranges::of(PRIVATE)).with(&opened).without(&never);
-        let gate = Arc::new(Gate { resolver: Arc::new(Resolver(dns_servers)), reachable, opened });
+        let GatewayConfig { program, setup, package_hosts, endpoint } = gateway;
+        let (resolver, gateway, authority) =
+            (Resolver(dns_servers), Launcher::new(program, setup), Default::default());
+        let gate = Arc::new(Gate {
+            resolver,
+            reachable,
+            opened,
+            endpoint,
+            package_hosts,
+            gateway,
+            records,
+            authority,
+        });
+        if let Some(endpoint) =
+            gate.endpoint.as_ref().filter(|endpoint| gate.may_reach(*endpoint.address.ip()))
+        {
+            let why = format!(
+                "sandboxes can reach {} without the gateway; close it with --close-range",
+                endpoint.address.ip()
+            );
+            return Err(failed("keep the private endpoint private")(io::Error::other(why)));
+        }
 
         // The thread holds one more while it waits for room.
         let (stock, spare) = sync_channel(SPARE - 1);
@@ -103,7 +146,7 @@ impl Network {
     }
 
     /// A network under `policy` for one guest, and the tap for its VMM. Safe to drop.
-    pub async fn connect(&self, policy: &Policy) -> Result<(Uplink, OwnedFd), Error> {
+    pub async fn connect(&self, policy: &Policy, log: Arc<NetworkLog>) -> Result<(Uplink, OwnedFd), Error> {
         let spare = lock(&self.spare).try_recv();
         let (namespace, tap) = match spare {
             Ok(namespace) => namespace,
@@ -114,12 +157,40 @@ impl Network {
                     .map_err(failed("make a namespace"))??
             }
         };
-        Ok((Uplink::start(namespace, self.gate.clone(), policy)?, tap))
+        Ok((Uplink::start(namespace, self.gate.clone(), policy, log, None)?, tap))
     }
 
     /// Takes over an earlier server's uplink, from its [`Uplink::namespace`] and its address. It blocks.
     pub fn adopt(&self, namespace: OwnedFd, address: Ipv4Addr, policy: &Policy) -> Result<Uplink, Error> {
-        Uplink::start(Namespace::adopt(namespace, address)?, self.gate.clone(), policy)
+        let namespace = Namespace::adopt(namespace, address)?;
+        Uplink::start(namespace, self.gate.clone(), policy, Arc::default(), Some(&self.maker.rules))
+    }
+
+    /// Refuses a proxy that no sandbox could reach.
+    pub async fn check_proxy(&self, policy: &Policy) -> Result<(), PolicyError> {
+        let Some((host, _)) = policy.proxy.as_deref().and_then(address_of) else { return Ok(()) };
+        self.gate.locate(host).await.map(drop).map_err(PolicyError::BadProxy)
+    }
+
+    /// Makes the recording that `policy` adds to, or sees that the one that it replays exists.
+    pub async fn prepare_recording(&self, policy: &Policy) -> Result<(), aenv_catalog::Error> {
+        let (Some(recording), recordings) = (&policy.recording, &self.gate.records.recordings) else {
+            return Ok(());
+        };
+        match recording.mode {
+            RecordingMode::Record => recordings.create(&recording.name).await,
+            RecordingMode::Replay => recordings.get(&recording.name).await.map(drop),
+        }
+    }
+
+    /// The certificate with which the gateway signs, as PEM.
+    pub async fn authority(&self) -> Result<String, Error> {
+        crate::gate::certificate(self.gate.clone()).await
+    }
+
+    /// Says how much of the disk the gateway must leave free. It comes before the first connection.
+    pub fn keep_free(&self, bytes: u64) {
+        self.gate.gateway.keep_free(bytes);
     }
 
     /// Removes the node's rules from the host, once its last sandbox has stopped. It blocks.

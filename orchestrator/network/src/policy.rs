@@ -2,12 +2,16 @@
 
 use std::net::Ipv4Addr;
 
+use aenv_egress::Name;
+use aenv_types::{Egress, Proxy, RecordingMode, RecordingUse, Rule};
 use ipnet::{IpNet, Ipv4Net};
 
+use crate::domain::Domain;
 use crate::ranges::{PRIVATE, Ranges, UNROUTABLE, parse_any};
 
 const MAX_ENTRIES: usize = 4096;
 const MAX_DNS_SERVERS: usize = 10;
+const MAX_RULE_DOMAINS: usize = 256;
 /// E2B's guests ask this server, so a client that allows it means to allow all lookups.
 const CUSTOMARY_RESOLVER: Ipv4Addr = Ipv4Addr::new(8, 8, 8, 8);
 
@@ -31,6 +35,12 @@ pub enum PolicyError {
         "domains in allowOut need ALL_TRAFFIC (0.0.0.0/0) in denyOut, or all other traffic stays allowed"
     )]
     DomainsWithoutDenial,
+    /// A key of `rules` is malformed.
+    #[error("the rules' key {0:.300?} is not a domain or *.domain")]
+    BadRuleDomain(String),
+    /// `egressProxy` is malformed, or cannot be used.
+    #[error("egressProxy: {0}")]
+    BadProxy(String),
 }
 
 /// A client's policy, validated. The default allows the whole internet.
@@ -41,17 +51,37 @@ pub struct Policy {
     /// Whether the whole internet was denied, so that the allowed entries are all there is.
     is_allow_list: bool,
     domains: Vec<Domain>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Domain {
-    Exactly(String),
-    /// With its leading dot; empty for `*`.
-    EndingIn(String),
+    rules: Vec<(Domain, Vec<Rule>)>,
+    pub(crate) proxy: Option<Box<Proxy>>,
+    pub(crate) recording: Option<RecordingUse>,
 }
 
 impl Policy {
-    /// Validates a policy as the API states it. IPv6 entries change nothing, since all IPv6 is closed.
+    /// Validates a policy as it is stored.
+    pub fn of(egress: &Egress) -> Result<Self, PolicyError> {
+        if egress.rules.len() > MAX_RULE_DOMAINS {
+            return Err(PolicyError::TooLong("rules", MAX_RULE_DOMAINS));
+        }
+        let of_domain = |(key, rules): (&String, &Vec<Rule>)| {
+            let domain = Domain::parse(key).filter(|domain| domain.closeness() > 0);
+            Ok((domain.ok_or_else(|| PolicyError::BadRuleDomain(key.clone()))?, rules.clone()))
+        };
+        egress.proxy.as_deref().map(check_proxy).transpose().map_err(PolicyError::BadProxy)?;
+        let dns_servers = egress.dns_servers.as_deref().unwrap_or_default();
+        Ok(Self {
+            rules: egress.rules.iter().map(of_domain).collect::<Result<_, _>>()?,
+            proxy: egress.proxy.clone(),
+            recording: egress.recording.clone(),
+            ..Self::new(
+                egress.allow_internet != Some(false),
+                &egress.allow_out,
+                &egress.deny_out,
+                dns_servers,
+            )?
+        })
+    }
+
+    /// One that has only addresses and domains. IPv6 entries change nothing, since all IPv6 is closed.
     pub fn new(
         allow_internet: bool,
         allow_out: &[String],
@@ -92,17 +122,51 @@ impl Policy {
         if !domains.is_empty() && !is_allow_list {
             return Err(PolicyError::DomainsWithoutDenial);
         }
-        Ok(Self { denied: denied.without(&Ranges::of(allowed)), is_allow_list, domains })
+        Ok(Self { denied: denied.without(&Ranges::of(allowed)), is_allow_list, domains, ..Self::default() })
     }
 
-    /// The part of `reachable` that is open to any packet.
+    /// The part of `reachable` that is open to any packet that need not go through the gateway.
     pub(crate) fn open(&self, reachable: &Ranges) -> Ranges {
-        reachable.without(&self.denied)
+        if self.is_replay() { Ranges::default() } else { reachable.without(&self.denied) }
     }
 
-    /// The part of `reachable` where a TCP connection is judged by the name that it asks for.
-    pub(crate) fn by_name(&self, reachable: &Ranges) -> Ranges {
-        if self.domains.is_empty() { Ranges::default() } else { reachable.without(&self.open(reachable)) }
+    /// The part of `reachable` where TCP goes through the gateway.
+    pub(crate) fn through_gateway(&self, reachable: &Ranges) -> Ranges {
+        let allowed = reachable.without(&self.denied);
+        let by_name = if self.domains.is_empty() { Ranges::default() } else { reachable.without(&allowed) };
+        if self.sends_all_through_gateway() { by_name.with(&allowed) } else { by_name }
+    }
+
+    pub(crate) fn sends_all_through_gateway(&self) -> bool {
+        self.ends_tls() || self.proxy.is_some()
+    }
+
+    /// Whether it cannot work unless the guest trusts the node's authority.
+    pub fn ends_tls(&self) -> bool {
+        !self.rules.is_empty() || self.recording.is_some()
+    }
+
+    pub(crate) fn is_replay(&self) -> bool {
+        self.recording.as_ref().is_some_and(|recording| recording.mode == RecordingMode::Replay)
+    }
+
+    /// The rules of the domain that matches `name` most closely. Those of others are not added.
+    pub(crate) fn rules_for(&self, name: &Name) -> Option<&[Rule]> {
+        let matching = self.rules.iter().filter(|(domain, _)| domain.matches(name));
+        matching.max_by_key(|(domain, _)| domain.closeness()).map(|(_, rules)| rules.as_slice())
+    }
+
+    /// Whether a name is allowed that leads to no address of the internet's.
+    pub(crate) fn allows_without_address(&self, name: &Name) -> bool {
+        !self.is_allow_list || self.allows_name(name)
+    }
+
+    pub(crate) fn allows_nothing(&self) -> bool {
+        self.denied == Ranges::all() && self.domains.is_empty()
+    }
+
+    pub(crate) fn denies_nothing(&self) -> bool {
+        self.denied.is_empty()
     }
 
     pub(crate) fn denies(&self, address: Ipv4Addr) -> bool {
@@ -110,10 +174,7 @@ impl Policy {
     }
 
     pub(crate) fn allows_name(&self, name: &Name) -> bool {
-        self.domains.iter().any(|domain| match domain {
-            Domain::Exactly(exact) => name.0 == *exact,
-            Domain::EndingIn(suffix) => name.0.ends_with(suffix),
-        })
+        self.domains.iter().any(|domain| domain.matches(name))
     }
 
     /// A lookup reaches whoever owns the name, so under an allow-list it is traffic like any other.
@@ -131,40 +192,25 @@ fn ipv4(range: IpNet) -> Option<Ipv4Net> {
     }
 }
 
-impl Domain {
-    fn parse(entry: &str) -> Option<Self> {
-        match entry.trim() {
-            "*" => Some(Self::EndingIn(String::new())),
-            entry => match entry.strip_prefix("*.") {
-                Some(parent) => Some(Self::EndingIn(format!(".{}", Name::parse(parent)?.0))),
-                None => Some(Self::Exactly(Name::parse(entry)?.0)),
-            },
-        }
-    }
+/// A proxy's host, which is a name or an IPv4 address, and its port.
+pub(crate) fn address_of(proxy: &Proxy) -> Option<(&str, u16)> {
+    let (host, port) = proxy.address.rsplit_once(':')?;
+    let is_host = Name::parse(host).is_some() || host.parse::<Ipv4Addr>().is_ok();
+    Some((host, port.parse().ok().filter(|port| is_host && *port != 0)?))
 }
 
-/// A host name in lower case, without a final dot. It is never an address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Name(String);
-
-impl Name {
-    pub fn parse(text: &str) -> Option<Self> {
-        Self::from_labels(text.strip_suffix('.').unwrap_or(text).split('.').map(str::as_bytes))
+fn check_proxy(proxy: &Proxy) -> Result<(), String> {
+    address_of(proxy).ok_or("its address must be HOST:PORT, with a name or an IPv4 address")?;
+    let Some(tls) = &proxy.tls else { return Ok(()) };
+    if tls
+        .server_name
+        .as_ref()
+        .is_some_and(|name| Name::parse(name).is_none() && name.parse::<Ipv4Addr>().is_err())
+    {
+        return Err("tls.serverName is not a host's name".into());
     }
-
-    pub fn from_labels<'a>(labels: impl Iterator<Item = &'a [u8]>) -> Option<Self> {
-        let plain = |label: &'a [u8]| {
-            let is_plain = label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte));
-            str::from_utf8(label).ok().filter(|_| is_plain && (1..=63).contains(&label.len()))
-        };
-        let labels = labels.map(plain).collect::<Option<Vec<_>>>()?;
-        let name = labels.join(".").to_ascii_lowercase();
-        (name.len() <= 253 && !labels.last()?.bytes().all(|byte| byte.is_ascii_digit())).then_some(Self(name))
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
+    let roots = tls.authorities.as_deref().map(aenv_egress::parse_roots).transpose();
+    roots.map(drop).map_err(|error| format!("tls.caCert: {error}"))
 }
 
 #[cfg(test)]
@@ -197,6 +243,19 @@ mod tests {
                 .any(allows)
         );
         assert_eq!(Name::from_labels([&b"a.wild"[..], b"test"].into_iter()), None);
+    }
+
+    #[test]
+    fn the_closest_domain_alone_has_the_rules() {
+        let rules = [("*.test", 1), ("*.b.test", 2), ("a.b.test", 3)];
+        let rules = rules.map(|(domain, count)| (domain.to_owned(), vec![Rule::default(); count])).into();
+        let policy = Policy::of(&Egress { rules, ..Egress::default() }).unwrap();
+        let count = |name| policy.rules_for(&Name::parse(name).unwrap()).map(<[_]>::len);
+        assert_eq!(
+            ["test", "b.test", "x.a.b.test", "A.b.test", "a.b.test.x"].map(count),
+            [None, Some(1), Some(2), Some(3), None]
+        );
+        assert!(Policy::of(&Egress { rules: [("*".into(), vec![])].into(), ..Egress::default() }).is_err());
     }
 
     #[test]

@@ -1,7 +1,7 @@
 """E2B's `Sandbox` and `AsyncSandbox`, with what aenv adds. All of E2B's own methods work as they do there."""
 
 from .groups import Group
-from .models import Change, Checkpoint, CheckpointPolicy, FileState, LineageItem
+from .models import Change, Checkpoint, CheckpointPolicy, Contact, FileState, LineageItem, NetworkLog
 from .mounts import Mount
 from .sandbox import Sandbox
 from .sandbox_async import AsyncSandbox
@@ -13,10 +13,12 @@ __all__ = [
     "Change",
     "Checkpoint",
     "CheckpointPolicy",
+    "Contact",
     "FileState",
     "Group",
     "LineageItem",
     "Mount",
+    "NetworkLog",
     "Sandbox",
     "Snapshot",
 ]

@@ -12,7 +12,26 @@ import httpx
 from e2b import ConnectionConfig, NotFoundException, SandboxException, SnapshotInfo
 from e2b.api import client_async, client_sync, handle_api_exception
 
-from .models import After, Change, Checkpoint, CheckpointPolicy, FileState, LineageItem
+from .models import (
+    After,
+    Change,
+    Checkpoint,
+    CheckpointPolicy,
+    FileState,
+    LineageItem,
+    NetworkLog,
+    RecordingMode,
+)
+from .options import BasicOptions
+
+FIELDS = {
+    "timeout": "timeout",
+    "metadata": "metadata",
+    "envs": "envVars",
+    "allow_internet_access": "allowInternetAccess",
+    "cpu_count": "cpuCount",
+    "memory_mb": "memoryMB",
+}
 
 
 class HasSnapshotId(Protocol):
@@ -77,6 +96,27 @@ def refusal(response: httpx.Response) -> Exception:
 
 def id_of(saved: Saved) -> str:
     return saved if isinstance(saved, str) else saved.snapshot_id
+
+
+def create(method: str, template: Saved, options: BasicOptions, fields: dict[str, Any]) -> Call[str]:
+    """A create with `fields` for which E2B's SDK has no keyword. Gives the sandbox's ID."""
+    if unknown := options.keys() - BasicOptions.__annotations__.keys():
+        raise TypeError(f"{method}() does not take {', '.join(sorted(unknown))}")
+    body = {FIELDS[name]: value for name, value in options.items() if name in FIELDS and value is not None}
+    body |= {"templateID": id_of(template), **fields}
+    return Call("POST", ("v2", "sandboxes"), lambda made: str(made["sandboxID"]), body)
+
+
+def create_with_recording(
+    template: Saved, name: str, mode: RecordingMode, options: BasicOptions
+) -> Call[str]:
+    return create(
+        "with_recording", template, options, {"network": {"recording": {"name": name, "mode": mode}}}
+    )
+
+
+def network_log(sandbox_id: str) -> Call[NetworkLog]:
+    return Call("GET", ("sandboxes", sandbox_id, "network", "log"), NetworkLog.parse)
 
 
 def take_checkpoint(sandbox_id: str) -> Call[Checkpoint]:

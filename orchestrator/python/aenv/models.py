@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Literal, Self
 
 After = Literal["command", "request"]
+RecordingMode = Literal["record", "replay"]
 
 
 @dataclass(frozen=True)
@@ -101,3 +102,59 @@ class Change:
     def parse(cls, item: dict[str, Any]) -> Self:
         old = FileState.parse(item["old"] | {"path": item["path"]}) if "old" in item else None
         return cls(item["path"], item["change"], old, FileState.parse(item) if "type" in item else None)
+
+
+@dataclass(frozen=True)
+class Contact:
+    """A lookup, a connection, or a request that the egress gateway has read."""
+
+    time: datetime
+    kind: Literal["lookup", "connection", "request"]
+    allowed: bool
+    host: str | None
+    address: str | None
+    port: int | None
+    protocol: str | None
+    method: str | None
+    path: str | None
+    status: int | None
+    source: Literal["server", "cache", "recording"] | None
+    error: str | None
+    bytes_sent: int
+    bytes_received: int
+
+    @classmethod
+    def parse(cls, item: dict[str, Any]) -> Self:
+        same = [
+            "kind",
+            "allowed",
+            "host",
+            "address",
+            "port",
+            "protocol",
+            "method",
+            "path",
+            "status",
+            "source",
+            "error",
+        ]
+        return cls(
+            time=datetime.fromisoformat(item["time"]),
+            bytes_sent=item["bytesSent"],
+            bytes_received=item["bytesReceived"],
+            **{name: item[name] for name in same},
+        )
+
+
+@dataclass(frozen=True)
+class NetworkLog:
+    """What a sandbox has contacted since `since`, oldest first. It had no room for `dropped` more entries."""
+
+    since: datetime
+    dropped: int
+    entries: list[Contact]
+
+    @classmethod
+    def parse(cls, log: dict[str, Any]) -> Self:
+        entries = [Contact.parse(item) for item in log["entries"]]
+        return cls(datetime.fromisoformat(log["since"]), log["dropped"], entries)

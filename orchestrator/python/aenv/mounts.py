@@ -3,17 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from . import calls
 from .calls import Call, Saved, id_of
 from .options import BasicOptions
-
-FIELDS = {
-    "timeout": "timeout",
-    "metadata": "metadata",
-    "envs": "envVars",
-    "allow_internet_access": "allowInternetAccess",
-    "cpu_count": "cpuCount",
-    "memory_mb": "memoryMB",
-}
 
 
 @dataclass(frozen=True)
@@ -28,8 +20,6 @@ class Mount:
 
 def create(template: Saved, mounts: Mapping[str, Mount], options: BasicOptions) -> Call[str]:
     """Gives the sandbox's ID."""
-    if unknown := options.keys() - BasicOptions.__annotations__.keys():
-        raise TypeError(f"with_mounts() does not take {', '.join(sorted(unknown))}")
     drives = [
         {
             "driveID": f"mount{number}",
@@ -40,6 +30,4 @@ def create(template: Saved, mounts: Mapping[str, Mount], options: BasicOptions) 
         }
         for number, (at, mount) in enumerate(mounts.items())
     ]
-    body = {FIELDS[name]: value for name, value in options.items() if name in FIELDS and value is not None}
-    body |= {"templateID": id_of(template), "attachedDrives": drives}
-    return Call("POST", ("v2", "sandboxes"), lambda made: str(made["sandboxID"]), body)
+    return calls.create("with_mounts", template, options, {"attachedDrives": drives})

@@ -10,7 +10,7 @@ from e2b import ApiParams, ConnectionConfig, SnapshotInfo
 
 from . import calls, groups
 from .calls import Saved
-from .models import After, Checkpoint, CheckpointPolicy, LineageItem
+from .models import After, Checkpoint, CheckpointPolicy, LineageItem, NetworkLog, RecordingMode
 from .mounts import Mount, create
 from .options import BasicOptions, CreateOptions, api_params, image_template
 from .snapshot import Snapshot
@@ -31,6 +31,17 @@ class Sandbox(e2b.Sandbox):
         """Starts a sandbox that has snapshots' files at these paths, as a grader needs."""
         params = api_params(options)
         sandbox_id = create(template, mounts, options).send(ConnectionConfig(**params))
+        return cast(Self, cls.connect(sandbox_id, timeout=options.get("timeout"), **params))
+
+    @classmethod
+    def with_recording(
+        cls, template: Saved, name: str, mode: RecordingMode, **options: Unpack[BasicOptions]
+    ) -> Self:
+        """Starts a sandbox whose HTTP exchanges are recorded, or answered from a recording. Its forks do the same."""
+        params = api_params(options)
+        sandbox_id = calls.create_with_recording(template, name, mode, options).send(
+            ConnectionConfig(**params)
+        )
         return cast(Self, cls.connect(sandbox_id, timeout=options.get("timeout"), **params))
 
     @classmethod
@@ -87,6 +98,10 @@ class Sandbox(e2b.Sandbox):
     def ancestors(self, **opts: Unpack[ApiParams]) -> builtins.list[LineageItem]:
         """What it descends from, nearest first."""
         return calls.ancestors(calls.lineage().send(self._config(opts)), self.sandbox_id)
+
+    def network_log(self, **opts: Unpack[ApiParams]) -> NetworkLog:
+        """What it has looked up and connected to, allowed or denied."""
+        return calls.network_log(self.sandbox_id).send(self._config(opts))
 
     def _config(self, opts: ApiParams) -> ConnectionConfig:
         return ConnectionConfig(**self.connection_config.get_api_params(**opts))

@@ -10,7 +10,7 @@ from e2b import ApiParams, ConnectionConfig, SnapshotInfo
 
 from . import calls, groups
 from .calls import Saved
-from .models import After, Checkpoint, CheckpointPolicy, LineageItem
+from .models import After, Checkpoint, CheckpointPolicy, LineageItem, NetworkLog, RecordingMode
 from .mounts import Mount, create
 from .options import BasicOptions, CreateOptions, api_params, image_template
 from .snapshot import AsyncSnapshot
@@ -29,6 +29,14 @@ class AsyncSandbox(e2b.AsyncSandbox):
     ) -> Self:
         params = api_params(options)
         sandbox_id = await create(template, mounts, options).send_async(ConnectionConfig(**params))
+        return cast(Self, await cls.connect(sandbox_id, timeout=options.get("timeout"), **params))
+
+    @classmethod
+    async def with_recording(
+        cls, template: Saved, name: str, mode: RecordingMode, **options: Unpack[BasicOptions]
+    ) -> Self:
+        params, call = api_params(options), calls.create_with_recording(template, name, mode, options)
+        sandbox_id = await call.send_async(ConnectionConfig(**params))
         return cast(Self, await cls.connect(sandbox_id, timeout=options.get("timeout"), **params))
 
     @classmethod
@@ -74,6 +82,9 @@ class AsyncSandbox(e2b.AsyncSandbox):
 
     async def ancestors(self, **opts: Unpack[ApiParams]) -> builtins.list[LineageItem]:
         return calls.ancestors(await calls.lineage().send_async(self._config(opts)), self.sandbox_id)
+
+    async def network_log(self, **opts: Unpack[ApiParams]) -> NetworkLog:
+        return await calls.network_log(self.sandbox_id).send_async(self._config(opts))
 
     def _config(self, opts: ApiParams) -> ConnectionConfig:
         return ConnectionConfig(**self.connection_config.get_api_params(**opts))

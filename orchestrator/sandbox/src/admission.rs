@@ -26,7 +26,7 @@ const READING_LIFETIME: Duration = Duration::from_millis(50);
 const MOST_STALLED: f32 = 20.0;
 
 /// What a running sandbox keeps open in the server.
-const DESCRIPTORS_PER_SANDBOX: u64 = 8;
+const DESCRIPTORS_PER_SANDBOX: u64 = 9;
 
 /// How many sandboxes a server can run that may have so many files open. An eighth of them is left for requests.
 pub fn sandboxes_within(open_files: u64) -> u64 {

@@ -5,7 +5,7 @@
 use aenv_common::describe;
 use aenv_guest_protocol::{ENVD_PORT, Init, Mount, Request};
 use aenv_store::{Scope, Snapshot, Stack};
-use aenv_types::GuestSetup;
+use aenv_types::{Egress, GuestSetup};
 use bytes::Bytes;
 use hyper::body::{Body, Incoming};
 use hyper::header::HOST;
@@ -22,16 +22,22 @@ pub struct BuildVm {
     instance: Instance,
     /// The names of its drives, in their order.
     drives: Vec<String>,
+    egress: Egress,
 }
 
 impl BuildVm {
-    pub(crate) async fn mounting(mut instance: Instance, drives: Vec<String>) -> Result<BuildVm> {
+    pub(crate) async fn mounting(
+        mut instance: Instance,
+        drives: Vec<String>,
+        egress: &Egress,
+    ) -> Result<BuildVm> {
+        instance.require_authority(egress).await?;
         if !drives.is_empty() {
             let mounts =
                 (0..drives.len()).map(|position| Mount { path: drive_path(position), ..Mount::default() });
             instance.ask(&Request::Init(Init { mounts: mounts.collect(), ..control::nobody() })).await?;
         }
-        Ok(BuildVm { instance, drives })
+        Ok(BuildVm { instance, drives, egress: egress.clone() })
     }
 
     /// Runs a command to its end. The error says how it failed.
@@ -68,9 +74,15 @@ impl BuildVm {
         Ok(self.drives.iter().cloned().zip(disks).collect())
     }
 
+    /// The node's certificate authority is in no layer of a build's.
     async fn capture_disks(&mut self) -> Result<Snapshot> {
+        let had_authority = self.instance.take_authority_back().await?;
         self.instance.ask(&Request::Sync).await?;
-        self.instance.capture(Scope::DiskOnly, AfterCapture::Resume).await
+        let disks = self.instance.capture(Scope::DiskOnly, AfterCapture::Resume).await?;
+        if had_authority {
+            self.instance.offer_authority(Some(&self.egress)).await;
+        }
+        Ok(disks)
     }
 
     /// Where the drive with this name is mounted.

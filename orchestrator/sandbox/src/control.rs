@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aenv_common::{random_bytes, since_1970};
+use aenv_common::{blocking, random_bytes, since_1970};
 use aenv_guest_protocol::{CONTROL_PORT, Init, MAX_LINE_BYTES, Reply, Request};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
@@ -37,8 +37,24 @@ pub(crate) fn init(sandbox: Option<&Record>) -> Request {
 
 /// Succeeds if the daemon carried the request out.
 pub(crate) async fn ask(dialer: &Dialer, request: &Request) -> io::Result<()> {
-    ask_on(dialer.connect(CONTROL_PORT).await?, request).await
+    match (ask_on(dialer.connect(CONTROL_PORT).await?, request).await, request) {
+        (Err(error), Request::Trust { authority, .. })
+            if error.get_ref().is_some_and(|why| why.is::<NeedsRoots>()) =>
+        {
+            let roots = Some(blocking(aenv_egress::system_roots_pem).await);
+            ask_on(
+                dialer.connect(CONTROL_PORT).await?,
+                &Request::Trust { authority: authority.clone(), roots },
+            )
+            .await
+        }
+        (outcome, _) => outcome,
+    }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("its image has no certificate authorities")]
+struct NeedsRoots;
 
 pub(crate) async fn ask_on(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
@@ -53,8 +69,14 @@ pub(crate) async fn ask_on(
     }
     let complaint = match (request, serde_json::from_slice(&line)) {
         (Request::Init(_), Ok(Reply::Ready { .. }))
-        | (Request::Sync | Request::SyncDrives | Request::ReleaseDrives { .. }, Ok(Reply::Done)) => {
+        | (
+            Request::Sync | Request::SyncDrives | Request::ReleaseDrives { .. } | Request::Trust { .. },
+            Ok(Reply::Done),
+        ) => {
             return Ok(());
+        }
+        (Request::Trust { roots: None, .. }, Ok(Reply::NeedsRoots)) => {
+            return Err(io::Error::other(NeedsRoots));
         }
         (_, Ok(Reply::Failed { message })) => message,
         _ => "its daemon's answer makes no sense".to_owned(),

@@ -112,7 +112,9 @@ impl Drivers {
         let record = Arc::new(record);
         let is_starting = matches!(first, Some(Operation::Rewind { .. }));
         let access = if is_starting { Access::Changing } else { access(instance.as_ref()) };
-        let (sandbox, mailbox) = Sandbox::new(Status { record: record.clone(), access });
+        let uplink = instance.as_ref().and_then(|instance| instance.uplink.as_ref());
+        let network_log = uplink.map(|uplink| uplink.log().clone()).unwrap_or_default();
+        let (sandbox, mailbox) = Sandbox::new(Status { record: record.clone(), access }, network_log);
         self.registry.add(&sandbox)?;
         self.catalog.paused.hide_recovery(&record.id);
         let driver = Driver {

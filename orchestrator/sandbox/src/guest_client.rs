@@ -11,7 +11,7 @@ use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::header::{HOST, HeaderValue};
 use hyper::{Request, Response};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -85,9 +85,23 @@ impl GuestClient {
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let stream = timeout(self.time_limit, self.connect(port))
-            .await
-            .map_err(|_| GuestClientError::Unresponsive)??;
+        self.send_within(port, request, |stream| std::future::ready(Ok(stream))).await
+    }
+
+    /// The same, inside what `wrap` makes of the connection, such as TLS.
+    pub async fn send_within<B, S, F>(
+        &self,
+        port: u16,
+        request: Request<B>,
+        wrap: impl FnOnce(UnixStream) -> F,
+    ) -> Result<Response<Incoming>, GuestClientError>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        F: Future<Output = io::Result<S>>,
+    {
+        let open = async { Ok::<_, GuestClientError>(wrap(self.connect(port).await?).await?) };
+        let stream = timeout(self.time_limit, open).await.map_err(|_| GuestClientError::Unresponsive)??;
         Ok(http::exchange(stream, request).await?)
     }
 

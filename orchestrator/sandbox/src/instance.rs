@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use aenv_common::describe;
 use aenv_guest_protocol::Request;
 use aenv_network::Uplink;
 use aenv_store::{Scope, Snapshot};
@@ -61,7 +62,8 @@ impl Instance {
     ) -> AdoptionRecord<&'a Record> {
         let address = self.uplink.as_ref().map(Uplink::address);
         let instance_id = self.announced.as_ref().map(|announced| announced.instance_id.clone());
-        AdoptionRecord { record, run: self.run, address, instance_id, rewind }
+        let is_trusted = self.uplink.as_ref().is_some_and(Uplink::is_trusted);
+        AdoptionRecord { record, run: self.run, address, instance_id, rewind, is_trusted }
     }
 
     /// Has the guest outlive this server as `record`.
@@ -73,6 +75,50 @@ impl Instance {
     pub async fn make_ready(&mut self, sandbox: Option<&Record>, volumes: &StartingVolumes) -> Result<()> {
         self.replace_disks(volumes).await?;
         self.ask(&control::init(sandbox)).await
+    }
+
+    /// Gives the guest the node's certificate authority, if the gateway has a use for that under `egress`, or with
+    /// none under any policy. A guest that cannot take it runs all the same, and only its TLS to the gateway fails.
+    pub async fn offer_authority(&mut self, egress: Option<&Egress>) {
+        if let Err(error) = self.give_authority(egress).await {
+            tracing::warn!(
+                "a guest has not taken the node's certificate authority: {}",
+                describe(&error).escape_debug()
+            );
+        }
+    }
+
+    /// The same, but it fails if `egress` cannot work without.
+    pub async fn require_authority(&mut self, egress: &Egress) -> Result<()> {
+        if !policy(egress)?.ends_tls() {
+            return Ok(());
+        }
+        self.give_authority(Some(egress)).await.map_err(|error| match error {
+            Error::Guest(why) => Error::Conflict(format!(
+                "rules and recordings need a guest that trusts the node's certificate authority, and this one cannot \
+                 take it; if its template is from an older release, build that again ({why:.200})"
+            )),
+            other => other,
+        })
+    }
+
+    async fn give_authority(&mut self, egress: Option<&Egress>) -> Result<()> {
+        let Some(uplink) = self.uplink.as_ref().filter(|uplink| !uplink.is_trusted()) else { return Ok(()) };
+        if uplink.wants_trust(egress.map(policy).transpose()?.as_ref()) {
+            let authority = Some(uplink.authority().await?);
+            self.ask(&Request::Trust { authority, roots: None }).await?;
+            self.uplink.iter().for_each(|uplink| uplink.set_trusted(true));
+        }
+        Ok(())
+    }
+
+    /// Takes the authority off the guest's disk, if it has it. Says whether it had.
+    pub async fn take_authority_back(&mut self) -> Result<bool> {
+        if !self.uplink.as_ref().is_some_and(Uplink::is_trusted) {
+            return Ok(false);
+        }
+        self.uplink.iter().for_each(|uplink| uplink.set_trusted(false));
+        self.ask(&Request::Trust { authority: None, roots: None }).await.map(|()| true)
     }
 
     /// Gives a plan if the guest can become `target` in place. Its network is then as a new one under the policy
@@ -109,6 +155,7 @@ impl Instance {
         (self.client, self.ending) = client_of(&self.machine, self.client.time_limit);
         timings.lap("patch");
         self.make_ready(Some(next), volumes).await?;
+        self.offer_authority(Some(&next.egress)).await;
         timings.lap("ready");
         Ok(())
     }
@@ -168,6 +215,9 @@ pub(crate) struct AdoptionRecord<R> {
     /// Present while its guest is torn. The record is then that from before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewind: Option<UnfinishedRewind>,
+    /// Whether its guest has the node's certificate authority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_trusted: bool,
 }
 
 /// The way into a machine's present guest, and the way to tell its users why that has ended.

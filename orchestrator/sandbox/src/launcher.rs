@@ -12,7 +12,7 @@ use std::time::Duration;
 use aenv_common::{in_parallel, processors};
 use aenv_guest_protocol::boot;
 use aenv_machine::{Cpu, IoLimits};
-use aenv_network::{Network, Uplink};
+use aenv_network::{Network, NetworkLog, Uplink};
 use aenv_store::{Layer, Scope, Snapshot};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
@@ -33,6 +33,8 @@ use aenv_types::{Egress, GuestSetup, Size};
 
 /// A cold boot may take this many times as long as an answer.
 const BOOT_TIMEOUT_FACTOR: u32 = 4;
+const CACHE_MARGIN_BYTES: u64 = 256 << 20;
+
 /// Refuses a host on which the guest could not go on.
 pub(crate) fn check_host(guest: &GuestSetup, host: &Cpu) -> Result<()> {
     let unfit = |needs: &Cpu| Some(Error::Unfit { why: needs.obstacle_on(host)?, needs: needs.clone() });
@@ -69,7 +71,7 @@ impl From<Snapshot> for Source {
 /// What a guest is started as.
 #[derive(Clone, Copy)]
 enum Role<'a> {
-    Sandbox(&'a Record, &'a StartingVolumes),
+    Sandbox(&'a Record, &'a StartingVolumes, &'a Arc<NetworkLog>),
     /// No client sees it.
     Internal(&'a boot::Mode, &'a Egress),
 }
@@ -86,7 +88,7 @@ pub(crate) struct Launcher {
     hooks: Option<Hooks>,
     /// The largest size that a client may choose.
     pub max_size: Size,
-    network: Option<Arc<Network>>,
+    pub network: Option<Arc<Network>>,
     io_limits: IoLimits,
     pub time_limit: Duration,
     pub admission: Admission,
@@ -98,6 +100,8 @@ pub(crate) struct Launcher {
 impl Launcher {
     pub fn new(host: Host, host_cpu: Cpu, disk: Arc<DiskReserve>, config: &Config) -> Launcher {
         let cores = processors();
+        // The package cache and recordings stop well before new work would be refused.
+        config.network.iter().for_each(|network| network.keep_free(2 * disk.floor() + CACHE_MARGIN_BYTES));
         let warm_sizes = WarmSizes::new(host.clone(), config.default_size, config.warm_pool);
         Launcher {
             host,
@@ -148,10 +152,11 @@ impl Launcher {
         source: Source,
         sandbox: &Record,
         volumes: &StartingVolumes,
+        log: &Arc<NetworkLog>,
         permit: Permit,
         timings: &mut Timings,
     ) -> Result<Instance> {
-        self.launch(source, Role::Sandbox(sandbox, volumes), permit, timings).await
+        self.launch(source, Role::Sandbox(sandbox, volumes, log), permit, timings).await
     }
 
     /// Boots a guest that is no sandbox.
@@ -184,18 +189,18 @@ impl Launcher {
         timings: &mut Timings,
     ) -> Result<Instance> {
         let none = StartingVolumes::default();
-        let (sandbox, volumes, mode, egress) = match role {
-            Role::Sandbox(record, volumes) => {
-                (Some(record), volumes, record.guest.boot_mode(), &record.egress)
+        let (sandbox, volumes, mode, egress, log) = match role {
+            Role::Sandbox(record, volumes, log) => {
+                (Some(record), volumes, record.guest.boot_mode(), &record.egress, log.clone())
             }
-            Role::Internal(mode, egress) => (None, &none, mode.clone(), egress),
+            Role::Internal(mode, egress) => (None, &none, mode.clone(), egress, Arc::default()),
         };
         let _turn = self.turn().await?;
         timings.lap("queue");
         let boots = matches!(source, Source::Boot(_));
         let (mut uplink, mut tap) = (None, None);
         if let Some(network) = &self.network {
-            (uplink, tap) = Some(network.connect(&policy(egress)?).await?).unzip();
+            (uplink, tap) = Some(network.connect(&policy(egress)?, log).await?).unzip();
             timings.lap("network");
         }
         let mut announced = None;
@@ -222,6 +227,7 @@ impl Launcher {
             instance.machine.kill().await;
             return Err(error);
         }
+        instance.offer_authority(Some(egress)).await;
         timings.lap("ready");
         instance.permit.settle_soon();
         if let Some(sandbox) = sandbox {
@@ -245,6 +251,7 @@ impl Launcher {
                     let mut uplink =
                         network.adopt(namespace, address, &policy(&survivor.owner.record.egress)?)?;
                     uplink.close_namespace();
+                    uplink.set_trusted(survivor.owner.is_trusted);
                     Ok(Some(uplink))
                 }
                 (None, _) => Err(Error::Invalid("the node has no network any more".into())),

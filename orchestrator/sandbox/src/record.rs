@@ -31,6 +31,9 @@ pub struct Ingress {
     pub traffic_token: Option<Secret>,
     /// The `Host` that the guest's servers see, with `${PORT}` standing for the port.
     pub mask_request_host: Option<String>,
+    /// The ports whose servers speak TLS.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub https_ports: Vec<u16>,
 }
 
 /// One sandbox.

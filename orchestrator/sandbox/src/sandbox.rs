@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use aenv_catalog::{Entry, StepRecord};
 use aenv_cluster::wire::HandOver;
 use aenv_common::lock;
+use aenv_network::NetworkLog;
 use aenv_store::Scope;
 use aenv_types::{Egress, ExtensionParams, Name};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -73,13 +74,16 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub(crate) fn new(status: Status) -> (Sandbox, mpsc::UnboundedReceiver<Command>) {
+    pub(crate) fn new(
+        status: Status,
+        network_log: Arc<NetworkLog>,
+    ) -> (Sandbox, mpsc::UnboundedReceiver<Command>) {
         let (commands, mailbox) = mpsc::unbounded_channel();
         let shared = Shared {
             status: watch::Sender::new(status),
             kill_pending: watch::Sender::new(false),
             cause: OnceLock::new(),
-            log: Arc::default(),
+            log: Arc::new(SandboxLog::with(network_log)),
             traffic: Arc::default(),
             memory_check: Mutex::default(),
             metrics: History::default(),
@@ -157,7 +161,7 @@ impl Sandbox {
         self.run(Operation::Plain(Event::SetRetention(retention))).await
     }
 
-    /// Replaces the outbound policy.
+    /// Replaces the outbound policy. Without a recording, it keeps the one that it has.
     pub async fn set_egress(&self, egress: Egress) -> Result<Outcome> {
         policy(&egress)?;
         self.run(Operation::SetEgress(egress)).await

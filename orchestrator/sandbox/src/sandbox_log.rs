@@ -2,9 +2,10 @@
 //! kept in memory only.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use aenv_common::lock;
+use aenv_network::NetworkLog;
 use chrono::TimeDelta;
 
 use aenv_types::{Time, now};
@@ -41,9 +42,15 @@ pub struct LogEntry {
 pub struct SandboxLog {
     entries: Mutex<VecDeque<LogEntry>>,
     console_seen: Mutex<String>,
+    /// What it has contacted.
+    pub network: Arc<NetworkLog>,
 }
 
 impl SandboxLog {
+    pub(crate) fn with(network: Arc<NetworkLog>) -> SandboxLog {
+        SandboxLog { entries: Mutex::default(), console_seen: Mutex::default(), network }
+    }
+
     /// The entries, oldest first.
     pub fn entries(&self) -> Vec<LogEntry> {
         lock(&self.entries).iter().cloned().collect()

@@ -114,8 +114,10 @@ impl Templates {
         output: Output<'_>,
     ) -> Result<Snapshot> {
         self.launcher.fit(&mut record.guest, true)?;
-        let instance =
+        let mut instance =
             self.launcher.boot_internal(disks, record.guest.boot_mode(), egress, permit.clone()).await?;
+        // That saves each of its sandboxes the work, and programs that start now see it.
+        instance.offer_authority(None).await;
         match &mut record.kind {
             Kind::Template { startup, .. } => {
                 startup::run(startup, &instance.client, &record.guest, output).await?

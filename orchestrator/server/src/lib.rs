@@ -2,6 +2,7 @@
 
 mod cluster;
 mod config_file;
+mod egress;
 mod front;
 mod gateway;
 mod guest_images;
@@ -26,8 +27,17 @@ pub fn command() -> clap::Command {
 }
 
 /// The program.
+pub fn main() -> ExitCode {
+    // A node runs this very program as its egress gateway, which must give up root before it has threads.
+    if std::env::args_os().nth(1).is_some_and(|word| word == "egress") {
+        aenv_egress::main()
+    } else {
+        serve()
+    }
+}
+
 #[tokio::main]
-pub async fn main() -> ExitCode {
+async fn serve() -> ExitCode {
     aenv_common::allocator::give_back_freed_memory();
     let Err(error) = run(std::env::args_os().collect()).await else { return ExitCode::SUCCESS };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {

@@ -14,9 +14,10 @@ use std::time::Duration;
 
 use aenv_api::{Api, GatewayTls, Keys};
 use aenv_build::Builder;
+use aenv_catalog::EgressRecords;
 use aenv_common::create_private_dir;
 use aenv_machine::{Host, HostConfig};
-use aenv_network::Network;
+use aenv_network::{GatewayConfig, Network};
 use aenv_sandbox::Node;
 use aenv_store::{RemoteConfig, Store, StoreConfig};
 use anyhow::{Context, Result, bail, ensure};
@@ -52,6 +53,8 @@ async fn serve(settings: Settings, kept_alive: &mut Vec<Box<dyn Any>>) -> Result
         cluster.is_none() || settings.repository.can_be_shared(),
         "--etcd needs a --repository that all nodes share, and that has conditional writes"
     );
+    let (gateway, is_in_cluster) = (settings.egress.gateway(&config.data_dir)?, cluster.is_some());
+    let secrets_keys = settings.egress.keys(cluster.as_ref().map(|(_, secret)| secret))?;
     let remote = settings.repository.config(&config.data_dir, settings.api().node_id)?;
     let claim = claim(&config.data_dir)?;
     aenv_storage::save_registries(&store_dir, &settings.registries())
@@ -79,7 +82,8 @@ async fn serve(settings: Settings, kept_alive: &mut Vec<Box<dyn Any>>) -> Result
     kept_alive.push(Box::new(store.clone()));
     settings.repository.check(&store).await?;
     let host = open_host(&settings, &store)?;
-    let network = open_network(&settings)?;
+    let egress = EgressRecords::new(&config.data_dir, store.clone(), &secrets_keys, is_in_cluster);
+    let network = open_network(&settings, gateway, egress.clone())?;
     kept_alive.push(Box::new(network.clone()));
     // Those must be adopted before they can be paused.
     let has_guests = aenv_machine::has_guests(&config.data_dir.join(VMMS));
@@ -91,7 +95,7 @@ async fn serve(settings: Settings, kept_alive: &mut Vec<Box<dyn Any>>) -> Result
     settings.repository.keep_up(&store);
     let builder = Builder::open(node.clone(), store.clone(), settings.builds()).await;
     let builder = builder.context("cannot keep builds, uploads and images")?;
-    let api = Api::new(node.clone(), builder, keys, settings.api());
+    let api = Api::new(node.clone(), builder, egress, keys, settings.api());
     listeners.serve(api, gateway_tls)?;
     let membership = node.join();
     if let Some(seconds) = settings.metrics_interval {
@@ -154,11 +158,15 @@ fn open_host(settings: &Settings, store: &Store) -> Result<Host> {
     Ok(Host::lasting(config, &settings.data_dir().join(VMMS))?)
 }
 
-fn open_network(settings: &Settings) -> Result<Option<Arc<Network>>> {
+fn open_network(
+    settings: &Settings,
+    gateway: GatewayConfig,
+    records: Arc<EgressRecords>,
+) -> Result<Option<Arc<Network>>> {
     // Like the jails' cgroup, the node's firewall table is named after the data directory.
     let dir = settings.data_dir().metadata().context("cannot examine the data directory")?;
     let node = ((dir.dev().rotate_left(40) ^ dir.ino()).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
-    let network = settings.network(node).map(Network::start).transpose();
+    let network = settings.network(node, gateway).map(|config| Network::start(config, records)).transpose();
     Ok(network.context("cannot set up sandboxes' network (--no-network does without)")?.map(Arc::new))
 }
 

@@ -134,6 +134,8 @@ pub struct Settings {
     /// A name server for sandboxes' lookups; may be repeated [default: those in /etc/resolv.conf]
     #[arg(long, env = "AENV_DNS_SERVERS", value_name = "ADDR[:PORT]", value_delimiter = ',', value_parser = parse_dns_server)]
     dns_server: Vec<SocketAddr>,
+    #[command(flatten)]
+    pub egress: crate::egress::EgressSettings,
 
     /// The registry for images whose names have none [default: docker.io]
     #[arg(long, env = "AENV_DEFAULT_REGISTRY", value_name = "HOST")]
@@ -256,13 +258,14 @@ impl Settings {
     }
 
     /// `node` tells this node from others on the host.
-    pub fn network(&self, node: u32) -> Option<aenv_network::Config> {
+    pub fn network(&self, node: u32, gateway: aenv_network::GatewayConfig) -> Option<aenv_network::Config> {
         (!self.no_network).then(|| aenv_network::Config {
             node,
             opened: self.open_range.clone(),
             closed: self.close_range.clone(),
             link_range: self.link_range,
             dns_servers: self.dns_server.clone(),
+            gateway,
         })
     }
 

@@ -45,6 +45,20 @@ pub enum Error {
     /// An upload has the volume.
     #[error("volume '{0}' is being written to through its content API")]
     VolumeBusy(String),
+    /// No secret has this name or ID.
+    #[error("secret '{0:.200}' does not exist")]
+    NoSecret(String),
+    /// A secret has this name.
+    #[error("secret '{0}' exists already")]
+    SecretExists(String),
+    /// No recording has this name.
+    #[error("recording '{0:.200}' does not exist")]
+    NoRecording(String),
+    /// None of the node's keys opens a sealed text.
+    #[error(
+        "it was encrypted with a key that this node does not have; give the node that key, or set the value again"
+    )]
+    Unsealable,
     /// Another node of the cluster owns the record with this ID.
     #[error("{0} is on another node")]
     NotOwner(String),

@@ -1,5 +1,6 @@
 //! All that a node has stored: templates, snapshots and checkpoints with their names and parents, paused
-//! sandboxes and volumes. The catalog keeps them on the disk, and replicates them to the repository.
+//! sandboxes and volumes. The catalog keeps them on the disk, and replicates them to the repository. Secrets and
+//! recordings have no layers, and are in the repository alone: see [`EgressRecords`].
 //!
 //! These rules hold throughout:
 //!
@@ -11,6 +12,7 @@
 
 mod catalog;
 mod coordinator;
+mod egress;
 mod error;
 mod lineage;
 mod migration;
@@ -30,6 +32,9 @@ mod workers;
 
 pub use catalog::Catalog;
 pub use coordinator::{Coordinator, Grant};
+pub use egress::{
+    EgressRecords, Keyring, Recording, Recordings, SecretRecord, SecretRef, Secrets, StoredExchange,
+};
 pub use error::{Error, Result};
 pub use lineage::{Descent, Lineage};
 pub use paused::Paused;

@@ -13,11 +13,11 @@ mod size;
 use chrono::SubsecRound;
 
 pub use drive::{Drive, VolumeRef};
-pub use egress::Egress;
+pub use egress::{Egress, Proxy, ProxyTls, RecordingMode, RecordingUse, Rule};
 pub use guest::{GuestSetup, Startup};
 pub use limits::{MAX_MOUNTS, check_metadata, check_params, check_variables};
 pub use name::Name;
-pub use secret::{ID_LEN, Secret, new_id};
+pub use secret::{ID_LEN, Sealed, Secret, new_id};
 pub use size::{Size, SizeRequest};
 
 /// A moment on the wall clock.

@@ -42,3 +42,8 @@ impl fmt::Debug for Secret {
         f.write_str("<secret>")
     }
 }
+
+/// A text that only the holder of a key can read. It begins with its format's version.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Sealed(pub String);

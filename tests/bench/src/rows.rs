@@ -6,6 +6,7 @@ use crate::growth::work;
 use crate::row::Setup;
 use crate::row::{Against, Row, Target};
 use crate::scenario::ClusterRow;
+use crate::scenario::EgressRow;
 use crate::scenario::Growth;
 use crate::scenario::ImageRow;
 use crate::scenario::{ApiRow, Children, DensityRow, Dirty, SIXTEEN, Scenario, Stage, Transfer};
@@ -61,6 +62,11 @@ const fn tenfold(name: &'static str, kind: Growth) -> Row {
 const fn of_api(name: &'static str, row: ApiRow, target: Target) -> Row {
     let against = if matches!(target, RatioAtMost(_)) { Against::Firecracker } else { Against::Nothing };
     Row { against, ..versus(name, Scenario::Api(row), target, 30) }
+}
+
+const fn of_egress(name: &'static str, row: EgressRow, other: &'static str, target: Target) -> Row {
+    let scenario = Scenario::Api(ApiRow::Egress(row));
+    Row { target, ..growth(name, scenario, other, scenario, 9) }
 }
 
 const fn of_device(name: &'static str, transfer: Transfer) -> Row {
@@ -121,6 +127,12 @@ pub const ROWS: &[Row] = &[
         1,
     ),
     alone("cpu-overcommit", Scenario::Api(ApiRow::Overcommit), AtLeast(30.0)),
+    // A time of 1.25 is a throughput of 0.8.
+    of_egress("egress-cached", EgressRow::Cached { scheme: "https" }, "nginx", RatioAtMost(1.25)),
+    of_egress("egress-cached-plain", EgressRow::Cached { scheme: "http" }, "nginx", RatioAtMost(1.25)),
+    of_egress("egress-rule", EgressRow::Rule { is_kept_alive: true }, "a request without", AtMost(1.0)),
+    of_egress("egress-rule-connect", EgressRow::Rule { is_kept_alive: false }, "a request without", Reported),
+    of_egress("egress-streams", EgressRow::Streams, "30 s earlier", RatioAtMost(1.1)),
     of_device("device-disk-read", Transfer::DiskRead { is_random: false }),
     of_device("device-disk-write", Transfer::DiskWrite { is_random: false }),
     of_device("device-net-send", Transfer::Send),

@@ -52,7 +52,7 @@ pub fn spawn(start: &Start, caller: &Caller, cgroup: Option<&Cgroup>, mode: &Mod
     if let Mode::Init(_) = mode {
         allow_oom_kill(&mut command);
     }
-    command.envs(&caller.identity.variables).envs(&config.envs);
+    command.envs(crate::trust::variables()).envs(&caller.identity.variables).envs(&config.envs);
     if let Some(path) = config.envs.get("PATH").or(caller.identity.variables.get("PATH"))
         && config.args.iter().any(|argument| argument == "-l")
         && Path::new(PATH_SCRIPT).exists()

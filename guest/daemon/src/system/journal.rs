@@ -4,15 +4,35 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::check;
 
 const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
-const CHECKPOINT_ZEROOUT: u32 = 2;
+/// Each commit takes new blocks of the journal, which stay in the guest's memory and in its layers until they are
+/// discarded. That walks the whole journal, so it is not done every time.
+const SYNCS_PER_DISCARD: u32 = 32;
 
-/// `root` is any file of the file system. With `zeroes`, the journal's old contents are also overwritten.
-pub fn empty_journal(root: &File, zeroes: bool) -> io::Result<()> {
-    let flags = if zeroes { CHECKPOINT_ZEROOUT } else { 0 };
+static SYNCS: AtomicU32 = AtomicU32::new(0);
+
+/// What becomes of the journal's old contents.
+#[derive(Clone, Copy)]
+pub enum OldContents {
+    Stay = 0,
+    Discarded = 1,
+    Zeroed = 2,
+}
+
+/// Follows a sync of the root file system.
+pub fn empty_root_journal() -> io::Result<()> {
+    let (root, is_due) =
+        (File::open("/")?, (SYNCS.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(SYNCS_PER_DISCARD));
+    empty_journal(&root, if is_due { OldContents::Discarded } else { OldContents::Stay })
+}
+
+/// `root` is any file of the file system.
+pub fn empty_journal(root: &File, old: OldContents) -> io::Result<()> {
+    let flags = old as u32;
     // SAFETY: the request reads 32 bits of flags.
     match check(unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_CHECKPOINT, &raw const flags) }) {
         // It has no journal.

@@ -30,7 +30,7 @@ pub use self::balloon::{Balloon, MUCH_BYTES};
 pub use self::cgroup::Cgroup;
 pub use self::drives::{Drives, device_at};
 pub use self::etc::HOSTNAME;
-pub use self::journal::empty_journal;
+pub use self::journal::{OldContents, empty_journal, empty_root_journal};
 pub use self::network::raise_loopback;
 use self::run::IdFiles;
 

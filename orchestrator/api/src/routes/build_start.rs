@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 
 use super::compose::ComposeProject;
 use super::images::RegistryAccount;
+use super::network_rules::RecordingChoice;
 use crate::error::{ApiError, ApiResult};
 
 #[derive(Deserialize, ToSchema)]
@@ -86,6 +87,14 @@ pub struct BuildStart {
     ready_cmd: Option<String>,
     /// The template is ready once this port answers.
     ready_port: Option<u16>,
+    /// Holds for the build alone, and not for the template's sandboxes.
+    network: Option<BuildNetwork>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct BuildNetwork {
+    /// A recording that the steps' HTTP exchanges are added to, or that answers in place of the internet.
+    recording: Option<RecordingChoice>,
 }
 
 impl BuildStart {
@@ -148,6 +157,8 @@ impl BuildStart {
         plan.init = Init::parse(self.init.as_deref())?;
         plan.secrets =
             Secrets::new(self.secrets.into_iter().flatten().map(decoded).collect::<ApiResult<_>>()?)?;
+        plan.recording =
+            self.network.and_then(|network| network.recording).map(RecordingChoice::checked).transpose()?;
         plan.is_forced = self.force == Some(true);
         plan.starts_cmd = self.starts_cmd != Some(false);
         plan.account = self.from_image_registry.map(RegistryAccount::credentials).transpose()?;

@@ -191,6 +191,8 @@ pub async fn start(
     let unreadable = "the request to start the build was too large, or was not JSON of the right shape";
     let Body(request) = request.inspect_err(|_| build.refuse(unreadable))?;
     let plan = request.plan().inspect_err(|error| build.refuse(&error.message))?;
+    let egress = aenv_types::Egress { recording: plan.recording.clone(), ..Default::default() };
+    context.node.prepare_egress(&egress).await.inspect_err(|error| build.refuse(&error.to_string()))?;
     context.builder.start(build, plan)?;
     Ok(StatusCode::ACCEPTED)
 }

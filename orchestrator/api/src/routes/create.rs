@@ -156,7 +156,11 @@ impl CreateRequest {
             self.allow_internet_snake.filter(|allow| !allow || generation != Generation::LegacySdk);
         let network = self.network.unwrap_or_default();
         let is_public = network.is_public();
-        let (ingress, egress) = network.check(access_token, [allow_internet, self.allow_internet_access])?;
+        let (ingress, egress) = network.check(
+            access_token,
+            [allow_internet, self.allow_internet_access],
+            &context.egress.keyring,
+        )?;
         let new = NewSandbox {
             template: self.template_id,
             image: None,

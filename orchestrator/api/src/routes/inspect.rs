@@ -112,7 +112,7 @@ pub async fn detail(
         credentials: Credentials::new(&record, &domain),
         ancestry: context.node.descent_of_sandbox(&record).into(),
         allow_internet_access: record.egress.allow_internet,
-        network: NetworkConfig::of(&record),
+        network: NetworkConfig::of(&record, &context.egress.keyring),
         lifecycle: LifecyclePolicy {
             auto_resume: record.lifecycle.auto_resume,
             idle_timeout: record.lifecycle.idle_timeout,

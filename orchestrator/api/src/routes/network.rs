@@ -1,18 +1,23 @@
 //! A sandbox's network options. One that the node would not enforce is refused, never ignored.
 
+use aenv_catalog::Keyring;
 use aenv_guest_protocol::ENVD_PORT;
 use aenv_sandbox::{Ingress, Record};
 use aenv_types::{Egress, Secret};
+use axum::extract::State;
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::uri::Authority;
+use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::network_rules::{self, EgressProxy, RecordingChoice, Rules};
 use super::wire::SandboxPath;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Body, Found};
-use crate::fields::has_content;
+use crate::extract::{Body, Found, Shared};
+
+const MAX_HTTPS_PORTS: usize = 128;
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -41,19 +46,23 @@ pub struct NetworkConfig {
     /// False is refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     expose_localhost_ports: Option<bool>,
-    /// Refused unless empty.
+    /// At creation only: the ports whose servers speak TLS. Their certificates are not verified.
     #[serde(skip_serializing_if = "Option::is_none")]
-    https_ports: Option<Value>,
-    /// Refused unless empty.
+    https_ports: Option<Vec<u16>>,
+    /// By a domain or `*.domain`, the headers that are set on its HTTPS requests. A rule allows nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
-    rules: Option<Value>,
-    /// Refused unless empty.
+    #[schema(value_type = Option<std::collections::BTreeMap<String, Vec<network_rules::NetworkRule>>>)]
+    rules: Option<Rules>,
+    /// A SOCKS5 proxy, through which all its TCP goes.
     #[serde(skip_serializing_if = "Option::is_none")]
-    egress_proxy: Option<Value>,
+    egress_proxy: Option<EgressProxy>,
+    /// A recording that its HTTP exchanges are added to, or that answers in place of the internet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recording: Option<RecordingChoice>,
 }
 
 impl NetworkConfig {
-    pub fn of(record: &Record) -> NetworkConfig {
+    pub fn of(record: &Record, keyring: &Keyring) -> NetworkConfig {
         let listed = |entries: &Vec<String>| Some(entries.clone()).filter(|entries| !entries.is_empty());
         NetworkConfig {
             allow_out: listed(&record.egress.allow_out),
@@ -61,6 +70,11 @@ impl NetworkConfig {
             dns_servers: record.egress.dns_servers.clone(),
             allow_public_traffic: Some(record.ingress.traffic_token.is_none()),
             mask_request_host: record.ingress.mask_request_host.clone(),
+            https_ports: Some(record.ingress.https_ports.clone()).filter(|ports| !ports.is_empty()),
+            rules: Some(network_rules::shown(&record.egress.rules, keyring))
+                .filter(|rules| !rules.is_empty()),
+            egress_proxy: record.egress.proxy.as_deref().map(EgressProxy::shown),
+            recording: record.egress.recording.as_ref().map(RecordingChoice::shown),
             ..NetworkConfig::default()
         }
     }
@@ -75,13 +89,17 @@ impl NetworkConfig {
         self,
         access_token: Option<Secret>,
         allow_internet: [Option<bool>; 2],
+        keyring: &Keyring,
     ) -> ApiResult<(Ingress, Egress)> {
-        for (option, value) in
-            [("httpsPorts", &self.https_ports), ("rules", &self.rules), ("egressProxy", &self.egress_proxy)]
+        let mut https_ports = self.https_ports.unwrap_or_default();
+        https_ports.sort_unstable();
+        https_ports.dedup();
+        if https_ports.len() > MAX_HTTPS_PORTS
+            || https_ports.iter().any(|&port| [0, ENVD_PORT].contains(&port.into()))
         {
-            if value.as_ref().is_some_and(has_content) {
-                return Err(ApiError::unsupported(&format!("the network option {option}")));
-            }
+            return Err(ApiError::invalid(format!(
+                "httpsPorts has at most {MAX_HTTPS_PORTS} ports, and neither 0 nor the daemon's, {ENVD_PORT}"
+            )));
         }
         if self.expose_localhost_ports == Some(false) {
             return Err(ApiError::unsupported(
@@ -101,6 +119,7 @@ impl NetworkConfig {
             access_token,
             traffic_token: (self.allow_public_traffic == Some(false)).then(Secret::generate),
             mask_request_host: mask,
+            https_ports,
         };
         let spellings =
             allow_internet.into_iter().chain([self.allow_internet_snake, self.allow_internet_access]);
@@ -109,6 +128,9 @@ impl NetworkConfig {
             allow_out: self.allow_out.unwrap_or_default(),
             deny_out: self.deny_out.unwrap_or_default(),
             dns_servers: self.dns_servers,
+            rules: network_rules::sealed(self.rules.unwrap_or_default(), keyring)?,
+            proxy: self.egress_proxy.map(|proxy| proxy.sealed(keyring)).transpose()?.flatten(),
+            recording: self.recording.map(RecordingChoice::checked).transpose()?,
         };
         Ok((ingress, egress))
     }
@@ -116,22 +138,38 @@ impl NetworkConfig {
 
 /// Replace a sandbox's outbound policy
 ///
-/// What is left out is cleared.
+/// What is left out is cleared, except `recording`.
 #[utoipa::path(put, path = "/sandboxes/{sandboxID}/network", params(SandboxPath), request_body = NetworkConfig,
     responses((status = 204, description = "The policy is in force")))]
 pub async fn update_network(
+    State(context): Shared,
     Found(sandbox): Found,
     Body(config): Body<NetworkConfig>,
 ) -> ApiResult<StatusCode> {
-    let present = NetworkConfig::of(&sandbox.record());
+    let present = NetworkConfig::of(&sandbox.record(), &context.egress.keyring);
     if config.allow_public_traffic.is_some_and(|asked| Some(asked) != present.allow_public_traffic)
         || (config.mask_request_host.is_some() && config.mask_request_host != present.mask_request_host)
+        || config
+            .https_ports
+            .iter()
+            .flatten()
+            .any(|port| !sandbox.record().ingress.https_ports.contains(port))
     {
         return Err(ApiError::invalid(
-            "allowPublicTraffic and maskRequestHost are fixed when a sandbox is created",
+            "allowPublicTraffic, maskRequestHost and httpsPorts are fixed when a sandbox is created",
         ));
     }
-    let (_, egress) = config.check(None, [None; 2])?;
+    let (_, egress) = config.check(None, [None; 2], &context.egress.keyring)?;
+    context.node.prepare_egress(&egress).await?;
     sandbox.set_egress(egress).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// The certificate with which the egress gateway signs
+///
+/// Guests are given it. This is for a program in one that has a store of its own, as Java does.
+#[utoipa::path(get, path = "/network/authority",
+    responses((status = 200, description = "The certificate, as PEM", body = String, content_type = "text/plain")))]
+pub async fn authority(State(context): Shared) -> ApiResult<impl IntoResponse> {
+    Ok(([(CONTENT_TYPE, "text/plain")], context.node.authority().await?))
 }

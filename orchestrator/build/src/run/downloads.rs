@@ -58,7 +58,7 @@ impl Run<'_> {
         let env = BTreeMap::from_iter(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
         let setup = GuestSetup { env, default_user: Some("root".into()), ..Default::default() };
         let (helper, last_line) =
-            (self.builder.0.node.build_vm_of_base(&self.egress).await?, Mutex::new(String::new()));
+            (self.builder.0.node.build_vm_of_base(&self.egress()).await?, Mutex::new(String::new()));
         let output = |line: &str| {
             line.clone_into(&mut lock(&last_line));
             self.output(line);

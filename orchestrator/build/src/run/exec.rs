@@ -62,6 +62,10 @@ impl Run<'_> {
         let given =
             (&argv, &setup.env, &setup.default_user, &setup.default_workdir, &exec.script, exec.is_offline);
         hasher.add(serde_json::json!(given).to_string());
+        // What a step got from the internet on another day is not what the recording has, nor the reverse.
+        if let Some(recording) = self.egress().recording {
+            hasher.add(format!("recording {}", recording.name));
+        }
         let Needs { mounts, secret_variables, locked } = self.needs(exec, &mut hasher).await?;
         let key = hasher.hex();
         let Some(_turn) = self.turn_unless_cached(&key).await else { return Ok(()) };

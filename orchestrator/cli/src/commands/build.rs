@@ -47,6 +47,8 @@ pub struct Build {
     #[arg(long)]
     no_cache: bool,
     #[command(flatten)]
+    recording: super::recording::Choice,
+    #[command(flatten)]
     compose: Compose,
     #[command(flatten)]
     blueprint: Blueprint,
@@ -57,6 +59,7 @@ impl Build {
         if self.compose.is_wanted() {
             let mut plan = self.compose.plan(api, self.context.as_deref()).await?;
             (plan["buildArgs"], plan["force"]) = (self.build_arg.into_iter().collect(), self.no_cache.into());
+            plan["network"] = self.recording.network();
             if let Some(image) = &self.image {
                 plan["fromImage"] = image_for_node(api, image).await?.into();
             }
@@ -81,6 +84,7 @@ impl Build {
             "buildArgs": self.build_arg.into_iter().collect::<BTreeMap<_, _>>(),
             "target": self.target,
             "force": self.no_cache,
+            "network": self.recording.network(),
         });
         let secrets = self.secret.iter().map(|secret| read_secret(secret));
         plan["secrets"] = secrets.collect::<Result<_>>()?;

@@ -19,9 +19,11 @@ mod layer;
 mod lifecycle;
 mod list;
 mod logs;
+mod network_log;
 #[cfg(node)]
 mod node;
 mod nodes;
+mod recording;
 mod repo;
 mod snapshot;
 mod start;
@@ -98,6 +100,11 @@ pub enum Command {
     Tree(tree::Tree),
     /// Print a sandbox's events and console
     Logs(logs::Logs),
+    /// List what a sandbox has looked up and connected to, allowed or denied
+    Contacts(network_log::Contacts),
+    /// List, show and delete recordings of HTTP exchanges
+    #[command(subcommand, visible_alias = "recordings")]
+    Recording(recording::Command),
     /// Copy a file or a directory into a sandbox
     Upload(upload::Upload),
     /// Copy a file or a directory out of a sandbox or a snapshot
@@ -153,6 +160,8 @@ impl Command {
             Self::Template(command) => return command.run(&api()?).await,
             Self::Tree(command) => command.run(&api()?).await?,
             Self::Logs(command) => command.run(&api()?).await?,
+            Self::Contacts(command) => command.run(&api()?).await?,
+            Self::Recording(command) => return command.run(&api()?).await,
             Self::Upload(command) => command.run(&api()?).await?,
             Self::Download(command) => command.run(&api()?).await?,
             Self::Docker(command) => command.run(&api()?).await?,

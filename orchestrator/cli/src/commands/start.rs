@@ -42,6 +42,8 @@ struct Blueprint {
     /// Cut it off from the internet
     #[arg(long)]
     no_internet: bool,
+    #[command(flatten)]
+    recording: super::recording::Choice,
     /// Take a checkpoint after each command, and keep this many
     #[arg(long, value_name = "N")]
     checkpoints: Option<u32>,
@@ -63,6 +65,7 @@ impl Blueprint {
             "volumeMounts": Vec::from_iter(self.volume.iter().map(|(path, name)| json!({ "path": path, "name": name }))),
             "checkpoints": self.checkpoints.map(|keep| json!({ "after": "command", "keep": keep })),
             "allowInternetAccess": self.no_internet.then_some(false),
+            "network": self.recording.network(),
         });
         if self.cold {
             request["image"] = image_for_node(api, &self.target).await?.into();

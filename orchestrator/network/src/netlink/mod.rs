@@ -3,6 +3,7 @@
 //! The kernel carries a request out while it is being sent, so no call waits for an answer to come.
 //! A socket speaks to the namespace in which it was made, from whatever thread.
 
+pub mod conntrack;
 pub mod nftables;
 pub mod route;
 
@@ -80,25 +81,33 @@ impl Socket {
         let (mut bodies, mut failure) = (Vec::new(), None);
         let mut buffer = vec![0; 32 << 10];
         loop {
-            let mut answers = match rustix::net::recv(&self.0, &mut buffer[..], RecvFlags::DONTWAIT) {
+            let answers = match rustix::net::recv(&self.0, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Ok((len, _)) => &buffer[..len],
                 Err(rustix::io::Errno::AGAIN) => return failure.map_or(Ok(bodies), Err),
                 Err(error) => return Err(error.into()),
             };
-            while let Some((header, rest)) = answers.split_first_chunk::<HEADER_BYTES>() {
-                let len = u32::from_ne_bytes([header[0], header[1], header[2], header[3]]) as usize;
-                let body = &rest[..len.saturating_sub(HEADER_BYTES).min(rest.len())];
-                match i32::from(u16::from_ne_bytes([header[4], header[5]])) {
+            for (kind, body) in messages_in(answers) {
+                match i32::from(kind) {
                     libc::NLMSG_ERROR | libc::NLMSG_DONE => {
                         let code = body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
                         failure = failure.or((code < 0).then(|| io::Error::from_raw_os_error(-code)));
                     }
                     _ => bodies.push(body.to_vec()),
                 }
-                answers = rest.get(body.len().next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }
+}
+
+/// The kinds and bodies of the messages in a datagram.
+fn messages_in(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let (header, rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
+        let len = u32::from_ne_bytes([header[0], header[1], header[2], header[3]]) as usize;
+        let body = &rest[..len.saturating_sub(HEADER_BYTES).min(rest.len())];
+        bytes = rest.get(body.len().next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([header[4], header[5]]), body))
+    })
 }
 
 /// The kinds and values of the attributes in `bytes`.

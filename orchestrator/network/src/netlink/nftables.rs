@@ -9,6 +9,7 @@ use std::io;
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{RecvFlags, recv};
 
+use super::conntrack::{self, Counted, Flow};
 use super::{ACK, CREATE, Message, NESTED, Socket, attributes};
 use crate::ranges::Ranges;
 
@@ -74,29 +75,23 @@ impl Nftables {
 
     /// Replaces the contents of interval sets, all at one instant.
     pub fn fill_sets(&mut self, table: &str, sets: &[(&str, Ranges)]) -> io::Result<()> {
-        let mut messages = Vec::new();
-        for (set, ranges) in sets {
-            let about_set = |kind, flags| message(kind, flags).text(LIST_TABLE, table).text(LIST_SET, set);
-            messages.push(about_set(libc::NFT_MSG_DELSETELEM, ACK));
-            let elements: Vec<(u32, i32)> = (ranges.bounds())
-                .flat_map(|(start, end)| {
-                    [Some((start, 0)), end.map(|end| (end, libc::NFT_SET_ELEM_INTERVAL_END))]
-                })
-                .flatten()
-                .collect();
-            for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
-                let add = about_set(libc::NFT_MSG_NEWSETELEM, ACK | CREATE);
-                messages.push(add.nested(LIST_ELEMENTS, |list| chunk.iter().fold(list, add_element)));
-            }
-        }
-        self.transact(messages)
+        self.transact(filling(table, sets))
+    }
+
+    /// The same, and at that instant the table is replaced by `ruleset`.
+    pub fn replace(&mut self, table: &str, ruleset: &Ruleset, sets: &[(&str, Ranges)]) -> io::Result<()> {
+        let delete = message(libc::NFT_MSG_DELTABLE, ACK).text(LIST_TABLE, table);
+        self.transact([vec![delete], ruleset.0.clone(), filling(table, sets)].concat())
     }
 
     /// Empties the namespace's table of connections.
     pub fn forget_connections(&mut self) -> io::Result<()> {
-        const DELETE: i32 = 2;
-        let kind = (libc::NFNL_SUBSYS_CTNETLINK << 8 | DELETE) as u16;
-        self.0.exchange(&[Message::new(kind, ACK, &[0; 4])]).map(drop)
+        conntrack::flush(&mut self.0)
+    }
+
+    /// What is in that table.
+    pub fn connections(&mut self) -> io::Result<Vec<(Flow, Counted)>> {
+        conntrack::list(&mut self.0)
     }
 
     fn transact(&mut self, messages: Vec<Message>) -> io::Result<()> {
@@ -105,6 +100,25 @@ impl Nftables {
             [vec![marker(libc::NFNL_MSG_BATCH_BEGIN)], messages, vec![marker(libc::NFNL_MSG_BATCH_END)]];
         self.0.exchange(&batch.concat()).map(drop)
     }
+}
+
+fn filling(table: &str, sets: &[(&str, Ranges)]) -> Vec<Message> {
+    let mut messages = Vec::new();
+    for (set, ranges) in sets {
+        let about_set = |kind, flags| message(kind, flags).text(LIST_TABLE, table).text(LIST_SET, set);
+        messages.push(about_set(libc::NFT_MSG_DELSETELEM, ACK));
+        let elements: Vec<(u32, i32)> = (ranges.bounds())
+            .flat_map(|(start, end)| {
+                [Some((start, 0)), end.map(|end| (end, libc::NFT_SET_ELEM_INTERVAL_END))]
+            })
+            .flatten()
+            .collect();
+        for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
+            let add = about_set(libc::NFT_MSG_NEWSETELEM, ACK | CREATE);
+            messages.push(add.nested(LIST_ELEMENTS, |list| chunk.iter().fold(list, add_element)));
+        }
+    }
+    messages
 }
 
 fn add_element(list: Message, (address, flags): &(u32, i32)) -> Message {

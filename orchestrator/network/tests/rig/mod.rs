@@ -16,7 +16,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use aenv_network::{Config, Network, Policy, Uplink, create_tap, parse_range};
+use aenv_catalog::EgressRecords;
+use aenv_egress::protocol::Setup;
+use aenv_network::{Config, GatewayConfig, Network, Policy, Uplink, create_tap, parse_range};
+use aenv_store::{MemoryBacking, Store, StoreConfig};
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, ResourceRecord};
@@ -133,6 +136,7 @@ pub struct Rig {
     pub world: Space,
     pub lookups: Arc<Mutex<Vec<String>>>,
     runtime: Runtime,
+    _dir: tempfile::TempDir,
 }
 
 pub struct Guest {
@@ -162,7 +166,27 @@ impl Rig {
         thread::spawn(move || serve_dns(socket, asked));
 
         let ranges = |texts: &[&str]| texts.iter().map(|text| parse_range(text).unwrap()).collect();
+        let dir = tempfile::tempdir().unwrap();
+        let setup = Setup {
+            dir: dir.path().join("packages"),
+            cache_bytes: 0,
+            keep_free_bytes: 0,
+            extra_roots: String::new(),
+            timeout: TIMEOUT,
+        };
+        let store = StoreConfig {
+            dir: dir.path().join("store"),
+            memory_backing: MemoryBacking::Files,
+            storage_binary: "".into(),
+        };
+        let records = EgressRecords::new(dir.path(), Store::open_unswept(store, None).unwrap(), &[], false);
         let config = Config {
+            gateway: GatewayConfig {
+                program: "aenv-server".into(),
+                setup,
+                package_hosts: Vec::new(),
+                endpoint: None,
+            },
             node: 7,
             opened: ranges(opened),
             closed: ranges(closed),
@@ -172,7 +196,8 @@ impl Rig {
         // The test's own thread is the node from here on, and so is every thread that it starts.
         move_into_link_name_space(node.0.as_fd(), None).unwrap();
         Self {
-            network: Network::start(config).unwrap(),
+            network: Network::start(config, records).unwrap(),
+            _dir: dir,
             node,
             world,
             lookups,
@@ -196,7 +221,7 @@ impl Rig {
     }
 
     fn plug(&self, space: Space, tap: OwnedFd, policy: &Policy) -> Guest {
-        let (uplink, other) = self.runtime.block_on(self.network.connect(policy)).unwrap();
+        let (uplink, other) = self.runtime.block_on(self.network.connect(policy, Arc::default())).unwrap();
         let mut pumps = JoinSet::new();
         for (from, to) in [(&tap, &other), (&other, &tap)] {
             pumps.spawn_on(pump(from.try_clone().unwrap(), to.try_clone().unwrap()), self.runtime.handle());

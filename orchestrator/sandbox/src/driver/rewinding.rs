@@ -69,7 +69,7 @@ impl Driver {
         let mut next = self.draft();
         (next.size, next.disk_bytes) = (target.size, target.disk_bytes);
         next.guest = snapshots.setup_with(target, next.guest.env);
-        next.egress = next.egress.or(&target.egress);
+        next.egress = next.egress.with_addresses_or(&target.egress);
         next.lineage = target.child_lineage();
         let shared = node.catalog.volumes.inherit(&next.id, &mut next.guest.drives, &self.attachments);
         // The old guest must flush nothing that the new one does not get.

@@ -34,7 +34,8 @@ impl Driver {
         let _acquired = self.acquire().await?;
         let volumes =
             StartingVolumes::begin(&self.attachments, &next.guest, &from.disks, replacements).await?;
-        let start = node.launcher.start(from.into(), &next, &volumes, permit, timings);
+        let start =
+            node.launcher.start(from.into(), &next, &volumes, &self.shared.log.network, permit, timings);
         let (started, kept) = tokio::join!(unless_killed(&self.shared, start), self.keep_for_recovery());
         next.lifecycle = step.finish(now());
         let (has_recovery, run) =

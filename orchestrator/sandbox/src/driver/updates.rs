@@ -45,7 +45,17 @@ impl Driver {
         self.update_lifecycle(step).await
     }
 
-    pub(super) async fn set_egress(&mut self, egress: Egress) -> Result<()> {
+    /// The SDKs' updates know nothing of recordings, and must not end a replay.
+    pub(super) async fn set_egress(&mut self, mut egress: Egress) -> Result<()> {
+        egress.recording = egress.recording.or(self.record.egress.recording.clone());
+        if let Some(instance) = &mut self.instance {
+            let trust = async {
+                instance.require_authority(&egress).await?;
+                instance.offer_authority(Some(&egress)).await;
+                Ok(())
+            };
+            unless_killed(&self.shared, trust).await?;
+        }
         self.enforce(&egress)?;
         let former = self.record.egress.clone();
         let outcome = self.persist(Record { egress, ..self.draft() }).await;

@@ -6,7 +6,7 @@ use aenv_catalog::{BASE, Entry, Kind, SnapshotRecord, Snapshots};
 use aenv_common::{describe, to_the_end};
 use aenv_guest_protocol::boot;
 use aenv_store::{Scope, Snapshot, Stack, stack_size};
-use aenv_types::{Egress, GuestSetup, MAX_MOUNTS, Name, Size, SizeRequest, new_id, now};
+use aenv_types::{Egress, GuestSetup, MAX_MOUNTS, Name, RecordingUse, Size, SizeRequest, new_id, now};
 use http_body_util::Empty;
 
 use super::Node;
@@ -37,6 +37,8 @@ pub struct NewTemplate {
     pub guest: GuestSetup,
     /// What it may reach, and its sandboxes unless they say otherwise.
     pub egress: Egress,
+    /// The recording of the build, which holds while it starts, and not for its sandboxes.
+    pub recording: Option<RecordingUse>,
 }
 
 impl Node {
@@ -65,7 +67,7 @@ impl Node {
         let instance = launcher
             .boot_internal(disks, boot::Mode::Build, egress, launcher.admission.force_acquire())
             .await?;
-        BuildVm::mounting(instance, names).await
+        BuildVm::mounting(instance, names, egress).await
     }
 
     /// Starts a copy of the template `base`, for its tools.
@@ -73,7 +75,7 @@ impl Node {
         let (launcher, base) = (self.launcher(), self.snapshots().resolve(BASE)?);
         let from = self.snapshots().snapshot_to_start(&base).await?;
         let instance = launcher.restore_internal(from, egress, launcher.admission.force_acquire()).await?;
-        BuildVm::mounting(instance, Vec::new()).await
+        BuildVm::mounting(instance, Vec::new(), egress).await
     }
 
     /// The same files on a disk that holds nothing else: no bytes of deleted files, and an empty journal.
@@ -135,8 +137,8 @@ impl Node {
         let mut record = record(new.kind, Scope::Full, &new.disk, new.size, new.guest);
         record.egress = new.egress.clone();
         let (permit, disks) = (self.launcher().admission.force_acquire(), on_disk(new.disk, new.size));
-        let snapshot =
-            self.0.templates.boot_and_capture(&mut record, disks, &new.egress, permit, output).await?;
+        let egress = Egress { recording: new.recording.or(new.egress.recording.clone()), ..new.egress };
+        let snapshot = self.0.templates.boot_and_capture(&mut record, disks, &egress, permit, output).await?;
         let held = self.0.naming.of(new.names.first().map(Name::to_string)).lock_owned().await;
         let adding =
             add_as(self.snapshots().clone(), self.0.drivers.ids.clone(), record, snapshot, new.names);

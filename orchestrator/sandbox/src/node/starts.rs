@@ -6,6 +6,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
 
+use std::sync::Arc;
+
 use aenv_catalog::Attachment;
 use aenv_common::{describe, to_the_end};
 use aenv_store::{Scope, Stack};
@@ -68,10 +70,28 @@ pub struct NewSandbox {
 }
 
 impl Node {
+    /// Refuses a policy that a client has just stated and that cannot work. Makes the recording that it adds to.
+    pub async fn prepare_egress(&self, egress: &Egress) -> Result<()> {
+        let policy = policy(egress)?;
+        let Some(network) = &self.launcher().network else {
+            let needs_one = policy.ends_tls() || egress.proxy.is_some();
+            let why = "rules, proxies and recordings need a network, and this node gives sandboxes none";
+            return if needs_one { Err(Error::Invalid(why.into())) } else { Ok(()) };
+        };
+        network.check_proxy(&policy).await.map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(network.prepare_recording(&policy).await?)
+    }
+
+    /// The certificate with which the egress gateway signs, as PEM.
+    pub async fn authority(&self) -> Result<String> {
+        let none = || Error::Conflict("this node gives sandboxes no network".into());
+        Ok(self.launcher().network.as_ref().ok_or_else(none)?.authority().await?)
+    }
+
     /// Creates a sandbox, and returns when its guest is ready.
     pub async fn create(&self, new: NewSandbox, timings: &mut Timings) -> Result<Sandbox> {
         let (drivers, launcher, catalog) = (&self.0.drivers, self.launcher(), self.catalog());
-        policy(&new.egress)?;
+        self.prepare_egress(&new.egress).await?;
         aenv_types::check_metadata(&new.metadata)?;
         if new.volumes.len() > MAX_MOUNTS {
             return Err(Error::Invalid(format!("a sandbox has at most {MAX_MOUNTS} volumes")));
@@ -150,8 +170,14 @@ impl Node {
             };
             let volumes =
                 StartingVolumes::begin(&attachments, &record.guest, &snapshot.disks, BTreeMap::new()).await?;
-            let instance =
-                drivers.launcher.start(snapshot.into(), &record, &volumes, permit, timings).await?;
+            let mut instance = drivers
+                .launcher
+                .start(snapshot.into(), &record, &volumes, &Arc::default(), permit, timings)
+                .await?;
+            if let Err(error) = instance.require_authority(&record.egress).await {
+                instance.machine.kill().await;
+                return Err(error);
+            }
             Ok((record, instance, volumes, attachments))
         };
         self.admit(start.await, new.ttl).inspect(|_| drivers.latencies.observe("create", timings))
@@ -208,7 +234,10 @@ impl Node {
             }
             starts.spawn(async move {
                 let (none, mut timings) = (StartingVolumes::default(), Timings::start());
-                let instance = drivers.launcher.start(source, &record, &none, permit?, &mut timings).await?;
+                let instance = drivers
+                    .launcher
+                    .start(source, &record, &none, &Arc::default(), permit?, &mut timings)
+                    .await?;
                 Ok((record, instance, none, attachments))
             });
         }

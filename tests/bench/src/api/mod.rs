@@ -3,6 +3,7 @@
 //! Firecracker's side is the nearest thing that it does by itself. Each row also prints the median of each stage
 //! that the server reports, on standard error.
 
+mod egress;
 mod overcommit;
 pub mod server;
 #[cfg(test)]
@@ -44,6 +45,9 @@ fn firecrackers_side(kind: ApiRow) -> Option<Scenario> {
 }
 
 pub async fn measure(row: &Row, kind: ApiRow, options: &Options) -> Result<()> {
+    if let ApiRow::Egress(kind) = kind {
+        return egress::measure(row, kind, options).await;
+    }
     let is_crowded = matches!(kind, ApiRow::Thousands | ApiRow::Overcommit);
     let mut server = Server::start(&options.dir, if is_crowded { 128 } else { 2048 }).await?;
     let samples = match kind {
@@ -104,6 +108,7 @@ async fn sample(api: &mut Api, kind: ApiRow) -> Result<Timed> {
         | ApiRow::Creates
         | ApiRow::LateCheckpoint
         | ApiRow::Thousands
+        | ApiRow::Egress(_)
         | ApiRow::Overcommit => ("", Value::Null),
         ApiRow::Checkpoint => ("/checkpoints", Value::Null),
         ApiRow::Snapshot => ("/snapshots", json!({})),

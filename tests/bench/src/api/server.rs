@@ -18,8 +18,8 @@ use crate::http::Client;
 use crate::vmm::Images;
 
 /// In the benchmark's own network namespace.
-const ADDRESS: &str = "127.0.0.1:8000";
-const KEY: &str = "e2b_0000000000000000000000000000000000000000";
+pub const ADDRESS: &str = "127.0.0.1:8000";
+pub const KEY: &str = "e2b_0000000000000000000000000000000000000000";
 
 pub struct Server {
     process: Child,

@@ -8,7 +8,7 @@ mod others;
 
 use anyhow::Result;
 
-pub use self::others::{ApiRow, ClusterRow, DensityRow, Growth, ImageRow, Work};
+pub use self::others::{ApiRow, ClusterRow, DensityRow, EgressRow, Growth, ImageRow, Work};
 use crate::vmm::Vmm;
 
 /// Pages that the bare-metal guest writes: so many MiB, every `stride`th page.
@@ -107,6 +107,7 @@ impl Scenario {
     pub fn unit(self) -> &'static str {
         match self {
             Self::Density | Self::AfterWork(DensityRow::Diverged | DensityRow::SharedFiles) => "MiB",
+            Self::Api(ApiRow::Egress(EgressRow::Streams)) => "MiB",
             Self::Api(ApiRow::Overcommit) => "a core",
             Self::IdleWakeups => "wake-ups",
             Self::Reclaim => "%",

@@ -17,6 +17,15 @@ pub enum ApiRow {
     Snapshot,
     Thousands,
     Overcommit,
+    Egress(EgressRow),
+}
+
+/// What goes through the egress gateway.
+#[derive(Clone, Copy)]
+pub enum EgressRow {
+    Cached { scheme: &'static str },
+    Rule { is_kept_alive: bool },
+    Streams,
 }
 
 /// What Linux guests of a real server cost once they have worked.

@@ -11,7 +11,7 @@ use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
-use crate::system::{check, empty_journal};
+use crate::system::{OldContents, check, empty_journal};
 
 const FITRIM: libc::Ioctl = 0xC018_5879;
 const CAPABILITY: &str = "security.capability";
@@ -19,6 +19,8 @@ const BLOCK: u64 = 4096;
 
 /// Discards the free blocks of the ext4 file system at `root`, zeroes its journal, and leaves it clean.
 pub fn scrub(root: &Path) -> io::Result<()> {
+    // Whoever runs the image must not trust this node.
+    crate::trust::remove(root)?;
     let mut pending = vec![root.to_owned()];
     while let Some(directory) = pending.pop() {
         for entry in fs::read_dir(directory)? {
@@ -36,7 +38,7 @@ pub fn scrub(root: &Path) -> io::Result<()> {
     let mut whole = [0u64, u64::MAX, 0];
     // SAFETY: the request reads and writes a `fstrim_range`, which is three 64-bit numbers.
     check(unsafe { libc::ioctl(disk.as_raw_fd(), FITRIM, &raw mut whole) })?;
-    empty_journal(&disk, true)?;
+    empty_journal(&disk, OldContents::Zeroed)?;
     Ok(rustix::mount::mount_remount(root, MountFlags::RDONLY, c"")?)
 }
 

@@ -1,0 +1,79 @@
+//! What the egress gateway stores: secrets, recordings and the certificate authority.
+//!
+//! Every node of a cluster needs the same, and none of it has layers. So it is written straight to the repository,
+//! and a change is done when the repository has it.
+
+mod keyring;
+mod objects;
+mod recordings;
+mod secrets;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_store::Store;
+use aenv_types::Sealed;
+
+pub use self::keyring::Keyring;
+use self::objects::Objects;
+pub use self::recordings::{Recording, Recordings, StoredExchange};
+pub use self::secrets::{SecretRecord, SecretRef, Secrets};
+use crate::error::Result;
+use crate::record_dir::RecordDir;
+use crate::workers::remote;
+
+/// All that the egress gateway stores.
+pub struct EgressRecords {
+    /// Encrypts secrets, and the credentials in sandboxes' policies.
+    pub keyring: Arc<Keyring>,
+    /// The secrets.
+    pub secrets: Arc<Secrets>,
+    /// The recordings.
+    pub recordings: Recordings,
+    /// Present in a cluster.
+    shared: Option<Objects>,
+    dir: PathBuf,
+}
+
+impl std::fmt::Debug for EgressRecords {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("EgressRecords").finish_non_exhaustive()
+    }
+}
+
+impl EgressRecords {
+    /// The first of `keys` encrypts. With none, a key is made in the data directory. Nothing is read or written yet.
+    pub fn new(data_dir: &Path, store: Store, keys: &[Vec<u8>], is_in_cluster: bool) -> Arc<EgressRecords> {
+        let (dir, objects) = (data_dir.join("egress"), Objects(store));
+        let keyring = Arc::new(Keyring::new(keys, dir.clone()));
+        Arc::new(EgressRecords {
+            secrets: Arc::new(Secrets::new(objects.clone(), keyring.clone(), is_in_cluster)),
+            recordings: Recordings::new(objects.clone(), data_dir.into()),
+            keyring,
+            shared: is_in_cluster.then_some(objects),
+            dir,
+        })
+    }
+
+    /// The certificate authority with its key, which is `candidate` if there was none. Each encryption key has its own.
+    /// A node keeps a copy of its cluster's, so only its first use waits for the repository.
+    pub async fn authority(&self, candidate: String) -> Result<String> {
+        let (keyring, shared, dir) = (self.keyring.clone(), self.shared.clone(), self.dir.clone());
+        remote(move || {
+            let (local, name) = (RecordDir::open(dir)?, format!("authority-{}", keyring.id()?));
+            if !local.contains(&name) {
+                let mut sealed = keyring.seal(&candidate)?;
+                if let Some(objects) = shared {
+                    let key = format!("authorities/{}", keyring.id()?);
+                    objects.put_if(&key, &sealed, None)?;
+                    sealed = objects.get(&key)?.map_or(sealed, |(first, _)| first);
+                }
+                local.save_durably(&name, &sealed)?;
+            }
+            keyring.open(&local.load::<Sealed>(&name)?)
+        })
+        .await
+    }
+}
