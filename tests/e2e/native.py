@@ -1,4 +1,4 @@
-"""A real server, natively. Its guests are bare metal, so a network namespace takes each one's place on its link.
+"""A real server, natively. Its guests are bare metal, so a network namespace takes each one's place.
 
 Programs run in that namespace, and what they send meets the sandbox's firewall, name server and gateway.
 """
@@ -122,10 +122,8 @@ class Guest:
         subprocess.run(
             ["nsenter", f"--net={self.namespace}", "ip", "-batch", "-"], input=swap.encode(), check=True
         )
-        self.run("ip link set lo up")
-        self.run(
-            "ip address add 169.254.0.21/30 dev eth0; ip link set eth0 up; ip route add default via 169.254.0.22"
-        )
+        self.run("ip link set lo up; ip link set eth0 up; ip address add 169.254.0.21/30 dev eth0")
+        self.run("ip route add default via 169.254.0.22")
 
     def start(self, script, **options):
         variables = {name: self.home / "bundle.pem" for name in ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"]}

@@ -1,4 +1,4 @@
-"""One small package for each package manager, laid out as its registry would be. Each is called `greeting`."""
+"""A small package `greeting` for each package manager, laid out as its registry would be."""
 
 import base64
 import hashlib

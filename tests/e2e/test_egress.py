@@ -1,7 +1,7 @@
 """The egress gateway, with Linux guests: that their programs trust it, and that no secret gets into them.
 
-`tests/egress` has what needs no Linux. No guest here trusts the servers' own authority, so whatever it fetches over
-TLS has come through the gateway.
+`tests/egress` has what needs no Linux. No guest here trusts the servers' own authority, so whatever it
+fetches over TLS has come through the gateway.
 """
 
 import os
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.profile("egress")
 VALUE = "sk-never-in-a-guest-64f0"
 RULES = {"api.test": [{"transform": {"headers": {"Authorization": "Bearer ${e2b.secrets.model}"}}}]}
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-PIP = f"pip install -q --disable-pip-version-check --no-compile --target /tmp/pip -i https://{HOST}/python greeting"
+PIP = f"pip install -q --disable-pip-version-check --target /tmp/pip -i https://{HOST}/python greeting"
 APT = f"""
     echo 'deb [trusted=yes] https://{HOST}/debian ./' >/tmp/sources.list
     apt='apt-get -qq -o Dir::Etc::SourceList=/tmp/sources.list -o Dir::Etc::SourceParts=/none'
@@ -131,7 +131,8 @@ def test_containers_trust_the_gateway_and_their_images_gain_nothing(internet, cr
         until [ -S /run/containerd/containerd.sock ]; do kill -0 $!; sleep 1; done
         dockerd --containerd /run/containerd/containerd.sock >/var/log/dockerd.log 2>&1 &
         until grep -q 'API listen' /var/log/dockerd.log; do kill -0 $!; sleep 1; done
-        tar -ch /bin/busybox /usr/bin/curl $(ldd /usr/bin/curl | grep -o '/[^ ]*') | docker import - curl >/dev/null
+        libraries=$(ldd /usr/bin/curl | grep -o '/[^ ]*')
+        tar -ch /bin/busybox /usr/bin/curl $libraries | docker import - curl >/dev/null
         docker run --rm curl curl -sS https://api.test/count/container
         docker run --detach --name idle curl /bin/busybox sleep 9999 >/dev/null
         docker exec idle curl -sS https://api.test/count/container
@@ -164,8 +165,8 @@ COPY --from=fetched /usr/local /fetched/local
         assert (internet.requests == internet.lookups == []) == (name == "replayed")
         sandbox = create(name)
         assert "recording" not in node.get(f"/sandboxes/{sandbox.sandbox_id}")["network"]
-        report = f"cat /fetched/answer; grep -rlF -- {authority} /fetched; find /fetched -name '*aenv*' -o -name runc"
-        assert run(sandbox, report) == "11/fetched/during\n"
+        report = f"cd /fetched; cat answer; grep -rlF -- {authority}; find -name '*aenv*' -o -name runc"
+        assert run(sandbox, report) == "11during\n"
 
     (tmp_path / "Dockerfile").write_text(
         "FROM template://base\nRUN curl -sS --fail-with-body https://other.test/new\n"

@@ -79,7 +79,7 @@ def test_a_flood_is_bounded_and_says_so(native, guest_with):
 
 def test_a_namespace_of_an_earlier_release_gets_todays_rules(native, guest_with):
     guest = guest_with(denyOut=[OTHER])
-    earlier = "delete table inet aenv; add table inet aenv; add set inet aenv open { type ipv4_addr; flags interval; }"
+    earlier = "flush ruleset; table inet aenv { set open { type ipv4_addr; flags interval; }; }"
     subprocess.run(["nsenter", f"--net={guest.namespace}", "nft", earlier], check=True)
     native.restart_server()
     assert guest.run(f"head -1 </dev/tcp/{PUBLIC}/{GREETER_PORT}") == "hello\n" and guest.curl(OTHER) is None

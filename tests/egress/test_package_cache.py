@@ -28,13 +28,15 @@ def test_real_package_managers_fetch_each_package_once(internet, guest_with):
     cargo = subprocess.check_output(["rustup", "which", "cargo"], text=True).strip()
     apt = "-o Dir=$PWD/apt -o APT::Sandbox::User=root -o Dir::State::status=/dev/null"
     script = f"""
-        pip install -q --disable-pip-version-check --target pip -i https://{HOST}/python greeting; python pip/greeting.py
-        uv pip install -q --python $(which python) --target uv -i https://{HOST}/python greeting; python uv/greeting.py
+        pip install -q --disable-pip-version-check --target pip -i https://{HOST}/python greeting
+        python pip/greeting.py
+        uv pip install -q --python $(which python) --target uv -i https://{HOST}/python greeting
+        python uv/greeting.py
         echo '{{}}' >package.json; npm install --silent --no-audit --registry https://{HOST}/npm greeting
         node node_modules/greeting
-        mkdir -p crate/src; touch crate/src/lib.rs
-        printf '[package]\\nname="a"\\n[dependencies]\\ngreeting={{version="1",registry="r"}}' >crate/Cargo.toml
-        (cd crate; export PATH={os.path.dirname(cargo)}:$PATH
+        mkdir src; touch src/lib.rs
+        printf '[package]\\nname="a"\\n[dependencies]\\ngreeting={{version="1",registry="r"}}' >Cargo.toml
+        (export PATH={os.path.dirname(cargo)}:$PATH
          CARGO_REGISTRIES_R_INDEX=sparse+https://{HOST}/cargo/ cargo fetch -q); ls .cargo/registry/src/*
         mkdir -p apt/etc/apt/preferences.d apt/var/lib/apt/lists/partial apt/var/cache/apt
         echo 'deb [trusted=yes] http://{HOST}/debian ./' >apt/etc/apt/sources.list

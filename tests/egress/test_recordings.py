@@ -14,7 +14,8 @@ from packages import HOST
 
 RECORD, REPLAY = ({"name": "Task-7.v1", "mode": mode} for mode in ["record", "replay"])
 WORK = f"""
-    pip install -q --disable-pip-version-check --target pip -i https://{HOST}/python greeting; python pip/greeting.py
+    pip install -q --disable-pip-version-check --target pip -i https://{HOST}/python greeting
+    python pip/greeting.py
     git clone -q https://other.test/git/project; cat project/README
     curl -s http://other.test/count/time https://other.test:8443/count/time https://{PUBLIC}/count/time; echo
     for word in one two; do curl -s -d $word https://api.test/echo | grep -o 'body[^,]*'; done

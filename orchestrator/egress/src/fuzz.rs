@@ -40,6 +40,6 @@ fn opening(input: &[u8]) -> bool {
 }
 
 #[test]
-fn seeded_openings() {
+fn seeded_egress() {
     aenv_fuzz_kit::target(&[(OPENINGS, 3000)]);
 }

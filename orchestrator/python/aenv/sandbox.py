@@ -37,7 +37,7 @@ class Sandbox(e2b.Sandbox):
     def with_recording(
         cls, template: Saved, name: str, mode: RecordingMode, **options: Unpack[BasicOptions]
     ) -> Self:
-        """Starts a sandbox whose HTTP exchanges are recorded, or answered from a recording. Its forks do the same."""
+        """Starts a sandbox whose HTTP exchanges, and its forks', are recorded or replayed."""
         params = api_params(options)
         sandbox_id = calls.create_with_recording(template, name, mode, options).send(
             ConnectionConfig(**params)

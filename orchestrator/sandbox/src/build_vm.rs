@@ -80,7 +80,7 @@ impl BuildVm {
         self.instance.ask(&Request::Sync).await?;
         let disks = self.instance.capture(Scope::DiskOnly, AfterCapture::Resume).await?;
         if had_authority {
-            self.instance.offer_authority(Some(&self.egress)).await;
+            self.instance.offer_authority(&self.egress).await;
         }
         Ok(disks)
     }

@@ -77,10 +77,19 @@ impl Instance {
         self.ask(&control::init(sandbox)).await
     }
 
-    /// Gives the guest the node's certificate authority, if the gateway has a use for that under `egress`, or with
-    /// none under any policy. A guest that cannot take it runs all the same, and only its TLS to the gateway fails.
-    pub async fn offer_authority(&mut self, egress: Option<&Egress>) {
-        if let Err(error) = self.give_authority(egress).await {
+    /// Gives the guest the node's certificate authority, if the gateway has a use for that under `egress`.
+    pub async fn offer_authority(&mut self, egress: &Egress) {
+        self.offer_authority_if(|uplink| {
+            policy(egress).is_ok_and(|policy| uplink.wants_trust(Some(&policy)))
+        })
+        .await;
+    }
+
+    /// A guest that cannot take it runs all the same, and only its TLS to the gateway fails.
+    pub async fn offer_authority_if(&mut self, is_wanted: impl FnOnce(&Uplink) -> bool) {
+        if self.uplink.as_ref().is_some_and(is_wanted)
+            && let Err(error) = self.give_authority().await
+        {
             tracing::warn!(
                 "a guest has not taken the node's certificate authority: {}",
                 describe(&error).escape_debug()
@@ -88,12 +97,12 @@ impl Instance {
         }
     }
 
-    /// The same, but it fails if `egress` cannot work without.
+    /// Fails if `egress` cannot work without the authority, and the guest cannot take it.
     pub async fn require_authority(&mut self, egress: &Egress) -> Result<()> {
         if !policy(egress)?.ends_tls() {
             return Ok(());
         }
-        self.give_authority(Some(egress)).await.map_err(|error| match error {
+        self.give_authority().await.map_err(|error| match error {
             Error::Guest(why) => Error::Conflict(format!(
                 "rules and recordings need a guest that trusts the node's certificate authority, and this one cannot \
                  take it; if its template is from an older release, build that again ({why:.200})"
@@ -102,13 +111,11 @@ impl Instance {
         })
     }
 
-    async fn give_authority(&mut self, egress: Option<&Egress>) -> Result<()> {
+    async fn give_authority(&mut self) -> Result<()> {
         let Some(uplink) = self.uplink.as_ref().filter(|uplink| !uplink.is_trusted()) else { return Ok(()) };
-        if uplink.wants_trust(egress.map(policy).transpose()?.as_ref()) {
-            let authority = Some(uplink.authority().await?);
-            self.ask(&Request::Trust { authority, roots: None }).await?;
-            self.uplink.iter().for_each(|uplink| uplink.set_trusted(true));
-        }
+        let authority = Some(uplink.authority().await?);
+        self.ask(&Request::Trust { authority, roots: None }).await?;
+        self.uplink.iter().for_each(|uplink| uplink.set_trusted(true));
         Ok(())
     }
 
@@ -155,7 +162,7 @@ impl Instance {
         (self.client, self.ending) = client_of(&self.machine, self.client.time_limit);
         timings.lap("patch");
         self.make_ready(Some(next), volumes).await?;
-        self.offer_authority(Some(&next.egress)).await;
+        self.offer_authority(&next.egress).await;
         timings.lap("ready");
         Ok(())
     }

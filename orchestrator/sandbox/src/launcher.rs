@@ -227,7 +227,7 @@ impl Launcher {
             instance.machine.kill().await;
             return Err(error);
         }
-        instance.offer_authority(Some(egress)).await;
+        instance.offer_authority(egress).await;
         timings.lap("ready");
         instance.permit.settle_soon();
         if let Some(sandbox) = sandbox {

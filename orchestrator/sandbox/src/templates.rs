@@ -116,8 +116,10 @@ impl Templates {
         self.launcher.fit(&mut record.guest, true)?;
         let mut instance =
             self.launcher.boot_internal(disks, record.guest.boot_mode(), egress, permit.clone()).await?;
-        // That saves each of its sandboxes the work, and programs that start now see it.
-        instance.offer_authority(None).await;
+        // A program reads its authorities as it starts, which for these is before any sandbox has rules. And on a
+        // node where every sandbox needs the authority, this saves each of them the work.
+        let starts_programs = starts_programs(record);
+        instance.offer_authority_if(|uplink| starts_programs || uplink.wants_trust(None)).await;
         match &mut record.kind {
             Kind::Template { startup, .. } => {
                 startup::run(startup, &instance.client, &record.guest, output).await?
@@ -168,8 +170,7 @@ impl Templates {
         egress: &Egress,
         permit: Permit,
     ) -> Result<Arc<Entry>> {
-        let starts_programs = origin.record.guest.init.is_some()
-            || matches!(&origin.record.kind, Kind::Template { startup, .. } if *startup != Startup::default());
+        let starts_programs = starts_programs(&origin.record);
         let is_offline = !starts_programs || egress.restricts();
         let fits = |entry: &Arc<Entry>| {
             entry.record.size == size && (!starts_programs || entry.record.booted_offline == is_offline)
@@ -243,6 +244,11 @@ pub(crate) async fn written_back(
 ) -> Result<Snapshot> {
     check_host(guest, &launcher.host_cpu)?;
     capture(launcher.restore_internal(snapshot, &Egress::closed(), permit).await?).await
+}
+
+fn starts_programs(record: &SnapshotRecord) -> bool {
+    record.guest.init.is_some()
+        || matches!(&record.kind, Kind::Template { startup, .. } if *startup != Startup::default())
 }
 
 /// Runs a shell and Python once. Their pages are then in the template's memory, which all its sandboxes

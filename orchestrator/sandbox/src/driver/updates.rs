@@ -51,7 +51,7 @@ impl Driver {
         if let Some(instance) = &mut self.instance {
             let trust = async {
                 instance.require_authority(&egress).await?;
-                instance.offer_authority(Some(&egress)).await;
+                instance.offer_authority(&egress).await;
                 Ok(())
             };
             unless_killed(&self.shared, trust).await?;
