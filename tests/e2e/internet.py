@@ -18,7 +18,7 @@ from urllib.parse import parse_qsl
 
 import hypercorn.asyncio
 
-GREETER_PORT, PROXY_PORT, TLS_PROXY_PORT, DNS_PORT = 2222, 1080, 1443, 5353
+GREETER_PORT, TLS_GREETER_PORT, PROXY_PORT, TLS_PROXY_PORT, DNS_PORT = 2222, 2223, 1080, 1443, 5353
 # Where an emulated node finds this machine's loopback.
 HOST_FROM_NODE = "10.0.2.2"
 ACCOUNT = ("walker", "proxy-password-7d1e")
@@ -104,6 +104,7 @@ class Internet:
         self.loop.add_reader(names, self._answer_lookup, names)
         servers = [
             await asyncio.start_server(self._greet, self.listen, GREETER_PORT),
+            await asyncio.start_server(self._greet, self.listen, TLS_GREETER_PORT, ssl=tls),
             await asyncio.start_server(self._tunnel, self.listen, PROXY_PORT),
             await asyncio.start_server(self._tunnel, self.listen, TLS_PROXY_PORT, ssl=tls),
         ]

@@ -184,3 +184,23 @@ def test_a_program_that_does_not_trust_the_node_goes_past_it_at_its_next_try(gue
     fetch = f"--cacert {guest.real} https://{HOST}/count/own-store"
     assert guest.curl(fetch) is None
     assert eventually(lambda: guest.curl(fetch)) == (200, "1")
+
+
+def test_a_connection_that_a_client_turns_out_not_to_need_is_no_distrust(guest_with):
+    guest, fetch = guest_with(), f"'https://{HOST}/count/raced?{KEPT}'"
+    assert guest.curl(fetch) == (200, "1")
+    guest.run(f"openssl s_client {HOST}:443 </dev/null")
+    assert [guest.curl(fetch) for _ in range(3)] == [(200, "1")] * 3
+
+
+@pytest.mark.parametrize("settings", [{"AENV_PACKAGE_CACHE_SIZE": "8M"}])
+def test_a_guest_that_asks_for_much_and_finishes_nothing_leaves_half_to_the_others(internet, guest_with):
+    hog, other = guest_with(), guest_with()
+    publish(internet, "hogged", 2 * MIB - 50_000)
+    digest, wanted = publish(internet, "wanted", 3 * MIB), f"curl -s https://{HOST}/wanted | sha256sum"
+    assert other.run(wanted) == digest
+    hogs = [hog.start(f"exec curl -so /dev/null 'https://{HOST}/hogged?stall=hog&{n}'") for n in range(6)]
+    eventually(lambda: internet.count("/hogged") == 6)
+    internet.release("hog")
+    assert [process.communicate()[0] for process in hogs] == [""] * 6
+    assert other.run(wanted) == digest and internet.count("/wanted") == 1

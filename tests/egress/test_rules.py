@@ -11,7 +11,7 @@ import pytest
 from e2b import ALL_TRAFFIC, Sandbox, Secret
 from e2b.exceptions import SecretException, SecretNotFoundException
 from e2e import error_of, eventually, fork
-from internet import ACCOUNT, GREETER_PORT, PROXY_PORT, TLS_PROXY_PORT
+from internet import ACCOUNT, GREETER_PORT, PROXY_PORT, TLS_GREETER_PORT, TLS_PROXY_PORT
 from native import OTHER, PUBLIC
 
 VALUE = "sk-the-real-value-5b8c1d"
@@ -207,6 +207,10 @@ with connect("wss://api.test/socket") as socket:
     assert internet.requests[-1].headers["authorization"] == f"Bearer {VALUE}"
     greet = f"exec 3<>/dev/tcp/api.test/{GREETER_PORT}; read -r word <&3; echo $word there >&3; cat <&3"
     assert guest.run(greet) == "HELLO THERE\n"
+    secure = f"openssl s_client -quiet -verify_return_error api.test:{TLS_GREETER_PORT}"
+    for pause in [0, 2]:
+        assert guest.run(f"(sleep {pause}; echo '(hi)') | {secure}") == "hello\n(HI)\n"
+    assert sent_key(guest, "--no-alpn https://api.test:8443/echo") == f"Bearer {VALUE}"
 
 
 def test_rules_follow_the_sandbox_and_no_file_holds_a_secret(native, secret, plug):
@@ -270,7 +274,7 @@ def test_a_bad_server_or_request_gets_a_clear_error_and_harms_no_other(native, i
         assert status == 502 and "cannot connect to api.test:444: Connection refused" in why
         status, why = guest.curl(f"https://api.test:{GREETER_PORT}/")
         assert status == 502 and "verified TLS" in why
-        oversized = 'httpx.get("https://api.test/echo", headers={{"a": "x" * 100_000}}).status_code'
+        oversized = 'httpx.get("https://api.test/echo", headers={"a": "x" * 100_000}).status_code'
         assert guest.run(f"python -c 'import httpx; print({oversized})'") == "431\n"
         assert sent_key(other) == f"Bearer {VALUE}"
         assert (

@@ -22,8 +22,9 @@ const ANCHORS: [&str; 3] = [
 ];
 /// What `update-ca-certificates` makes of the first.
 const ANCHOR_LINK: &str = "aenv-egress.pem";
-/// Begins a bundle that the image did not have.
-const SUPPLIED: &str = "# The image had no bundle, so aenv wrote this one.\n";
+/// These two enclose the usual authorities, in an image that had none.
+const SUPPLIED: &str = "# The image had no bundle, so aenv supplied this one.\n";
+const SUPPLIED_END: &str = "# Here ends what aenv supplied.\n";
 /// Python's `ssl` and `httpx`, uv, cargo and Go read the first; pip and `requests` the second.
 const BUNDLE_VARIABLES: [&str; 2] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"];
 const NODE_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
@@ -100,7 +101,8 @@ fn install(root: &Path, authority: &str, roots: Option<&str>) -> io::Result<Opti
     if fs::read(root.join(ANCHORS[0])).is_ok_and(|former| former != authority.as_bytes()) {
         remove(root)?;
     }
-    let supplied = roots.map(|roots| (root.join(BUNDLES[0]), format!("{SUPPLIED}{roots}").into_bytes()));
+    let supplied =
+        roots.map(|roots| (root.join(BUNDLES[0]), format!("{SUPPLIED}{roots}{SUPPLIED_END}").into_bytes()));
     let Some((path, mut bundle)) = read_bundle(root).or(supplied) else { return Ok(None) };
     make_parent(&root.join(ANCHORS[0]))?;
     for anchor in ANCHORS.map(|anchor| root.join(anchor)) {
@@ -122,10 +124,18 @@ fn install(root: &Path, authority: &str, roots: Option<&str>) -> io::Result<Opti
 pub fn remove(root: &Path) -> io::Result<()> {
     let Ok(authority) = fs::read(root.join(ANCHORS[0])) else { return Ok(()) };
     if let Some((path, mut bundle)) = read_bundle(root) {
-        if bundle.starts_with(SUPPLIED.as_bytes()) {
-            fs::remove_file(path)?;
-        } else if let Some(at) = find(&bundle, &authority) {
+        let before = bundle.len();
+        if let Some(at) = find(&bundle, &authority) {
             bundle.drain(at..at + authority.len());
+        }
+        if let Some(at) =
+            find(&bundle, SUPPLIED_END.as_bytes()).filter(|_| bundle.starts_with(SUPPLIED.as_bytes()))
+        {
+            bundle.drain(..at + SUPPLIED_END.len());
+        }
+        if bundle.is_empty() {
+            fs::remove_file(path)?;
+        } else if bundle.len() != before {
             replace(&path, &bundle)?;
         }
     }
@@ -168,7 +178,8 @@ mod tests {
             assert_eq!(install(root, "FIRST\n", None).unwrap().is_some(), original.is_some());
             for authority in ["FIRST\n", "SECOND\n", "SECOND\n"] {
                 assert_eq!(install(root, authority, Some("ROOT\n")).unwrap().as_ref(), Some(&bundle));
-                let expected = original.map_or(format!("{SUPPLIED}ROOT\n"), String::from) + authority;
+                let expected =
+                    original.map_or(format!("{SUPPLIED}ROOT\n{SUPPLIED_END}"), String::from) + authority;
                 assert_eq!(fs::read_to_string(&bundle).unwrap(), expected);
             }
             remove(root).unwrap();

@@ -2,32 +2,37 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use hyper::StatusCode;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::failure::Failure;
 use crate::line::Line;
 use crate::protocol::{Answer, Call, Outcome};
 
 type Reply = (Answer, Option<OwnedFd>);
-type Job = (Call, Option<OwnedFd>, oneshot::Sender<Reply>);
+type Job = (Call, Option<OwnedFd>, oneshot::Sender<Reply>, Option<OwnedSemaphorePermit>);
 
 /// The line closes with its last clone.
 #[derive(Clone)]
-pub struct Broker(mpsc::UnboundedSender<Job>);
+pub struct Broker {
+    jobs: mpsc::UnboundedSender<Job>,
+    /// A call waits for its turn here and not in the queue, so one that is given up leaves nothing behind.
+    turn: Arc<Semaphore>,
+}
 
 impl Broker {
     pub fn new(line: Line) -> Broker {
         let (sender, jobs) = mpsc::unbounded_channel();
         tokio::spawn(work(line, jobs));
-        Broker(sender)
+        Broker { jobs: sender, turn: Arc::new(Semaphore::new(1)) }
     }
 
     /// Any answer but a refusal or a failure.
     pub async fn call(&self, call: Call, file: Option<OwnedFd>) -> Result<Reply, Failure> {
         let (sender, reply) = oneshot::channel();
-        let _ = self.0.send((call, file, sender));
+        let _ = self.jobs.send((call, file, sender, self.turn.clone().acquire_owned().await.ok()));
         match reply.await.map_err(|_| Failure::bad_gateway("the node has closed the connection"))? {
             (Answer::Refused(why), _) => Err(Failure::new(StatusCode::FORBIDDEN, why)),
             (Answer::Failed(why), _) => Err(Failure::bad_gateway(why)),
@@ -37,12 +42,12 @@ impl Broker {
 
     /// Makes a call that gets no answer.
     pub fn tell(&self, call: Call) {
-        let _ = self.0.send((call, None, oneshot::channel().0));
+        let _ = self.jobs.send((call, None, oneshot::channel().0, None));
     }
 
     /// Waits until the server has ended the connection.
     pub async fn closed(&self) {
-        self.0.closed().await;
+        self.jobs.closed().await;
     }
 }
 
@@ -59,7 +64,7 @@ async fn work(line: Line, mut jobs: mpsc::UnboundedReceiver<Job>) -> io::Result<
             _ = line.receive::<Answer>() => None,
             job = jobs.recv() => job,
         };
-        let Some((call, file, caller)) = job else { return Ok(()) };
+        let Some((call, file, caller, _turn)) = job else { return Ok(()) };
         if call.is_answered() && caller.is_closed() {
             continue;
         }

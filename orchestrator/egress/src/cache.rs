@@ -4,20 +4,22 @@
 //!   that the gateway has written, from an address that the node has looked up.
 //! - A request with any header that the cache does not know goes past it, so no kind of credential can get in.
 //! - Those who ask at once share one download. It goes to the disk at the server's speed, and each reads it at its own.
-//! - What the cache cannot keep goes past it.
+//! - What the cache cannot keep goes past it, and so does a guest that holds half of it.
 
 mod download;
 mod head;
+mod share;
 mod store;
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_common::{lock, sha256};
+use aenv_common::{KeyedMutex, lock, sha256};
 use futures_util::stream;
 use hyper::header::{self, HeaderValue};
 use hyper::http::request;
@@ -25,6 +27,8 @@ use hyper::{Method, Request, Response};
 use tokio::sync::{oneshot, watch};
 
 use self::download::{Download, Downloads, Progress};
+use self::share::Hold;
+pub use self::share::Share;
 use self::store::{Entry, Store};
 use crate::body::{self, Body, BoxError, FileReader};
 use crate::failure::Failure;
@@ -63,6 +67,9 @@ const HARMLESS: [&str; 22] = [
 pub struct Cache {
     store: Arc<Store>,
     downloads: Downloads,
+    /// What each guest holds, for as long as it has a connection.
+    held: KeyedMutex<u64, AtomicU64>,
+    share_bytes: u64,
 }
 
 /// What the server is asked, and its key; unless the guest's request must go past the cache.
@@ -90,7 +97,13 @@ impl Cache {
         Ok(Cache {
             store: Store::open(dir, bytes, keep_free)?,
             downloads: Arc::new(Mutex::new(HashMap::new())),
+            held: KeyedMutex::default(),
+            share_bytes: bytes / 2,
         })
+    }
+
+    pub fn share_of(&self, guest: u64) -> Share {
+        Share { held: self.held.of(guest), bound: self.share_bytes }
     }
 
     /// `None` if the guest's own request must go to the server.
@@ -98,10 +111,11 @@ impl Cache {
         &self,
         asked: &request::Parts,
         client: &Client,
+        share: &Share,
         timeout: Duration,
     ) -> Result<Option<(Response<Body>, Source)>, Failure> {
         let Some((request, key)) = shared_request(asked) else { return Ok(None) };
-        let (unkept, first_hand) = oneshot::channel();
+        let ((unkept, first_hand), hold) = (oneshot::channel(), share.hold());
         let (mut progress, is_first) = {
             let mut downloads = lock(&self.downloads);
             let stored = self.store.get(&key);
@@ -115,7 +129,8 @@ impl Cache {
                 let (sender, progress) = watch::channel(Progress::Waiting);
                 downloads.insert(key.clone(), sender.clone());
                 let (store, downloads) = (self.store.clone(), self.downloads.clone());
-                let download = Download { key, store, downloads, progress: sender, timeout };
+                let download =
+                    Download { key, store, downloads, progress: sender, hold: hold.clone(), timeout };
                 tokio::spawn(download.run(request, stored, client.clone(), unkept));
                 (progress, true)
             }
@@ -134,14 +149,18 @@ impl Cache {
         if let Some(unchanged) = entry.head.not_modified(&asked.headers) {
             return Ok(Some((unchanged.map(|()| body::whole("")), source)));
         }
-        let Ok(file) = self.store.read(&entry) else { return Ok(None) };
-        Ok(Some((entry.head.response().map(|()| follow(entry, file, progress)), source)))
+        let is_within_share = hold.grow_to(entry.counted_bytes()) || (is_first && source == Source::Server);
+        let Some(file) = self.store.read(&entry).ok().filter(|_| is_within_share) else { return Ok(None) };
+        Ok(Some((entry.head.response().map(|()| follow((entry, hold), file, progress)), source)))
     }
 }
 
+/// Keeps a body on the disk, and counts it against its reader.
+type Held = (Entry, Arc<Hold>);
+
 /// The file of a download, as it grows.
-fn follow(entry: Entry, file: File, progress: watch::Receiver<Progress>) -> Body {
-    let next = |(mut reader, mut progress, entry): (FileReader, watch::Receiver<Progress>, Entry)| async move {
+fn follow(entry: Held, file: File, progress: watch::Receiver<Progress>) -> Body {
+    let next = |(mut reader, mut progress, entry): (FileReader, watch::Receiver<Progress>, Held)| async move {
         let offset = reader.offset;
         let is_due = |now: &Progress| !matches!(now, Progress::Partial(so_far) if so_far.bytes <= offset);
         let now = progress.wait_for(is_due).await?.clone();

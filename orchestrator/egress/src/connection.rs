@@ -21,13 +21,13 @@ use tokio::time::{sleep, timeout};
 use self::guest::Guest;
 use crate::body::BoxError;
 use crate::broker::{Broker, unexpected};
-use crate::exchange::{Session, Shared};
+use crate::exchange::{MAX_STREAMS, Session, Shared};
 use crate::headers::MAX_HEAD_BYTES;
 use crate::line::Line;
-use crate::protocol::{Answer, Call, Service};
+use crate::protocol::{Answer, Call, Protocol, Service};
 use crate::sniff::{Opening, read_opening};
 use crate::tls;
-use crate::upstream::{self, Stream, WINDOW_BYTES};
+use crate::upstream::{self, Io, Stream, WINDOW_BYTES};
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 /// After so much silence, the server may be the one that speaks first.
@@ -35,7 +35,6 @@ const SILENCE: Duration = Duration::from_millis(50);
 /// After so much more, what the guest has sent may be all that it will send unanswered.
 const PARTIAL_SILENCE: Duration = Duration::from_secs(1);
 const RELAY_BUFFER_BYTES: usize = 32 << 10;
-const MAX_STREAMS: u32 = 128;
 
 pub async fn run(guest: OwnedFd, line: OwnedFd, port: u16, shared: Arc<Shared>) -> Result<(), BoxError> {
     let (guest, broker) = (Guest::new(guest)?, Broker::new(Line::new(line)?));
@@ -72,23 +71,26 @@ async fn carry(mut guest: Guest, port: u16, broker: &Broker, shared: Arc<Shared>
                 Some(server) => server,
                 None => upstream::dial(broker, &shared.connectors).await?.0,
             };
-            guest.write_all(&greeting).await?;
-            let size = RELAY_BUFFER_BYTES;
-            Ok(tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, size, size)
-                .await
-                .map(drop)?)
+            relay(guest, &greeting, &mut server).await
         }
         Answer::Serve(service) => {
             drop(early);
-            serve(guest, service, port, broker, shared).await
+            serve(guest, *service, port, broker, shared).await
         }
         _ => Err(unexpected().into()),
     }
 }
 
+async fn relay(mut guest: impl Io, greeting: &[u8], server: &mut Stream) -> Result<(), BoxError> {
+    guest.write_all(greeting).await?;
+    guest.flush().await?;
+    let size = RELAY_BUFFER_BYTES;
+    Ok(tokio::io::copy_bidirectional_with_sizes(&mut guest, server, size, size).await.map(drop)?)
+}
+
 /// Waits for the guest's opening, or for the server's greeting, as in SSH and SMTP.
 async fn first_to_speak(
-    guest: &mut Guest,
+    guest: &mut impl Io,
     sent: &mut Vec<u8>,
     server: &mut Stream,
     greeting: &mut Vec<u8>,
@@ -118,13 +120,37 @@ async fn serve(
         return speak_http(Box::new(guest), Session::new(service, port, false, false, broker, shared)?).await;
     };
     let stream = timeout(OPENING_TIMEOUT, tls::acceptor(&identity)?.accept(guest)).await?;
-    let stream = stream.inspect_err(|_| broker.tell(Call::Distrusted))?;
-    let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP2);
-    let session = Session::new(service, port, true, is_http2, broker, shared)?;
-    let (began, ended) = (tokio::time::Instant::now(), speak_http(Box::new(stream), session.clone()).await);
+    let has_objected = |error: &std::io::Error| error.kind() == std::io::ErrorKind::InvalidData;
+    let stream =
+        stream.inspect_err(|error| broker.tell(Call::Distrusted { is_certain: has_objected(error) }))?;
+    let (protocol, mut stream) =
+        (stream.get_ref().1.alpn_protocol().map(Vec::from), Box::new(stream) as Stream);
+    // Without ALPN, only the bytes inside tell HTTPS from a database's or a mail server's TLS.
+    if protocol.is_none() && port != 443 {
+        let (mut sent, mut greeting, mut server) = (Vec::new(), Vec::new(), None);
+        let dial = || upstream::dial_verified(broker, &shared.connectors, &service.host);
+        let opening = match timeout(PARTIAL_SILENCE, read_opening(&mut stream, &mut sent)).await {
+            Ok(opening) => opening?,
+            Err(_) if let Ok(early) = dial().await => {
+                first_to_speak(&mut stream, &mut sent, server.insert(early), &mut greeting).await?
+            }
+            Err(_) => timeout(OPENING_TIMEOUT, read_opening(&mut stream, &mut sent)).await??,
+        };
+        let (reader, writer) = tokio::io::split(stream);
+        stream = Box::new(tokio::io::join(std::io::Cursor::new(sent).chain(reader), writer));
+        if opening.protocol != Protocol::Http {
+            let mut server = match server {
+                Some(server) => server,
+                None => dial().await?,
+            };
+            return relay(stream, &greeting, &mut server).await;
+        }
+    }
+    let session = Session::new(service, port, true, protocol.as_deref() == Some(tls::HTTP2), broker, shared)?;
+    let (began, ended) = (tokio::time::Instant::now(), speak_http(stream, session.clone()).await);
     // Node looks at a certificate only after the handshake, and then just hangs up.
     if !session.is_used.load(Ordering::Relaxed) && began.elapsed() < PARTIAL_SILENCE {
-        broker.tell(Call::Distrusted);
+        broker.tell(Call::Distrusted { is_certain: false });
     }
     ended
 }

@@ -12,11 +12,11 @@ use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::body::{self, Body, BoxError, Observer};
 use crate::broker::{Broker, unexpected};
-use crate::cache::Cache;
+use crate::cache::{Cache, Share};
 use crate::failure::Failure;
 use crate::headers;
 use crate::protocol::{Answer, Call, Grant, Mode, Outcome, Service, Setup, Source};
@@ -27,6 +27,8 @@ use crate::upstream::Client;
 /// Marks an answer that is the gateway's own.
 const ERROR_HEADER: &str = "x-aenv-egress-error";
 const MAX_LOGGED_CHARS: usize = 256;
+/// The requests that one connection has under way.
+pub const MAX_STREAMS: u32 = 128;
 
 /// What all connections share.
 pub struct Shared {
@@ -44,7 +46,8 @@ pub struct Session {
     mode: Mode,
     client: Client,
     /// Other sandboxes wait for what this fetches, so it shares no HTTP/2 window with what the guest leaves unread.
-    for_cache: Option<Client>,
+    for_cache: Option<(Client, Share)>,
+    recordings: Arc<Semaphore>,
     broker: Broker,
     shared: Arc<Shared>,
 }
@@ -58,7 +61,7 @@ impl Session {
         broker: &Broker,
         shared: Arc<Shared>,
     ) -> Result<Arc<Session>, BoxError> {
-        let Service { host, mode, is_cached, .. } = service;
+        let Service { host, mode, is_cached, guest, .. } = service;
         let origin = match (is_tls, port) {
             (true, 443) => format!("https://{host}"),
             (false, 80) => format!("http://{host}"),
@@ -66,9 +69,21 @@ impl Session {
             (false, _) => format!("http://{host}:{port}"),
         };
         let client = |offers_http2| Client::new(&host, offers_http2, broker, &shared.connectors);
-        let (client, for_cache) = (client(is_http2), is_cached.then(|| client(false)));
+        let (client, for_cache) =
+            (client(is_http2), is_cached.then(|| (client(false), shared.cache.share_of(guest))));
         let (origin, broker, is_used) = (origin.parse()?, broker.clone(), AtomicBool::new(false));
-        Ok(Arc::new(Session { is_http2, is_used, origin, mode, client, for_cache, broker, shared }))
+        let recordings = Arc::new(Semaphore::new(MAX_STREAMS as usize));
+        Ok(Arc::new(Session {
+            recordings,
+            is_http2,
+            is_used,
+            origin,
+            mode,
+            client,
+            for_cache,
+            broker,
+            shared,
+        }))
     }
 
     pub async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
@@ -107,15 +122,16 @@ impl Session {
             return Ok((recording::replay(name, &head, body, &self.broker).await?, Source::Recording));
         }
         let is_bare = hyper::body::Body::is_end_stream(&body) && grant.headers.is_empty();
-        let mut recorder = None;
+        let (mut recorder, mut place) = (None, None);
         if self.mode == Mode::Record && upgrade.is_none() {
+            place = self.recordings.clone().acquire_owned().await.ok();
             body = recorder.insert(Recorder::new(&mut head, grant)).watch_request(body);
         }
         headers::inject(&mut head.headers, &grant.headers)?;
 
         let (setup, mut cached) = (&self.shared.setup, None);
-        if let Some(client) = self.for_cache.as_ref().filter(|_| is_bare) {
-            cached = self.shared.cache.fetch(&head, client, setup.timeout).await?;
+        if let Some((client, share)) = self.for_cache.as_ref().filter(|_| is_bare) {
+            cached = self.shared.cache.fetch(&head, client, share, setup.timeout).await?;
         }
         let (response, source) = match cached {
             Some(cached) => cached,
@@ -123,7 +139,7 @@ impl Session {
         };
         match recorder {
             Some(recorder) => {
-                Ok((recorder.keep(response, &self.broker, setup.keep_free_bytes).await?, source))
+                Ok((recorder.keep(response, &self.broker, setup.keep_free_bytes, place).await?, source))
             }
             None => Ok((response, source)),
         }

@@ -37,6 +37,11 @@ impl Launcher {
         self.keep_free_bytes.store(bytes, Ordering::Relaxed);
     }
 
+    /// What [`Self::keep_free`] was last given.
+    pub fn kept_free(&self) -> u64 {
+        self.keep_free_bytes.load(Ordering::Relaxed)
+    }
+
     /// Gives the gateway a guest's connection and the port that the guest dialled. Returns the connection's line.
     pub async fn hand_over(&self, guest: OwnedFd, port: u16) -> io::Result<Line> {
         let (line, far) = Line::pair()?;
@@ -54,7 +59,7 @@ impl Launcher {
 
     async fn start(&self) -> io::Result<Line> {
         let (line, far) = Line::pair()?;
-        let keep_free_bytes = self.keep_free_bytes.load(Ordering::Relaxed);
+        let keep_free_bytes = self.kept_free();
         line.send(&Setup { keep_free_bytes, ..self.setup.clone() }, &[]).await?;
         let mut command = Command::new(&self.program);
         // The server's variables hold its keys.

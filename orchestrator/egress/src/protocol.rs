@@ -56,7 +56,10 @@ pub enum Call {
     /// Says how a request ended. It gets no answer.
     End(Outcome),
     /// Says that the guest turned the certificate down. It gets no answer.
-    Distrusted,
+    Distrusted {
+        /// False if it only hung up, as a client also does with a connection that it turns out not to need.
+        is_certain: bool,
+    },
     /// Asks for an empty file.
     Spool,
     /// Adds an exchange to the recording. Its body comes as a file.
@@ -73,7 +76,7 @@ pub enum Call {
 impl Call {
     /// Whether its sender waits for an [`Answer`].
     pub fn is_answered(&self) -> bool {
-        !matches!(self, Call::End(_) | Call::Distrusted)
+        !matches!(self, Call::End(_) | Call::Distrusted { .. })
     }
 }
 
@@ -86,9 +89,9 @@ pub enum Answer {
         is_as_dialled: bool,
     },
     /// The gateway is to speak HTTP with the guest.
-    Serve(Service),
+    Serve(Box<Service>),
     /// Comes with the connection.
-    Dialled(Route),
+    Dialled(Box<Route>),
     /// The request may go on.
     Begun(Grant),
     /// Comes with the file.
@@ -96,7 +99,7 @@ pub enum Answer {
     /// The exchange is stored.
     Recorded,
     /// Comes with the body as a file, unless the request was not recorded.
-    Replayed(Option<Exchange>),
+    Replayed(Option<Box<Exchange>>),
     /// It is not allowed.
     Refused(String),
     /// It is allowed, but did not work.
@@ -114,6 +117,8 @@ pub struct Service {
     pub mode: Mode,
     /// Whether the package cache may give and keep them.
     pub is_cached: bool,
+    /// The same for all of one guest's connections.
+    pub guest: u64,
 }
 
 /// A certificate and its private key, as PEM.

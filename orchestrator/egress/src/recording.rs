@@ -33,6 +33,8 @@ const MAX_BODY_BYTES: u64 = 4 << 30;
 const MAX_URL_CHARS: usize = 2000;
 /// How long an answer is read on after its guest has left, as one does at the last event of a stream.
 const GRACE: Duration = Duration::from_secs(2);
+/// The same for an answer whose length is known, and that will therefore end.
+const LONG_GRACE: Duration = Duration::from_secs(60);
 /// The headers by which two requests for one URL get different answers. With the method, the URL and the body they
 /// make a request's key, which is stored: so this list never changes.
 const KEYED: [&str; 4] = ["accept", "accept-encoding", "git-protocol", "range"];
@@ -129,12 +131,13 @@ impl Recorder {
         }
     }
 
-    /// The same answer, which is stored as it passes.
+    /// The same answer, which is stored as it passes. `place` is held until then, even if the guest has left.
     pub async fn keep(
         self,
         response: Response<Body>,
         broker: &Broker,
         keep_free: u64,
+        place: impl Send + 'static,
     ) -> Result<Response<Body>, Failure> {
         let (head, body) = response.into_parts();
         if body.size_hint().lower() > MAX_BODY_BYTES {
@@ -154,6 +157,7 @@ impl Recorder {
         }
         let (sender, mut frames) = mpsc::channel(1);
         tokio::spawn(async move {
+            let _place = place;
             let work = async {
                 let last = spool.copy(body, length, &sender).await?;
                 self.store(status, headers, spool, &broker).await?;
@@ -238,7 +242,7 @@ impl Spool {
         };
         let left = async {
             guest.closed().await;
-            sleep(GRACE).await;
+            sleep(if length.is_some() { LONG_GRACE } else { GRACE }).await;
         };
         tokio::select! {
             last = copy => last,

@@ -38,14 +38,30 @@ pub type Stream = Box<dyn Io>;
 
 /// A connection that reaches the host, and whether requests on it must go in TLS.
 pub async fn dial(broker: &Broker, connectors: &Connectors) -> Result<(Stream, bool), Failure> {
-    let (Answer::Dialled(Route { tunnel, is_tls }), Some(socket)) = broker.call(Call::Dial, None).await?
-    else {
+    let (Answer::Dialled(route), Some(socket)) = broker.call(Call::Dial, None).await? else {
         return Err(unexpected());
     };
+    let Route { tunnel, is_tls } = *route;
     let socket = TcpStream::from_std(socket.into()).map_err(|_| unexpected())?;
     let Some(tunnel) = tunnel else { return Ok((Box::new(socket), is_tls)) };
     let stream = within_time("the egress proxy failed", enter(socket, tunnel, connectors)).await?;
     Ok((stream, is_tls))
+}
+
+/// The same, in TLS with no protocol named, if the route has TLS.
+pub async fn dial_verified(broker: &Broker, connectors: &Connectors, host: &str) -> Result<Stream, Failure> {
+    match dial(broker, connectors).await? {
+        (stream, true) => Ok(Box::new(verify(stream, host, &connectors.bare).await?)),
+        (stream, false) => Ok(stream),
+    }
+}
+
+async fn verify(stream: Stream, host: &str, connector: &TlsConnector) -> Result<TlsStream<Stream>, Failure> {
+    within_time(
+        &format!("cannot make a verified TLS connection to {host}"),
+        secure(stream, host.into(), connector),
+    )
+    .await
 }
 
 async fn enter(socket: TcpStream, tunnel: Tunnel, connectors: &Connectors) -> Result<Stream, BoxError> {
@@ -136,8 +152,7 @@ impl Connector {
             return Ok(Upstream { stream: TokioIo::new(stream), is_http2: false });
         }
         let connector = if self.offers_http2 { &self.connectors.any_http } else { &self.connectors.http1 };
-        let what = format!("cannot make a verified TLS connection to {}", self.host);
-        let stream = within_time(&what, secure(stream, self.host.to_string(), connector)).await?;
+        let stream = verify(stream, &self.host, connector).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP2);
         Ok(Upstream { stream: TokioIo::new(Box::new(stream)), is_http2 })
     }
@@ -171,12 +186,7 @@ impl Connection for Upstream {
 
 impl Read for Upstream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: ReadBufCursor) -> Poll<io::Result<()>> {
-        // Many servers end an answer by closing, without TLS's own goodbye. Clients take that, and HTTP's framing
-        // still shows whether any other answer was cut short.
-        match Pin::new(&mut self.stream).poll_read(cx, into) {
-            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
-            other => other,
-        }
+        Pin::new(&mut self.stream).poll_read(cx, into)
     }
 }
 

@@ -43,6 +43,8 @@ struct Connection<'a> {
     is_opened: bool,
     /// By the numbers of their entries.
     requests: HashMap<u64, OwnedSemaphorePermit>,
+    /// The recorded bodies that those requests read, so that other sandboxes find them on the disk.
+    bodies: Vec<Arc<File>>,
 }
 
 /// Has the gateway serve one connection, for as long as the policy allows it.
@@ -69,6 +71,7 @@ pub async fn serve(session: Arc<Session>, guest: TcpStream) -> io::Result<()> {
         permit: &permit,
         is_opened: false,
         requests: HashMap::new(),
+        bodies: Vec::new(),
     };
     let calls = async {
         loop {
@@ -132,8 +135,8 @@ impl Connection<'_> {
                 self.end(outcome);
                 Ok((Answer::Recorded, None))
             }
-            (Call::Distrusted, Some(Permit { name: Some(name), is_cached: true, .. })) => {
-                self.session.note_distrust(name.clone());
+            (Call::Distrusted { is_certain }, Some(Permit { name: Some(name), is_cached: true, .. })) => {
+                self.session.note_distrust(name, is_certain);
                 Ok((Answer::Recorded, None))
             }
             (Call::Spool, _) => {
@@ -153,7 +156,9 @@ impl Connection<'_> {
                     .map_err(storage_failure("an answer cannot be recorded"))
             }
             (Call::Replay(key), _) => {
-                let found = recordings.find(recording_for(RecordingMode::Replay)?, &key).await;
+                let found = recordings
+                    .find(recording_for(RecordingMode::Replay)?, &key, self.session.gate.gateway.kept_free())
+                    .await;
                 let Some((exchange, body)) =
                     found.map_err(storage_failure("the recording cannot be read"))?
                 else {
@@ -161,7 +166,9 @@ impl Connection<'_> {
                 };
                 let StoredExchange { method, url, status, headers, bytes, digest, .. } = exchange;
                 let exchange = Exchange { method, url, status, headers, bytes, digest };
-                Ok((Answer::Replayed(Some(exchange)), body.try_clone().ok().map(Into::into)))
+                self.bodies.drain(..self.bodies.len().saturating_sub(self.requests.len()));
+                self.bodies.push(body.clone());
+                Ok((Answer::Replayed(Some(exchange.into())), body.try_clone().ok().map(Into::into)))
             }
             _ => Err(out_of_turn()),
         }
@@ -195,7 +202,16 @@ impl Connection<'_> {
             RecordingMode::Record => Mode::Record,
             RecordingMode::Replay => Mode::Replay(recording.name.clone()),
         });
-        Ok((Answer::Serve(Service { host, identity, mode, is_cached: permit.is_cached }), None))
+        Ok((
+            Answer::Serve(Box::new(Service {
+                host,
+                identity,
+                mode,
+                is_cached: permit.is_cached,
+                guest: self.session.id,
+            })),
+            None,
+        ))
     }
 
     async fn dial(&self, permit: &Permit) -> Reply {
@@ -203,7 +219,7 @@ impl Connection<'_> {
             self.session.log.change(self.entry, |contact| contact.error = Some(why.clone()));
         });
         let (server, route) = dialled.map_err(Answer::Failed)?;
-        Ok((Answer::Dialled(route), server.into_std().ok().map(Into::into)))
+        Ok((Answer::Dialled(route.into()), server.into_std().ok().map(Into::into)))
     }
 
     async fn connect(&self, permit: &Permit) -> Result<(TcpStream, Route), String> {
@@ -268,6 +284,9 @@ impl Connection<'_> {
         let (session, request) = (self.session, Some((format!("{method:.32}"), format!("{path:.256}"))));
         let (host, port) = (Some(permit.host()), Some(self.dialled.port()));
         let id = session.log.add(Contact { host, port, request, ..Contact::new(Kind::Request, true) });
+        if let Permit { name: Some(name), is_cached: true, protocol: Protocol::Https, .. } = permit {
+            session.note_trust(name);
+        }
         let begun = async {
             let place = session.requests.clone().try_acquire_owned();
             let place =
@@ -291,6 +310,7 @@ impl Connection<'_> {
 
     fn end(&mut self, Outcome { id, status, source, bytes, error }: Outcome) {
         if self.requests.remove(&id).is_some() {
+            self.bodies.retain(|_| !self.requests.is_empty());
             self.session.log.change(id, |contact| {
                 (contact.status, contact.source, contact.received) = (status, source, bytes);
                 contact.error = error.map(|error| format!("{error:.512}"));

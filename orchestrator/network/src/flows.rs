@@ -64,6 +64,8 @@ impl Flows {
                 match event {
                     // Lookups have entries of their own.
                     Event::Began(flow) if *flow.destination.ip() == GATEWAY => {}
+                    // In a flood, a connection may reach the gateway before its event is read.
+                    Event::Began(flow) if known.open.contains(&flow) => {}
                     Event::Began(flow) => {
                         self.begin(known, flow);
                     }
@@ -97,7 +99,7 @@ impl Flows {
     /// The number of the entry of a connection that has reached the gateway.
     pub fn entry_of(&self, flow: Flow) -> u64 {
         let known = &mut *lock(&self.known);
-        self.take(known, MAX_PENDING);
+        self.take(known, BATCH);
         known.open.peek(&flow).copied().unwrap_or_else(|| self.begin(known, flow))
     }
 

@@ -2,11 +2,11 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_catalog::EgressRecords;
-use aenv_common::describe;
+use aenv_common::{describe, lock};
 use aenv_egress::{Authority, AuthorityPem, Launcher, Name};
 use rustix::net::sockopt;
 use tokio::net::TcpStream;
@@ -29,6 +29,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// It dials from the host's namespace, so it must keep to what the firewall would allow.
 pub struct Gate {
     pub resolver: Resolver,
+    pub routing: Mutex<Routing>,
     /// All that the node lets any sandbox reach,
     pub reachable: Ranges,
     /// and the part of that where the node's own addresses are open too.
@@ -42,8 +43,7 @@ pub struct Gate {
 
 impl Gate {
     pub fn may_reach(&self, address: Ipv4Addr) -> bool {
-        let is_remote =
-            || Routing::open().and_then(|mut routing| routing.is_remote(address)).unwrap_or(false);
+        let is_remote = || lock(&self.routing).is_remote(address).unwrap_or(false);
         address != STAND_IN
             && self.reachable.contains(address)
             && (self.opened.contains(address) || is_remote())

@@ -20,6 +20,7 @@ use crate::gate::Gate;
 use crate::host::{Firewall, Links};
 use crate::namespace::{Namespace, compile_rules};
 use crate::netlink::nftables::Ruleset;
+use crate::netlink::route::Routing;
 use crate::policy::address_of;
 use crate::ranges::{PRIVATE, Ranges, UNROUTABLE};
 use crate::resolver::Resolver;
@@ -102,7 +103,9 @@ impl Network {
         let GatewayConfig { program, setup, package_hosts, endpoint } = gateway;
         let (resolver, gateway, authority) =
             (Resolver(dns_servers), Launcher::new(program, setup), Default::default());
+        let routing = Mutex::new(Routing::open().map_err(failed("read the host's routes"))?);
         let gate = Arc::new(Gate {
+            routing,
             resolver,
             reachable,
             opened,

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use aenv_common::lock;
 use aenv_egress::Name;
 use ipnet::Ipv4Net;
+use lru::LruCache;
 use tokio::sync::{Semaphore, watch};
 
 use crate::Policy;
@@ -23,12 +24,14 @@ use crate::ranges::Ranges;
 /// Each may hold buffers in the gateway.
 pub const MAX_REQUESTS: usize = 1024;
 const MAX_CACHED_ADDRESSES: usize = 256;
-const MAX_DISTRUSTED: usize = 64;
+const MAX_VERDICTS: usize = 64;
+const SAME_PROGRAM: Duration = Duration::from_secs(5);
 /// How long a package host goes past the cache after a program has turned the node's certificate down.
 const DISTRUST_FOR: Duration = Duration::from_secs(120);
 const TABLE: &str = "aenv";
 
 pub struct Session {
+    pub id: u64,
     pub gate: Arc<Gate>,
     pub log: Arc<NetworkLog>,
     pub flows: Flows,
@@ -36,7 +39,8 @@ pub struct Session {
     pub requests: Arc<Semaphore>,
     /// Whether the guest has been given the node's authority.
     pub is_trusted: AtomicBool,
-    distrusted: Mutex<VecDeque<(Name, Instant)>>,
+    /// By a package host, whether a program last took the node's certificate for it, and when.
+    verdicts: Mutex<LruCache<Name, (bool, Instant)>>,
     /// With the addresses in the set `cached`, oldest first.
     firewall: Mutex<(Nftables, VecDeque<Ipv4Addr>)>,
 }
@@ -54,7 +58,8 @@ impl Session {
             policies: watch::Sender::new(Policy::new(false, &[], &[], &[]).map_err(io::Error::other)?.into()),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             is_trusted: AtomicBool::new(false),
-            distrusted: Mutex::default(),
+            verdicts: Mutex::new(LruCache::unbounded()),
+            id: u64::from_ne_bytes(aenv_common::random_bytes()),
             firewall: Mutex::new((nftables, VecDeque::new())),
             gate,
             log,
@@ -114,14 +119,30 @@ impl Session {
 
     /// Whether the guest's programs are likely to take the node's certificate for `name`.
     pub fn is_trusted_for(&self, name: &Name) -> bool {
-        let is_about = |(other, since): &(Name, Instant)| other == name && since.elapsed() < DISTRUST_FOR;
-        self.is_trusted.load(Ordering::Relaxed) && !lock(&self.distrusted).iter().any(is_about)
+        let is_refused = |(is_taken, when): &(bool, Instant)| !is_taken && when.elapsed() < DISTRUST_FOR;
+        self.is_trusted.load(Ordering::Relaxed) && !lock(&self.verdicts).peek(name).is_some_and(is_refused)
     }
 
-    pub fn note_distrust(&self, name: Name) {
-        let mut distrusted = lock(&self.distrusted);
-        distrusted.push_front((name, Instant::now()));
-        distrusted.truncate(MAX_DISTRUSTED);
+    /// A program has sent a request under the node's certificate.
+    pub fn note_trust(&self, name: &Name) {
+        self.note_verdict(name, true);
+    }
+
+    /// Clients open several connections at once and drop those that they do not need, so a hang-up beside a request
+    /// means nothing.
+    pub fn note_distrust(&self, name: &Name, is_certain: bool) {
+        let is_recent_trust = |(is_taken, when): &(bool, Instant)| *is_taken && when.elapsed() < SAME_PROGRAM;
+        if is_certain || !lock(&self.verdicts).peek(name).is_some_and(is_recent_trust) {
+            self.note_verdict(name, false);
+        }
+    }
+
+    fn note_verdict(&self, name: &Name, is_taken: bool) {
+        let mut verdicts = lock(&self.verdicts);
+        verdicts.put(name.clone(), (is_taken, Instant::now()));
+        if verdicts.len() > MAX_VERDICTS {
+            verdicts.pop_lru();
+        }
     }
 }
 

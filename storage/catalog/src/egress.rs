@@ -24,6 +24,8 @@ use crate::error::Result;
 use crate::record_dir::RecordDir;
 use crate::workers::remote;
 
+const AUTHORITY: &str = "authority";
+
 /// All that the egress gateway stores.
 pub struct EgressRecords {
     /// Encrypts secrets, and the credentials in sandboxes' policies.
@@ -57,22 +59,30 @@ impl EgressRecords {
         })
     }
 
-    /// The certificate authority with its key, which is `candidate` if there was none. Each encryption key has its own.
-    /// A node keeps a copy of its cluster's, so only its first use waits for the repository.
+    /// The certificate authority with its key, which is `candidate` if there is none that this node can decrypt. A node
+    /// keeps a copy of its cluster's, so only its first use waits for the repository.
     pub async fn authority(&self, candidate: String) -> Result<String> {
         let (keyring, shared, dir) = (self.keyring.clone(), self.shared.clone(), self.dir.clone());
         remote(move || {
-            let (local, name) = (RecordDir::open(dir)?, format!("authority-{}", keyring.id()?));
-            if !local.contains(&name) {
-                let mut sealed = keyring.seal(&candidate)?;
-                if let Some(objects) = shared {
-                    let key = format!("authorities/{}", keyring.id()?);
-                    objects.put_if(&key, &sealed, None)?;
-                    sealed = objects.get(&key)?.map_or(sealed, |(first, _)| first);
-                }
-                local.save_durably(&name, &sealed)?;
+            let (local, name) =
+                (RecordDir::open(dir)?, if shared.is_some() { "cluster-authority" } else { AUTHORITY });
+            let stored = local.contains(name).then(|| local.load::<Sealed>(name)).transpose()?;
+            let mut authority = stored.as_ref().and_then(|sealed| keyring.open(sealed).ok());
+            // After a change of keys it is encrypted anew, so that it outlasts the old one.
+            if let Some(authority) =
+                authority.take_if(|_| stored.is_some_and(|sealed| keyring.is_current(&sealed)))
+            {
+                return Ok(authority);
             }
-            keyring.open(&local.load::<Sealed>(&name)?)
+            let mut authority = authority.unwrap_or(candidate);
+            while let Some(objects) = &shared {
+                let (theirs, tag) = objects.get::<Sealed>(AUTHORITY)?.unzip();
+                authority = theirs.and_then(|sealed| keyring.open(&sealed).ok()).unwrap_or(authority);
+                if objects.put_if(AUTHORITY, &keyring.seal(&authority)?, tag.as_deref())? {
+                    break;
+                }
+            }
+            local.save_durably(name, &keyring.seal(&authority)?).map(|()| authority)
         })
         .await
     }

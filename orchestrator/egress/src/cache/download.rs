@@ -13,6 +13,7 @@ use hyper::{Request, Response, StatusCode, Version, header};
 use tokio::sync::{oneshot, watch};
 
 use super::head::Head;
+use super::share::Hold;
 use super::store::{Entry, NoRoom, Store};
 use crate::body::{self, Body, BoxError};
 use crate::failure::Failure;
@@ -42,6 +43,8 @@ pub struct Download {
     pub store: Arc<Store>,
     pub downloads: Downloads,
     pub progress: watch::Sender<Progress>,
+    /// That of the guest that asked first.
+    pub hold: Arc<Hold>,
     pub timeout: Duration,
 }
 
@@ -116,14 +119,17 @@ impl Download {
         }
         // A redirect may need its cookie.
         let is_plain = answer.status == StatusCode::OK || !answer.headers.contains_key(header::SET_COOKIE);
-        if is_framed && is_plain && head.is_worth_keeping(&request) {
-            let (store, expected) = (self.store.clone(), body.size_hint().lower());
-            if let Ok((entry, file)) = blocking(move || store.create(head, expected)).await {
-                return match self.fill(entry, file.into(), body).await {
-                    Ok(entry) => Progress::Whole(entry, Source::Server),
-                    Err(error) => Progress::Failed(describe(&*error)),
-                };
-            }
+        let (store, expected) = (self.store.clone(), body.size_hint().lower());
+        if is_framed
+            && is_plain
+            && head.is_worth_keeping(&request)
+            && self.hold.grow_to(expected)
+            && let Ok((entry, file)) = blocking(move || store.create(head, expected)).await
+        {
+            return match self.fill(entry, file.into(), body).await {
+                Ok(entry) => Progress::Whole(entry, Source::Server),
+                Err(error) => Progress::Failed(describe(&*error)),
+            };
         }
         let _ = unkept.send(Ok(Response::from_parts(answer, body::boxed(body))));
         not_kept
@@ -141,6 +147,8 @@ impl Download {
             entry = blocking(move || store.append(entry, &file, &bytes)).await.inspect_err(|NoRoom| {
                 self.store.note_too_large(&self.key);
             })?;
+            // Others may be reading by now, so it goes on beyond the share.
+            self.hold.grow_to(entry.bytes);
         }
         Ok(entry)
     }

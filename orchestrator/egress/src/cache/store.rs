@@ -37,6 +37,13 @@ pub struct Entry {
     pub(super) files: Arc<Files>,
 }
 
+impl Entry {
+    /// What it takes of the cache, with the room that is kept for the rest of it.
+    pub fn counted_bytes(&self) -> u64 {
+        self.files.counted.load(Relaxed)
+    }
+}
+
 /// Deletes its files when it is dropped.
 pub(super) struct Files {
     body: PathBuf,

@@ -1,5 +1,6 @@
 //! Keeping a request's credentials out of a recording, where the server has sent them back. Each becomes as many `*`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -15,6 +16,8 @@ const MIN_SECRET_BYTES: usize = 8;
 /// The same for a header's value, which is often a stand-in made of ordinary words.
 const MIN_VALUE_BYTES: usize = 16;
 const CREDENTIAL_WORDS: [&str; 6] = ["auth", "cookie", "key", "password", "secret", "token"];
+/// Each costs a pass over the answer, and a guest chooses how many it sends.
+const MAX_TOKENS: usize = 64;
 const WINDOW_BYTES: u64 = 1 << 20;
 
 pub struct Masks(Vec<Vec<u8>>);
@@ -24,12 +27,13 @@ impl Masks {
         let sent = headers.iter().map(|(name, value)| (name.to_string(), value.as_bytes()));
         let set = grant.headers.iter().map(|set| (set.name.to_ascii_lowercase(), set.value.as_bytes()));
         let credentials =
-            sent.chain(set).filter(|(name, _)| CREDENTIAL_WORDS.iter().any(|word| name.contains(word)));
+            set.chain(sent).filter(|(name, _)| CREDENTIAL_WORDS.iter().any(|word| name.contains(word)));
         // Without a scheme such as `Bearer`.
         let tokens = credentials.flat_map(|(_, value)| value.split(|&byte| byte == b' '));
         let secrets =
             grant.secrets.iter().map(String::as_bytes).filter(|secret| secret.len() >= MIN_SECRET_BYTES);
-        Masks(tokens.filter(|token| token.len() >= MIN_VALUE_BYTES).chain(secrets).map(Vec::from).collect())
+        let tokens = tokens.filter(|token| token.len() >= MIN_VALUE_BYTES).take(MAX_TOKENS);
+        Masks(BTreeSet::from_iter(tokens.chain(secrets)).into_iter().map(Vec::from).collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -38,11 +42,15 @@ impl Masks {
 
     /// Says whether it changed anything.
     fn apply(&self, bytes: &mut [u8]) -> bool {
-        let places =
-            |mask: &Vec<u8>| Vec::from_iter(memmem::find_iter(bytes, mask).map(|at| at..at + mask.len()));
-        let found = Vec::from_iter(self.0.iter().flat_map(places));
-        found.iter().for_each(|place| bytes[place.clone()].fill(b'*'));
-        !found.is_empty()
+        if self.0.is_empty() {
+            return false;
+        }
+        // Two may overlap, so all are looked for in the bytes as they were.
+        let original = bytes.to_vec();
+        for mask in &self.0 {
+            memmem::find_iter(&original, mask).for_each(|at| bytes[at..at + mask.len()].fill(b'*'));
+        }
+        original != bytes
     }
 
     pub fn text(&self, text: &str) -> String {

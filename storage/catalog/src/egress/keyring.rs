@@ -65,9 +65,9 @@ impl Keyring {
         self.given.first().cloned().map_or_else(|| self.own(true), Ok)
     }
 
-    /// That of the key that encrypts.
-    pub(super) fn id(&self) -> Result<String> {
-        Ok(self.sealing()?.id)
+    /// Whether the key that encrypts now has encrypted this.
+    pub(super) fn is_current(&self, sealed: &Sealed) -> bool {
+        self.sealing().is_ok_and(|key| sealed.0.split('.').nth(1) == Some(&key.id))
     }
 
     /// Encrypts a text. The first call may write the node's key to its disk.

@@ -9,11 +9,12 @@
 //! A body is written before its exchange, and deleted after it. The latest answer to a request is the one that is kept,
 //! except that a passing error never replaces another answer.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use aenv_common::{KeyedMutex, in_parallel, lock, random_hex};
 use aenv_types::{Invalid, Time, now};
@@ -59,6 +60,17 @@ pub struct StoredExchange {
     pub recorded_at: Time,
 }
 
+impl StoredExchange {
+    /// A thousand forks that record the same answer write it once.
+    fn replaces(&self, former: &StoredExchange) -> bool {
+        let is_passing = self.status >= 500 || matches!(self.status, 408 | 429);
+        let is_same = (self.status, &self.digest) == (former.status, &former.digest)
+            // Of a redirect or an answer to HEAD, the headers are all that counts.
+            && (self.headers == former.headers || (self.bytes > 0 && !(300..400).contains(&self.status)));
+        !is_passing && !is_same
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Entry {
     exchange: StoredExchange,
@@ -72,6 +84,8 @@ pub struct Recordings {
     data_dir: PathBuf,
     /// By their digests, with their sizes.
     kept: Mutex<LruCache<String, (Arc<File>, u64)>>,
+    /// By their digests, all that are on the disk: those, and whatever is being read.
+    open: Mutex<HashMap<String, Weak<File>>>,
     fetches: KeyedMutex<String>,
 }
 
@@ -100,6 +114,7 @@ impl Recordings {
             objects,
             data_dir,
             kept: Mutex::new(LruCache::unbounded()),
+            open: Mutex::default(),
             fetches: KeyedMutex::default(),
         }
     }
@@ -176,38 +191,47 @@ impl Recordings {
     pub async fn add(&self, name: &str, key: &str, exchange: StoredExchange, body: File) -> Result<()> {
         let (objects, key, name) = (self.objects.clone(), exchange_key(name, key)?, Self::name(name)?);
         remote(move || {
-            let former = objects.get::<Entry>(&key)?;
-            let is_passing = exchange.status >= 500 || matches!(exchange.status, 408 | 429);
-            let is_same = |old: &StoredExchange| {
-                (old.status, &old.digest) == (exchange.status, &exchange.digest)
-                    && !(300..400).contains(&old.status)
+            let mut uploaded = None;
+            // Each round that is lost, another sandbox has recorded the same request.
+            let unused = loop {
+                let (former, tag) = objects.get::<Entry>(&key)?.unzip();
+                if former.as_ref().is_some_and(|former| !exchange.replaces(&former.exchange)) {
+                    break uploaded;
+                }
+                ensure_exists(&objects, &name)?;
+                if exchange.bytes > 0 && uploaded.is_none() {
+                    let key = body_key(&name, uploaded.insert(random_hex::<16>()));
+                    objects.write(&key, |backend| backend.put_file(&key, &body))?;
+                }
+                if objects.put_if(
+                    &key,
+                    &Entry { exchange: exchange.clone(), body: uploaded.clone() },
+                    tag.as_deref(),
+                )? {
+                    break former.and_then(|former| former.body);
+                }
             };
-            if former.as_ref().is_some_and(|(former, _)| is_passing || is_same(&former.exchange)) {
-                return Ok(());
-            }
-            ensure_exists(&objects, &name)?;
-            let nonce = (exchange.bytes > 0).then(random_hex::<16>);
-            if let Some(key) = nonce.as_ref().map(|nonce| body_key(&name, nonce)) {
-                objects.write(&key, |backend| backend.put_file(&key, &body))?;
-            }
-            let (former_body, tag) = former.map(|(former, tag)| (former.body, tag)).unzip();
-            // If another sandbox has recorded the same request meanwhile, its answer is as late as this one.
-            let is_kept = objects.put_if(&key, &Entry { exchange, body: nonce.clone() }, tag.as_deref())?;
-            let unused = if is_kept { former_body.flatten() } else { nonce };
             unused.map_or(Ok(()), |nonce| objects.delete(&body_key(&name, &nonce)))
         })
         .await
     }
 
     /// The exchange with this key and its body, which has been checked. The file is shared, so its position means nothing.
-    pub async fn find(&self, name: &str, key: &str) -> Result<Option<(StoredExchange, Arc<File>)>> {
+    /// It fails rather than leave the disk with less than `keep_free` bytes.
+    pub async fn find(
+        &self,
+        name: &str,
+        key: &str,
+        keep_free: u64,
+    ) -> Result<Option<(StoredExchange, Arc<File>)>> {
         let (objects, key, name) = (self.objects.clone(), exchange_key(name, key)?, Self::name(name)?);
         let Some((Entry { exchange, body }, _)) = remote(move || objects.get(&key)).await? else {
             return Ok(None);
         };
         let _turn = self.fetches.of(exchange.digest.clone()).lock_owned().await;
-        if let Some((file, _)) = lock(&self.kept).get(&exchange.digest) {
-            return Ok(Some((exchange, file.clone())));
+        lock(&self.kept).promote(&exchange.digest);
+        if let Some(file) = lock(&self.open).get(&exchange.digest).and_then(Weak::upgrade) {
+            return Ok(Some((exchange, file)));
         }
         let (objects, mut file, key) =
             (self.objects.clone(), self.spool()?, body_key(&name, &body.unwrap_or_default()));
@@ -216,6 +240,10 @@ impl Recordings {
             let mut hasher = Sha256::new();
             objects.write(&key, |backend| {
                 for start in (0..bytes).step_by(PIECE_BYTES as usize) {
+                    let disk = rustix::fs::fstatvfs(&file)?;
+                    if disk.f_bavail.saturating_mul(disk.f_frsize) < keep_free + (bytes - start) {
+                        return Err(io::Error::other("the node's disk has no room for it"));
+                    }
                     let piece = backend.get_range(&key, start..bytes.min(start + PIECE_BYTES))?;
                     hasher.update(&piece);
                     file.write_all(&piece)?;
@@ -228,8 +256,12 @@ impl Recordings {
             })
         };
         let file = Arc::new(remote(fetch).await?);
-        let mut kept = lock(&self.kept);
-        kept.put(exchange.digest.clone(), (file.clone(), bytes));
+        let (mut kept, mut open) = (lock(&self.kept), lock(&self.open));
+        open.retain(|_, file| file.strong_count() > 0);
+        open.insert(exchange.digest.clone(), Arc::downgrade(&file));
+        if bytes <= MAX_KEPT_BYTES {
+            kept.put(exchange.digest.clone(), (file.clone(), bytes));
+        }
         while kept.len() > MAX_KEPT_BODIES
             || kept.iter().map(|(_, (_, bytes))| bytes).sum::<u64>() > MAX_KEPT_BYTES
         {

@@ -51,9 +51,10 @@ async fn a_secret_and_the_authority_are_for_the_nodes_that_have_the_key() {
     assert_eq!(first.secrets.value(SecretRef::Name("model-key")).await.unwrap(), None);
 
     let second = node(root.path(), "second", &[KEY]);
-    for (records, candidate) in [(&first, "one"), (&second, "two"), (&first, "three")] {
+    for (records, candidate) in [(&first, "one"), (&second, "two"), (&first, "three"), (&rotated, "four")] {
         assert_eq!(records.authority(candidate.into()).await.unwrap(), "one");
     }
+    assert_eq!(node(root.path(), "later", &[b"new"]).authority("five".into()).await.unwrap(), "one");
 }
 
 #[test]
@@ -68,6 +69,32 @@ fn what_version_1_sealed_still_opens_and_no_change_goes_unnoticed() {
     }
 }
 
+async fn record(node: &EgressRecords, key: &str, status: u16, text: &str) {
+    let mut body = node.recordings.spool().unwrap();
+    body.write_all(text.as_bytes()).unwrap();
+    let (method, url, bytes) = ("GET".into(), "https://a.test/".into(), text.len() as u64);
+    let exchange = StoredExchange {
+        method,
+        url,
+        status,
+        headers: vec![],
+        bytes,
+        digest: sha256(text),
+        recorded_at: aenv_types::now(),
+    };
+    node.recordings.add("Task.1", key, exchange, body).await.unwrap();
+}
+
+#[tokio::test]
+async fn of_two_answers_at_once_the_passing_error_never_stays() {
+    let root = tempfile::tempdir().unwrap();
+    let (one, other) = (node(root.path(), "one", &[]), node(root.path(), "other", &[]));
+    for key in (0..20).map(|key| key.to_string()) {
+        tokio::join!(record(&one, &key, 503, ""), record(&other, &key, 200, "whole"));
+        assert_eq!(one.recordings.find("task.1", &key, 0).await.unwrap().unwrap().0.status, 200);
+    }
+}
+
 #[tokio::test]
 async fn the_latest_answer_is_kept_unless_it_is_a_passing_error_and_damage_is_refused() {
     let root = tempfile::tempdir().unwrap();
@@ -75,21 +102,9 @@ async fn the_latest_answer_is_kept_unless_it_is_a_passing_error_and_damage_is_re
     for (status, text, expected) in
         [(503, "busy", "busy"), (200, "old", "old"), (200, "new", "new"), (429, "wait", "new")]
     {
-        let mut body = writer.recordings.spool().unwrap();
-        body.write_all(text.as_bytes()).unwrap();
-        let (method, url, bytes) = ("GET".into(), "https://a.test/".into(), text.len() as u64);
-        let exchange = StoredExchange {
-            method,
-            url,
-            status,
-            headers: vec![],
-            bytes,
-            digest: sha256(text),
-            recorded_at: aenv_types::now(),
-        };
-        writer.recordings.add("Task.1", "k", exchange, body).await.unwrap();
+        record(&writer, "k", status, text).await;
         let (mut read, (_, file)) =
-            (vec![0; expected.len()], reader.recordings.find("task.1", "k").await.unwrap().unwrap());
+            (vec![0; expected.len()], reader.recordings.find("task.1", "k", 0).await.unwrap().unwrap());
         file.read_exact_at(&mut read, 0).unwrap();
         assert_eq!(read, expected.as_bytes());
     }
@@ -97,9 +112,12 @@ async fn the_latest_answer_is_kept_unless_it_is_a_passing_error_and_damage_is_re
         Vec::from_iter(std::fs::read_dir(root.path().join("shared/exchange-bodies/task.1")).unwrap());
     let [Ok(body)] = &bodies[..] else { panic!("{bodies:?}") };
     std::fs::write(body.path(), "NEW").unwrap();
-    assert!(writer.recordings.find("task.1", "k").await.unwrap_err().to_string().contains("damaged"));
+    assert!(writer.recordings.find("task.1", "k", 0).await.unwrap_err().to_string().contains("damaged"));
+
+    let full = writer.recordings.find("task.1", "k", u64::MAX / 2).await.unwrap_err();
+    assert!(full.to_string().contains("no room"));
 
     reader.recordings.delete("task.1").await.unwrap();
     assert!(writer.recordings.list().await.unwrap().is_empty() && !body.path().exists());
-    assert!(reader.recordings.find("task.1", "k").await.unwrap().is_none());
+    assert!(reader.recordings.find("task.1", "k", 0).await.unwrap().is_none());
 }
