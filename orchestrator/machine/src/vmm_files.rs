@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -32,10 +33,14 @@ pub struct Found {
     pub log: Vec<u8>,
 }
 
-/// Whether any guest in `dir` has been adoptable to the next server, and has not been seen to end.
+/// Whether any guest in `dir` has been adoptable to the next server, and has not been seen to end. What cannot be
+/// read counts as a guest, since a wrong no would lose it.
 pub fn has_guests(dir: &Path) -> bool {
-    let mut files = fs::read_dir(dir).into_iter().flatten().flatten();
-    files.any(|file| file.metadata().is_ok_and(|file| file.is_file() && file.len() > 0))
+    let in_doubt = |error: io::Error| error.kind() != io::ErrorKind::NotFound;
+    let is_journal = |file: fs::Metadata| !file.file_type().is_socket() && file.len() > 0;
+    fs::read_dir(dir).map_or_else(in_doubt, |mut files| {
+        files.any(|file| file.and_then(|file| file.metadata()).map_or_else(in_doubt, is_journal))
+    })
 }
 
 impl VmmDir {
@@ -161,5 +166,21 @@ impl Log {
         let swapped = next.write(entry).and_then(|()| Ok(swap()?));
         let _ = fs::remove_file(&next.path);
         swapped.map(|()| self.bytes = entry.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_cannot_be_read_counts_as_a_guest() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (dir, journal) = (scratch.path(), scratch.path().join("7.books"));
+        let _socket = UnixListener::bind(dir.join("7.socket")).unwrap();
+        fs::write(dir.join("8.books"), "").unwrap();
+        assert!(!has_guests(dir) && !has_guests(&journal));
+        std::os::unix::fs::symlink(&journal, &journal).unwrap();
+        assert!(has_guests(dir) && has_guests(&journal));
     }
 }
