@@ -1,6 +1,7 @@
 """A checkpoint after every command, and rewinds that keep their VMM."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,9 +155,18 @@ def test_a_guest_whose_disk_and_memory_are_busy_comes_back_whole(node, backing, 
     assert node.vmm_of(subject) == vmm and "I/O error" not in run(subject, "dmesg", user="root")
 
 
+@pytest.fixture
+def exact_memory(node):
+    """Otherwise the kernel rounds each of the allocator's arenas up to 2 MiB, whenever it gets to them."""
+    setting = "/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none"
+    before = node.shell(f"cat {setting}; echo 0 >{setting}").strip()
+    yield
+    node.shell(f"echo {before} >{setting}")
+
+
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-def test_a_thousand_steps_take_no_more_room_than_three_hundred(node):
+def test_a_thousand_steps_take_no_more_room_than_three_hundred(node, exact_memory):
     sandbox = recording(node)
     vmm = node.vmm_of(sandbox)
 
@@ -164,6 +174,8 @@ def test_a_thousand_steps_take_no_more_room_than_three_hundred(node):
         for _ in range(steps):
             sandbox.files.write("note", os.urandom(64))
         assert len(checkpoints(node, sandbox)) == 100
+        # The server gives back what it has freed every ten seconds.
+        time.sleep(12)
         found = node.python("inventory.py", DATA)
         own = node.shell(f"ls /proc/{vmm}/fd | wc -l; awk '/^RssAnon/ {{ print $2 }}' /proc/{vmm}/status")
         return found["usage"] | {
