@@ -2,6 +2,7 @@
 # An etcd for it:                       docker build --tag aenv-etcd --target etcd .
 
 FROM rust:1.95-bookworm AS build
+RUN command -v npm || { apt-get update && apt-get install --yes --no-install-recommends npm; }
 COPY . /source
 RUN cargo install --locked --path /source/orchestrator/cli --root /built
 

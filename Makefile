@@ -22,7 +22,7 @@ SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harness resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
-SCRIPTS += examples/demo tests/install/stock-host tests/support/qemu/install
+SCRIPTS += tests/e2e/recipe-images examples/demo tests/install/stock-host tests/support/qemu/install
 SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh orchestrator/sandbox/src/*.sh)
 TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) $(wildcard tests/check_*.py)
 TYPED_PYTHON += $(wildcard orchestrator/python/aenv/*.py orchestrator/python/aenv/*/*.py)
@@ -35,7 +35,7 @@ FUZZ_SECONDS ?= 600
 # tests have two nodes, and run alone.
 CLUSTER := tests/e2e/test_cluster.py
 SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,checkpoints jail lifecycle model network openapi operated power restart safety sdks streaming)
-test-full: SECOND_HALF += $(patsubst %,tests/e2e/test_%.py,compose docker kernel upgrade) tests/install
+test-full: SECOND_HALF += $(patsubst %,tests/e2e/test_%.py,compose desktop docker kernel upgrade) tests/install
 pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$(TARGET)/second-half.log 2>&1 & \
 	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF) $(CLUSTER)); first=$$?; \
 	wait $$!; second=$$?; cat $(TARGET)/second-half.log; \
@@ -92,7 +92,7 @@ test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
 
 # The end-to-end tests on the package, in an emulated Debian as its packages leave it. Those that are left out have nodes
 # of their own, or need more than the package.
-NOT_ON_STOCK := cluster compose docker egress guides kernel repository soak upgrade
+NOT_ON_STOCK := cluster code_interpreter compose desktop docker egress guides kernel repository soak upgrade
 test-stock: dist $(SDKS) $(QEMU) | test-packages
 	@resources/install-packages openssh-client
 	[ -d $(TARGET)/stock-host ] || tests/install/stock-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/stock-host
@@ -120,11 +120,13 @@ lint: test-packages $(CARGO_DENY) $(VENV)/installed $(NODEJS)/installed
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
 	cd tests/e2e/js && $(JS_TOOLS)/eslint --max-warnings 0
 	cd orchestrator/console && $(JS_TOOLS)/eslint --config ../../tests/e2e/js/eslint.config.js --max-warnings 0 web
+	cd orchestrator/console && npm ci --loglevel error
 	$(JS_TOOLS)/tsc --project orchestrator/console
 	shellcheck $(SCRIPTS)
 
 packages:
 	@resources/install-packages $(PACKAGES)
+	@command -v npm >/dev/null || resources/install-packages npm
 
 test-packages: packages
 	@resources/install-packages $(TEST_PACKAGES)
@@ -205,3 +207,8 @@ test-full: $(TARGET)/compose-images $(TARGET)/docker-cli/docker $(TARGET)/guest-
 $(TARGET)/compose-images: examples/compose/make-images examples/compose/start-postgres | test-packages
 	rm -rf $@
 	$< $@
+
+test-full: $(TARGET)/recipe-images
+$(TARGET)/recipe-images: tests/e2e/recipe-images $(wildcard resources/recipes/*/*.txt) | test-packages $(VENV)/installed
+	rm -rf $@
+	$< $@ $(VENV)/bin/pip

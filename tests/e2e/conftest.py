@@ -11,7 +11,7 @@ import packages
 import pytest
 from docker_api import Docker
 from e2b import Sandbox
-from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PROGRAMS, TIMEOUT, Node, self_signed, serve
+from e2e import AENV, FAILPOINTS, FIXTURE_PREFIX, PROGRAMS, ROOT, TIMEOUT, Node, self_signed, serve
 from internet import DNS_PORT, HOST_FROM_NODE, make_certificates
 from oci import FROM_NODE, Registry
 from stock import StockNode
@@ -120,6 +120,17 @@ def create(node):
     return lambda template=None, **options: Sandbox.create(
         template, **({"timeout": 3600, "request_timeout": TIMEOUT} | options)
     )
+
+
+@pytest.fixture
+def recipe(node, registry, no_templates_left):
+    """Builds one of `resources/recipes`, on the image that has what it would download."""
+
+    def build(recipe, name, *arguments):
+        registry.push(f"oci:{AENV.parents[1]}/recipe-images:{recipe}", recipe)
+        node.aenv("build", ROOT / "resources/recipes" / recipe, "--name", name, "--image", recipe, *arguments)
+
+    return build
 
 
 @pytest.fixture

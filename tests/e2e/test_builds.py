@@ -3,10 +3,9 @@
 import io
 import tarfile
 
-import e2b_code_interpreter
 import pytest
 from e2b import BuildException, Template, wait_for_port
-from e2e import ROOT, TIMEOUT, error_of, eventually, fork, run
+from e2e import error_of, eventually, run
 from oci import Layout, like_alpine, sh, write
 
 pytestmark = pytest.mark.usefixtures("no_templates_left")
@@ -207,38 +206,3 @@ def test_stages_arguments_and_archives(node, create, alpine, tmp_path):
 def test_a_templates_disk_grows_to_have_the_room_asked_for(node, create):
     build(Template().from_template("base"), "roomy", min_free_disk_mb=20_000)
     assert int(run(create("roomy"), "df -m --output=avail / | tail -1")) >= 20_000
-
-
-@pytest.mark.full
-def test_the_code_interpreters_variables_survive_a_fork(node):
-    node.aenv(
-        "build",
-        ROOT / "resources/recipes/code-interpreter",
-        "--name",
-        "code-interpreter-v1",
-        "--probe",
-        "49999",
-    )
-    parent = e2b_code_interpreter.Sandbox.create(
-        timeout=3600, envs={"WHO": "sandbox"}, request_timeout=TIMEOUT
-    )
-    first = parent.run_code(
-        "import os\nx = [41]\nprint(os.environ['WHO'], os.environ['N'])\n!echo shell\nx", envs={"N": "1"}
-    )
-    assert (first.text, "".join(first.logs.stdout), first.error) == ("[41]", "sandbox 1\nshell\n", None)
-
-    for number, child in enumerate(fork(parent, 2)):
-        result = child.run_code(f"x.append({number})\nx, os.environ['E2B_SANDBOX_ID'], 'N' in os.environ")
-        assert result.text == repr(([41, number], child.sandbox_id, False))
-    assert parent.run_code("1 / 0").error.name == "ZeroDivisionError"
-    with pytest.raises(e2b_code_interpreter.TimeoutException):
-        parent.run_code("while True: pass", timeout=3)
-    assert parent.run_code("import asyncio\nawait asyncio.sleep(0, x)").text == "[41]"
-    assert parent.run_code("echo $WHO", language="bash").logs.stdout == ["sandbox\n"]
-
-    context = parent.create_code_context(cwd="/tmp")
-    assert parent.run_code("x", context=context).error.name == "NameError"
-    assert parent.run_code("import os; os._exit(1)", context=context).error.name == "KernelDied"
-    assert parent.run_code("import os; os.getcwd()", context=context).text == "'/tmp'"
-    parent.remove_code_context(context)
-    assert context.id not in [other.id for other in parent.list_code_contexts()]

@@ -10,13 +10,13 @@ import time
 
 import httpx
 import pytest
+from browser import console
 from cluster import CAPACITY, HUB, KEY, Cluster
 from e2b import RateLimitException, Sandbox, SandboxException, Template, Volume
 from e2e import AENV, DATA, TIMEOUT, error_of, eventually, fork, routing, run, serve
 from oci import Layout, Registry, like_alpine
 from playwright.sync_api import expect
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
-from test_console import console
 from websockets.sync.client import connect as websocket
 
 pytestmark = pytest.mark.timeout(1800)

@@ -11,6 +11,7 @@ mod budget;
 mod error;
 mod extract;
 mod fields;
+mod history;
 mod host_info;
 mod idempotency;
 mod keys;
@@ -41,6 +42,7 @@ pub use body::read_body;
 pub use budget::Budget;
 pub use error::{ApiError, ApiResult};
 pub use extract::{Query, authority, parse_json, parse_request};
+pub use history::Interval;
 pub use keys::{Key, Keys};
 pub use listen::{Client, Front, GatewayTls, bind, serve};
 pub use paging::Paging;
@@ -87,6 +89,7 @@ struct Context {
     scan_budget: proxy::ScanBudget,
     cpu_meter: host_info::CpuMeter,
     recents: recents::Recents,
+    history: history::History,
 }
 
 impl Context {
@@ -118,7 +121,9 @@ impl Api {
             scan_budget: Default::default(),
             cpu_meter: Default::default(),
             recents: Default::default(),
+            history: Default::default(),
         });
+        tokio::spawn(history::record(Arc::downgrade(&context)));
         Api { router: routes::router(context.clone()), context }
     }
 }

@@ -90,6 +90,7 @@ routes! {
     GET "/health" => health,
     GET "/livez" => alive,
     GET "/metrics" => metrics::node_metrics,
+    GET "/metrics/history" => metrics::metrics_history,
     GET "/openapi.json" => openapi,
     POST "/sandboxes" => create::create_v1,
     POST "/v2/sandboxes" => create::create,

@@ -115,7 +115,7 @@ impl Builder {
             .ok_or(missing().into())
     }
 
-    /// The templates that this node has built or used, in no order.
+    /// The templates that this node has built or used, in no order, even those whose builds have all failed.
     pub fn templates(&self) -> Vec<Template> {
         let mut unfinished = self.unfinished(|_| true);
         let mut entries: BTreeMap<_, Vec<_>> =
@@ -131,7 +131,7 @@ impl Builder {
             let unfinished = unfinished.remove(&name).unwrap_or_default();
             self.describe(name, entries, unfinished)
         });
-        templates.filter(Template::exists).collect()
+        templates.filter(|template| !template.builds.is_empty()).collect()
     }
 
     /// Counts a sandbox of the template with this name.

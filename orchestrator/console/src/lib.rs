@@ -6,7 +6,8 @@
 
 use http::{Response, StatusCode};
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+/// The terminal makes style sheets of its own. With every other source closed, a style can send nothing away.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -14,22 +15,43 @@ macro_rules! files {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../web/", $name)))),*] };
 }
 
+macro_rules! libraries {
+    ($($name:literal => $path:literal),*) => {
+        &[$(($name, include_str!(concat!(env!("OUT_DIR"), "/node_modules/", $path)))),*]
+    };
+}
+
 const FILES: &[(&str, &str)] = files![
+    "actions.js",
     "api.js",
     "builds.js",
     "charts.js",
+    "desktop.js",
     "dom.js",
+    "errors.js",
     "files.js",
     "icon.svg",
     "index.html",
+    "log.js",
     "main.js",
+    "network.js",
     "rows.js",
     "sandbox.js",
     "sandboxes.js",
-    "screen.js",
+    "state.js",
     "style.css",
     "terminal.js",
+    "timeline.js",
     "tree.js"
+];
+
+/// `types` has their declarations.
+const LIBRARIES: &[(&str, &str)] = libraries![
+    "ansi.js" => "ansi-sequence-parser/dist/index.js",
+    "xterm.css" => "@xterm/xterm/css/xterm.css",
+    "xterm.js" => "@xterm/xterm/lib/xterm.mjs",
+    "xterm-fit.js" => "@xterm/addon-fit/lib/addon-fit.mjs",
+    "xterm-unicode.js" => "@xterm/addon-unicode11/lib/addon-unicode11.mjs"
 ];
 
 /// The answer to a GET of `path`, if that is the console's.
@@ -45,7 +67,7 @@ pub fn page(path: &str) -> Option<Response<&'static str>> {
         "/console/" => "index.html",
         path => path.strip_prefix("/console/")?,
     };
-    let (_, text) = FILES.iter().find(|(known, _)| *known == name)?;
+    let (_, text) = FILES.iter().chain(LIBRARIES).find(|(known, _)| *known == name)?;
     let kind = match name.rsplit('.').next()? {
         "css" => "text/css; charset=utf-8",
         "html" => "text/html; charset=utf-8",

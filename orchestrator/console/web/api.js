@@ -1,5 +1,7 @@
 // Calls to the node's API, and through its proxy to a sandbox's daemon.
 
+import { Refusal } from './errors.js'
+
 /**
  * @typedef {object} Sandbox
  * @property {string} sandboxID
@@ -10,12 +12,17 @@
  * @property {number} cpuCount
  * @property {number} memoryMB
  * @property {Record<string, string>} metadata
+ * @property {string} endAt
+ * @property {{ after: string, keep: number }} checkpoints
  */
+
+/** @typedef {Sandbox & { parentID: string | null, lifecycle: { timeLeft: number, onTimeout: string } }} Detail */
 
 const KEY = 'aenv-api-key'
 const END_OF_STREAM = 2
 /** A guest may be hostile, and must not fill the browser's memory. */
 const LONGEST_MESSAGE = 16 << 20
+const PREVIEW_BYTES = 256 << 10
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null
 
@@ -32,7 +39,7 @@ export async function request(path, init = {}) {
   const response = await fetch(path, { ...init, headers, redirect: 'error', cache: 'no-store' })
   if (response.ok) return response
   const failure = await response.json().catch(() => ({}))
-  throw new Error(failure.message ?? `The node answered ${response.status}.`)
+  throw new Refusal(response.status, String(failure.message ?? `The node answered ${response.status}.`))
 }
 
 /** @type {(path: string) => Promise<any>} */
@@ -41,18 +48,38 @@ export const get = async (path) => (await request(path)).json()
 /** @type {(path: string, body?: object) => Promise<Response>} */
 export const post = (path, body = {}) => request(path, { method: 'POST', body: JSON.stringify(body) })
 
-/** @type {(path: string) => Promise<any[]>} */
-export async function everyPage(path) {
-  const items = []
+/**
+ * A whole list. Through a gateway it may lack nodes that did not answer, and `warning` then names them.
+ * @type {(path: string, filter?: Record<string, string>) => Promise<{ items: any[], warning: string }>}
+ */
+export async function everyPage(path, filter = {}) {
+  const [items, missing] = [/** @type {any[]} */ ([]), new Set()]
   /** @type {string | null} */
   let token = ''
   while (token !== null) {
-    const response = await request(`${path}?${new URLSearchParams({ limit: '1000', nextToken: token })}`)
+    const response = await request(`${path}?${new URLSearchParams({ ...filter, limit: '1000', nextToken: token })}`)
     items.push(...(await response.json()))
+    for (const name of response.headers.get('X-Missing-Nodes')?.split(',') ?? []) missing.add(decodeURIComponent(name))
     token = response.headers.get('X-Next-Token')
   }
-  return items
+  return { items, warning: missing.size ? `This list lacks nodes that did not answer. Check ${[...missing].join(', ')}.` : '' }
 }
+
+/** Reads no further than is shown, since a file may be huge, or a device without end. @param {Response} response */
+export async function preview(response) {
+  const reader = /** @type {ReadableStream<Uint8Array>} */ (response.body).getReader()
+  const decoder = new TextDecoder()
+  let text = ''
+  for (let chunk; text.length < PREVIEW_BYTES && (chunk = (await reader.read()).value); ) {
+    text += decoder.decode(chunk, { stream: true })
+  }
+  await reader.cancel()
+  if (text.includes('\0')) return 'This file is not text.'
+  return text.length < PREVIEW_BYTES ? text : `${text.slice(0, PREVIEW_BYTES)}\n[The rest is not shown.]`
+}
+
+/** @type {(base64: string) => Uint8Array<ArrayBuffer>} */
+export const fromBase64 = (base64) => Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0))
 
 /** @type {(id: string, path: string, init?: RequestInit) => Promise<Response>} */
 export const toGuest = (id, path, init = {}) => request(path, { ...init, headers: { 'E2b-Sandbox-Id': id, ...init.headers } })
@@ -82,10 +109,10 @@ export async function* streamFromGuest(id, method, message, signal) {
     held = joined
     while (held.length >= 5) {
       const end = 5 + new DataView(held.buffer, held.byteOffset).getUint32(1)
-      if (end > LONGEST_MESSAGE) throw new Error('The sandbox sent a message that is too long.')
+      if (end > LONGEST_MESSAGE) throw new Refusal(502, 'The sandbox sent a message that is too long.')
       if (held.length < end) break
       const received = JSON.parse(new TextDecoder().decode(held.subarray(5, end)))
-      if (received.error) throw new Error(received.error.message)
+      if (received.error) throw new Refusal(received.error.code === 'not_found' ? 404 : 502, String(received.error.message))
       if (held[0] & END_OF_STREAM) return
       yield received
       held = held.subarray(end)

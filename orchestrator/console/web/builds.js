@@ -1,9 +1,9 @@
 // Templates' builds, and their logs.
 
 import { everyPage, get } from './api.js'
-import { age, cell, html, poll, refresh } from './dom.js'
+import { age, cell, html, poll, refresh, setText } from './dom.js'
+import { logView } from './log.js'
 import { rows } from './rows.js'
-import { logView } from './sandbox.js'
 
 /**
  * @typedef {{ templateID: string, names: string[], buildStatus: string, buildCount: number, updatedAt: string }} Template
@@ -18,7 +18,7 @@ function row(template) {
     { href, 'aria-current': href === location.hash },
     cell('grow mono', template.names[0] ?? template.templateID),
     cell(`narrow ${template.buildStatus}`, template.buildStatus),
-    cell('narrow faint', template.buildCount === 1 ? '1 build' : `${template.buildCount} builds`),
+    cell('narrow faint wide', template.buildCount === 1 ? '1 build' : `${template.buildCount} builds`),
     cell('narrow faint', age(template.updatedAt)),
   )
 }
@@ -26,14 +26,27 @@ function row(template) {
 /** @param {AbortSignal} signal */
 export function builds(signal) {
   const list = rows(row)
-  return [poll(signal, async () => list.show(await everyPage('/v2/templates'))), list.element]
+  const alert = poll(signal, async () => {
+    const { items, warning } = await everyPage('/v2/templates', { includeFailed: 'true' })
+    list.show(items)
+    return warning
+  })
+  return [alert, list.element]
 }
+
+/**
+ * The line with which a failed step began. What commands print is indented.
+ * @type {(entries: import('./log.js').LogEntry[], step: string) => import('./log.js').LogEntry | undefined}
+ */
+const startOf = (entries, step) =>
+  entries.find(({ message }) => message.startsWith(`[${step}/`)) ??
+  entries.findLast(({ level, message }) => level === 'info' && !message.startsWith('  '))
 
 /** @type {(id: string, signal: AbortSignal) => Node[]} */
 export function buildLog(id, signal) {
-  /** @type {Map<string, import('./sandbox.js').LogEntry[]>} */
+  /** @type {Map<string, import('./log.js').LogEntry[]>} */
   const logs = new Map()
-  const [choice, outcome] = [html('select', { class: 'grow', 'aria-label': 'Build', change: refresh }), html('div', { class: 'bar' })]
+  const [choice, outcome] = [html('select', { class: 'grow', 'aria-label': 'Build', change: refresh }), html('span')]
 
   async function load() {
     /** @type {Build[]} */
@@ -45,12 +58,16 @@ export function buildLog(id, signal) {
     const [build, entries] = [choice.value, logs.get(choice.value)]
     while (entries) {
       const { status, reason, logEntries } = await get(`/templates/${id}/builds/${build}/status?logsOffset=${entries.length}`)
-      outcome.replaceChildren(cell(status, status), reason ? `at step ${reason.step}: ${reason.message}` : '')
-      if (logEntries.length === 0) break
+      outcome.className = status
+      setText(outcome, reason ? `failed at step ${reason.step}` : status)
       entries.push(...logEntries)
+      if (logEntries.length > 0) continue
+      const failed = reason && startOf(entries, reason.step)
+      if (failed) failed.isMarked = true
+      break
     }
     return entries ?? []
   }
 
-  return [html('div', { class: 'bar' }, choice), outcome, ...logView(signal, load)]
+  return [html('div', { class: 'bar' }, choice, outcome), ...logView(signal, load)]
 }

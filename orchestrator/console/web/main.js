@@ -59,10 +59,10 @@ async function enter() {
     }
     item.abort()
     item = new AbortController()
-    right.replaceChildren(...(id && view.item ? view.item(id, item.signal) : []))
+    const back = html('a', { class: 'back', href: `#${name}` }, `← ${view.title}`)
+    right.replaceChildren(...(id && view.item ? [back, ...view.item(id, item.signal)] : []))
   }
   addEventListener('hashchange', route)
-  addEventListener('pagehide', () => item.abort())
   document.addEventListener('visibilitychange', refresh)
   route()
 }

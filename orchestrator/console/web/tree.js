@@ -67,9 +67,9 @@ function row({ branch: { item, children }, lane, from, passing }) {
     graph,
     cell('grow mono', item.name ?? item.id),
     cell(`narrow ${kind}`, kind),
-    cell('medium faint', `${bytes(item.ownBytes)} own`),
-    cell('medium faint', `${bytes(item.sharedBytes)} shared`),
-    cell('faint narrow', age(item.createdAt)),
+    cell('medium faint wide', `${bytes(item.ownBytes)} own`),
+    cell('medium faint widest', `${bytes(item.sharedBytes)} shared`),
+    cell('faint narrow wide', age(item.createdAt)),
   )
 }
 

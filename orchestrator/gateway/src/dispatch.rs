@@ -53,8 +53,8 @@ impl Gateway {
                 None => return cluster.page(&call, &paging?, SNAPSHOTS).await,
             },
             ("GET", ["lineage"]) => return cluster.whole_list(&call, LINEAGE).await,
-            ("GET", ["templates"]) => return cluster.templates(None).await,
-            ("GET", ["v2", "templates"]) => return cluster.templates(Some(&paging?)).await,
+            ("GET", ["templates"]) => return cluster.templates(&call, None).await,
+            ("GET", ["v2", "templates"]) => return cluster.templates(&call, Some(&paging?)).await,
             ("POST", ["v3", "templates"]) | (_, ["templates", "tags"]) => {
                 cluster.to_keeper(call.text(&["target", "name", "alias"]), &call).await?
             }
@@ -77,6 +77,7 @@ impl Gateway {
             (_, ["volumes", reference]) => return cluster.volume(reference, &call).await,
 
             ("GET", ["metrics"]) => return cluster.metrics(&call).await,
+            ("GET", ["metrics", "history"]) => return cluster.metrics_history(&call).await,
             ("GET", ["nodes"]) => return cluster.list_nodes(&call).await,
             ("GET", ["nodes", name]) => cluster.named(name)?.send(&call).await?,
             ("POST", ["nodes", name, "drain"]) => return self.drain(name).await,

@@ -134,9 +134,11 @@ impl Cluster {
 
     /// Nodes differ about a template's age, since each has its own `base` and only a builder knows of a build
     /// under way. So all of them are fetched, and the description with the most builds counts.
-    pub(crate) async fn templates(&self, paging: Option<&Paging>) -> ApiResult<Response> {
+    pub(crate) async fn templates(&self, call: &Call, paging: Option<&Paging>) -> ApiResult<Response> {
         let mut survey = Survey::default();
-        let lists = survey.ask_all(self, &Call::get("/templates"), Answer::json::<Vec<Value>>).await?;
+        let include_failed = call.parameter("includeFailed").unwrap_or_default();
+        let call = Call::get("/templates").with_parameter("includeFailed", &include_failed);
+        let lists = survey.ask_all(self, &call, Answer::json::<Vec<Value>>).await?;
         let mut all: Vec<_> =
             lists.into_iter().flat_map(|(_, list)| list).map(|json| Item::new(json, TEMPLATES)).collect();
         all.sort_by_key(|item| {

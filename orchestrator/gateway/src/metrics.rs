@@ -1,14 +1,17 @@
 //! The cluster's metrics: the sum of its nodes', and the gateway's own.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::atomic::Ordering;
 
-use aenv_api::{ApiResult, OPEN_METRICS};
+use aenv_api::{ApiResult, Interval, OPEN_METRICS};
+use axum::Json;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 
 use crate::Cluster;
 use crate::call::{Answer, Call};
+use crate::survey::Survey;
 
 /// The comments that open a family, and its series with their values, in their order.
 type Family<'a> = (&'a str, String, Vec<(&'a str, f64)>);
@@ -62,6 +65,15 @@ fn sum(texts: &[String]) -> String {
 }
 
 impl Cluster {
+    pub(crate) async fn metrics_history(&self, call: &Call) -> ApiResult<Response> {
+        let (mut survey, mut sums) = (Survey::default(), BTreeMap::<_, Interval>::new());
+        let histories = survey.ask_all(self, call, Answer::json::<Vec<Interval>>).await?;
+        for interval in histories.into_iter().flat_map(|(_, history)| history) {
+            sums.entry(interval.end).and_modify(|sum| sum.add(&interval)).or_insert(interval);
+        }
+        Ok(survey.respond(Json(Vec::from_iter(sums.into_values()))))
+    }
+
     /// A node that does not answer is left out: an outage is when metrics are needed.
     pub(crate) async fn metrics(&self, call: &Call) -> ApiResult<Response> {
         let nodes = self.directory.nodes_up();

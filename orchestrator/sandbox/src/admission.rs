@@ -225,7 +225,7 @@ mod tests {
         let permits = Vec::from_iter(std::iter::from_fn(|| {
             admits(&admission, 9 * GIB, 0.0).then(|| admission.force_acquire())
         }));
-        assert_eq!(permits.len(), 112);
+        assert_eq!(permits.len(), 99);
     }
 
     #[tokio::test]

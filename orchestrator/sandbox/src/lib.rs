@@ -74,4 +74,4 @@ pub use record::{Ingress, Record};
 pub use rewind::Rewind;
 pub use sandbox::Sandbox;
 pub use sandbox_log::{Level, LogEntry, SandboxLog};
-pub use timings::{StageHistograms, Timings};
+pub use timings::{StageHistograms, Timings, Totals};

@@ -141,11 +141,17 @@ pub struct Lifecycle {
     pub idle_timeout: Option<Seconds>,
     /// The lifetime that it was created with.
     ttl: Seconds,
+    /// What was left of its lifetime when a request paused it.
+    unused: Seconds,
     retry_at: Option<Time>,
 }
 
 fn after(time: Time, seconds: Seconds) -> Time {
     time + TimeDelta::seconds(seconds.into())
+}
+
+fn seconds_until(deadline: Time, now: Time) -> Seconds {
+    (deadline - now).num_seconds().max(0).try_into().unwrap_or(Seconds::MAX)
 }
 
 impl Lifecycle {
@@ -161,7 +167,7 @@ impl Lifecycle {
         let state = State::Running { deadline: after(now, ttl) };
         // Nothing else would end a pause that the client never asked for.
         let auto_resume = auto_resume || idle_timeout.is_some();
-        Lifecycle { state, on_timeout, auto_resume, retention, idle_timeout, ttl, retry_at: None }
+        Lifecycle { state, on_timeout, auto_resume, retention, idle_timeout, ttl, unused: 0, retry_at: None }
     }
 
     /// The same policy for a sandbox that became ready at `now`.
@@ -204,6 +210,16 @@ impl Lifecycle {
                 ..
             } => Some(deadline),
             _ => None,
+        }
+    }
+
+    /// What is left of its lifetime, or was when it was paused. If the lifetime's end paused it, the one that it was
+    /// created with.
+    pub fn time_left(&self, now: Time) -> Seconds {
+        match self.deadline() {
+            Some(deadline) => seconds_until(deadline, now),
+            None if self.unused > 0 => self.unused,
+            None => self.ttl,
         }
     }
 

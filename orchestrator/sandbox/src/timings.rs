@@ -1,8 +1,11 @@
 //! How long each stage of an operation took, and how long all operations have taken.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use aenv_common::lock;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
@@ -48,12 +51,21 @@ impl fmt::Display for Timings {
 /// Seconds taken, by operation and stage.
 pub type StageHistograms = Family<[(&'static str, &'static str); 2], Histogram>;
 
-pub(crate) struct Latencies(pub StageHistograms);
+/// How often each operation has succeeded, and how long all of those took.
+pub type Totals = BTreeMap<&'static str, (u64, Duration)>;
+
+pub(crate) struct Latencies {
+    pub histograms: StageHistograms,
+    pub totals: Mutex<Totals>,
+}
 
 impl Default for Latencies {
     /// From half a millisecond to a minute.
     fn default() -> Self {
-        Self(Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 2.0, 18))))
+        Latencies {
+            histograms: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 2.0, 18))),
+            totals: Mutex::default(),
+        }
     }
 }
 
@@ -61,7 +73,11 @@ impl Latencies {
     /// Takes note of an operation that has just succeeded.
     pub fn observe(&self, operation: &'static str, timings: &Timings) {
         for (stage, took) in timings.stages() {
-            self.0.get_or_create(&[("operation", operation), ("stage", stage)]).observe(took.as_secs_f64());
+            let labels = [("operation", operation), ("stage", stage)];
+            self.histograms.get_or_create(&labels).observe(took.as_secs_f64());
         }
+        let mut totals = lock(&self.totals);
+        let (count, took) = totals.entry(operation).or_default();
+        (*count, *took) = (*count + 1, *took + timings.started.elapsed());
     }
 }

@@ -1,7 +1,8 @@
-//! The node's metrics, for Prometheus. `docs/reference/monitoring.md` lists them.
+//! The node's metrics, for Prometheus and the console. `docs/reference/monitoring.md` lists them.
 
 use aenv_common::blocking;
 use aenv_sandbox::Node;
+use axum::Json;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
@@ -9,8 +10,11 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::{Metric, Registry};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
-use crate::extract::Shared;
+use crate::extract::{Query, Shared};
+use crate::history::Interval;
 
 /// The content type of metrics.
 pub const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -61,4 +65,18 @@ fn read(node: &Node) -> String {
     responses((status = 200, description = "In OpenMetrics' text format", body = String, content_type = "application/openmetrics-text")))]
 pub async fn node_metrics(State(context): Shared) -> Response {
     ([(CONTENT_TYPE, OPEN_METRICS)], blocking(move || read(&context.node)).await).into_response()
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Since {
+    /// The earliest `end`, in seconds since the Unix epoch.
+    since: Option<i64>,
+}
+
+/// The node's last half hour, in intervals of ten seconds
+#[utoipa::path(get, path = "/metrics/history", params(Since),
+    responses((status = 200, description = "Oldest first. The last is still under way.", body = Vec<Interval>)))]
+pub async fn metrics_history(State(context): Shared, Query(query): Query<Since>) -> Json<Vec<Interval>> {
+    Json(blocking(move || context.history.since(query.since.unwrap_or(0), &context.node.statistics())).await)
 }

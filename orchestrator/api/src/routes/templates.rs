@@ -139,22 +139,46 @@ async fn existing(context: &Context, name: &str) -> ApiResult<Template> {
     Ok(template.ok_or_else(|| aenv_catalog::Error::NoSnapshot(name.to_owned()))?)
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
+pub struct TemplateFilter {
+    /// True also lists those of which no build has succeeded or is under way.
+    include_failed: Option<bool>,
+}
+
+impl TemplateFilter {
+    fn select(&self, context: &Context) -> Vec<Template> {
+        let mut templates = context.builder.templates();
+        templates.retain(|template| self.include_failed == Some(true) || template.exists());
+        templates
+    }
+}
+
 /// List templates
-#[utoipa::path(get, path = "/v2/templates", params(Paging),
+#[utoipa::path(get, path = "/v2/templates", params(TemplateFilter, Paging),
     responses((status = 200, description = "A page", body = Vec<TemplateInfo>,
         headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
-pub async fn list_templates(State(context): Shared, Query(paging): Query<Paging>) -> ApiResult<Response> {
+pub async fn list_templates(
+    State(context): Shared,
+    Query(filter): Query<TemplateFilter>,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Response> {
     paging.respond(
-        context.builder.templates(),
+        filter.select(&context),
         |template| (created_at(template), &template.name),
         TemplateInfo::new,
     )
 }
 
 /// List templates, without pages
-#[utoipa::path(get, path = "/templates", responses((status = 200, description = "All", body = Vec<TemplateInfo>)))]
-pub async fn list_templates_v1(State(context): Shared) -> Json<Vec<TemplateInfo>> {
-    Json(context.builder.templates().iter().map(TemplateInfo::new).collect())
+#[utoipa::path(get, path = "/templates", params(TemplateFilter),
+    responses((status = 200, description = "All", body = Vec<TemplateInfo>)))]
+pub async fn list_templates_v1(
+    State(context): Shared,
+    Query(filter): Query<TemplateFilter>,
+) -> Json<Vec<TemplateInfo>> {
+    Json(filter.select(&context).iter().map(TemplateInfo::new).collect())
 }
 
 /// Describe a template

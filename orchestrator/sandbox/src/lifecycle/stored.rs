@@ -31,6 +31,8 @@ pub struct Stored {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     waits_for_memory: bool,
     ttl: Seconds,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unused: Option<Seconds>,
 }
 
 impl From<Stored> for Lifecycle {
@@ -45,6 +47,7 @@ impl From<Stored> for Lifecycle {
             is_migrating,
             waits_for_memory,
             ttl,
+            unused,
         } = stored;
         let reason = match idle_deadline {
             None => PauseReason::Requested,
@@ -57,7 +60,8 @@ impl From<Stored> for Lifecycle {
             StoredState::Paused { since, kept } => State::Paused { since, scope: kept, reason },
             StoredState::Gone => State::Gone,
         };
-        Lifecycle { state, on_timeout, auto_resume, retention, idle_timeout, ttl, retry_at: None }
+        let unused = unused.unwrap_or(0);
+        Lifecycle { state, on_timeout, auto_resume, retention, idle_timeout, ttl, unused, retry_at: None }
     }
 }
 
@@ -81,6 +85,7 @@ impl From<Lifecycle> for Stored {
             is_migrating,
             waits_for_memory: lifecycle.waits_for_memory(),
             ttl,
+            unused: Some(lifecycle.unused).filter(|seconds| *seconds > 0),
         }
     }
 }

@@ -280,6 +280,11 @@ impl Step {
             }
             (_, State::Gone, _) => State::Gone,
         };
+        match (old, next.deadline()) {
+            (Some(deadline), None) => next.unused = super::seconds_until(deadline, now),
+            (_, Some(_)) => next.unused = 0,
+            (None, None) => {}
+        }
         if next.state != self.from.state {
             next.retry_at = None;
         }

@@ -246,6 +246,10 @@ impl Node {
             children.push(to_the_end(self.clone().park(record, attachments, source.clone(), ttl)).await);
         }
         children.splice(..0, starts.join_all().await.into_iter().map(|started| self.admit(started, ttl)));
+        let ids = Vec::from_iter(children.iter().flatten().map(|child| child.record().id.clone()));
+        if !ids.is_empty() {
+            parent.shared.log.add(crate::Level::Info, &format!("forked into {}", ids.join(", ")));
+        }
         outcome.timings.lap("children");
         self.0.drivers.latencies.observe("fork", &outcome.timings);
         Ok((children, outcome.timings))

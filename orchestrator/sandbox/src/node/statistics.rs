@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Node;
 use crate::host_memory::value;
 use crate::lifecycle::State;
-use crate::timings::StageHistograms;
+use crate::timings::{StageHistograms, Totals};
 use crate::usage::private_bytes;
 
 /// One reading of a node.
@@ -35,12 +35,14 @@ pub struct Statistics {
     pub upload_backlog: u64,
     /// The age of the oldest of those.
     pub upload_lag: Duration,
+    /// Since the server started.
+    pub operations: Totals,
 }
 
 impl Node {
     /// The time of every operation since the server started.
     pub fn latencies(&self) -> StageHistograms {
-        self.0.drivers.latencies.0.clone()
+        self.0.drivers.latencies.histograms.clone()
     }
 
     /// Blocks.
@@ -55,6 +57,7 @@ impl Node {
             cache_bytes: self.catalog().store().cache_bytes(),
             upload_backlog: backlog as u64,
             upload_lag,
+            operations: aenv_common::lock(&self.0.drivers.latencies.totals).clone(),
             page_outs: self.0.drivers.page_outs.load(Ordering::Relaxed),
             memory_pauses: self.0.drivers.memory_pauses.load(Ordering::Relaxed),
             ..Statistics::default()
