@@ -18,7 +18,7 @@ const screens = new Map()
 
 function newScreen() {
   const fontFamily = getComputedStyle(document.body).getPropertyValue('--mono')
-  const xterm = new Terminal({ allowProposedApi: true, fontFamily, fontSize: 13, scrollback: 5000, theme: { background: '#101317' } })
+  const xterm = new Terminal({ allowProposedApi: true, fontFamily, fontSize: 13, scrollback: 5000 })
   const fit = new FitAddon()
   xterm.loadAddon(fit)
   xterm.loadAddon(new Unicode11Addon())

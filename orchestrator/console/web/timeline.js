@@ -35,7 +35,9 @@ function changes(id, signal) {
   function open(path) {
     patch.replaceChildren(`Reading ${path}…`)
     load({ path, format: 'patch' }, async (response) => {
-      const lines = ((await preview(response)) || 'No contents have changed.').split('\n', 5000)
+      const text = (await preview(response)) || 'No contents have changed.'
+      // The header repeats what the list says.
+      const lines = text.slice(text.indexOf('\n@@') + 1).split('\n', 5000)
       return lines.map((line) => html('div', { class: LINE_CLASSES[line[0]] ?? '' }, line))
     })
   }
