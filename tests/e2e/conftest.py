@@ -123,11 +123,11 @@ def create(node):
 
 
 @pytest.fixture
-def recipe(node, registry, no_templates_left):
+def recipe(node, empty_registry, no_templates_left):
     """Builds one of `resources/recipes`, on the image that has what it would download."""
 
     def build(recipe, name, *arguments):
-        registry.push(f"oci:{AENV.parents[1]}/recipe-images:{recipe}", recipe)
+        empty_registry.push(f"oci:{AENV.parents[1]}/recipe-images:{recipe}", recipe)
         node.aenv("build", ROOT / "resources/recipes" / recipe, "--name", name, "--image", recipe, *arguments)
 
     return build
