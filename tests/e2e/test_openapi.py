@@ -16,6 +16,8 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         "nodeID": node.get("/nodes")[0]["id"],
         "apiKeyID": node.post("/api-keys", 201, name="doomed")["id"],
         "volumeID": node.post("/volumes", 201, name="first", sizeMB=16)["volumeID"],
+        "secretID": node.post("/secrets", 201, name="first", value="a value")["secretID"],
+        "name": "unrecorded",
     }
     known |= {"hash": "abc", "buildID": node.get(f"/templates/{known['templateID']}/builds")[0]["buildID"]}
     bodies = {
@@ -25,6 +27,8 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         "rewind": {"snapshotID": "base"},
         "resume": {"timeout": 600},
         "volumes": {"name": "second", "fromVolume": "first"},
+        "secrets": {"name": "second", "value": "a value"},
+        "{secretID}": {"value": "another value"},
     }
     queries = {"/sandboxes/metrics": {"sandbox_ids": sandbox.sandbox_id}}
     for route, path in {"files": "/etc/passwd", "path": "/", "dir": "/", "archive": "/etc/skel"}.items():
@@ -41,6 +45,8 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
     refused |= {("post", "/snapshots/{snapshotID}/promote")}
     # `base` has no parent: see test_snapshot_files.py.
     refused |= {("get", "/snapshots/{snapshotID}/diff")}
+    # Nothing has been recorded: see tests/egress.
+    refused |= {("get", "/recordings/{name}"), ("delete", "/recordings/{name}")}
     # These need a gateway: see test_cluster.py.
     refused |= {("post", "/nodes/{nodeID}/drain"), ("delete", "/nodes/{nodeID}/drain")}
     operations = [(method, path) for path, item in document["paths"].items() for method in item]
@@ -71,3 +77,4 @@ def test_every_operation_is_served_guarded_and_answers_in_its_schema(node, sandb
         for method in METHODS - set(item):
             error_of(node.api.request(method, path.format_map(known)), 405)
     error_of(node.api.get("/sandboxes/x/nothing"), 404)
+    node.api.delete("/secrets/second").raise_for_status()
