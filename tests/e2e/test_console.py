@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+from datetime import datetime
 
 import pytest
 from browser import console, picture
@@ -30,7 +32,7 @@ def follow(page, *names):
 
 
 def time_left(node, sandbox_id):
-    return node.get(f"/sandboxes/{sandbox_id}")["lifecycle"]["timeLeft"]
+    return datetime.fromisoformat(node.get(f"/sandboxes/{sandbox_id}")["endAt"]).timestamp() - time.time()
 
 
 def test_a_sandbox_is_found_and_taken_through_its_life(node, page, create):

@@ -40,7 +40,7 @@ export function actions(subject, signal) {
 
   async function extend() {
     await subject.update()
-    await post(`${path}/refreshes`, { duration: (subject.detail?.lifecycle.timeLeft ?? 0) + Number(extra.value) })
+    await post(`${path}/refreshes`, { duration: subject.timeLeft + Number(extra.value) })
   }
 
   async function rewindToTarget() {

@@ -16,7 +16,7 @@ import { Refusal } from './errors.js'
  * @property {{ after: string, keep: number }} checkpoints
  */
 
-/** @typedef {Sandbox & { parentID: string | null, lifecycle: { timeLeft: number, onTimeout: string } }} Detail */
+/** @typedef {Sandbox & { parentID: string | null, lifecycle: { timeLeft?: number, onTimeout: string } }} Detail */
 
 const KEY = 'aenv-api-key'
 const END_OF_STREAM = 2

@@ -46,8 +46,8 @@ function summary(subject, signal) {
     setText(state, detail?.state ?? (ending && 'ended'))
     if (!detail) return setText(facts, ending)
     const { timeLeft, onTimeout } = detail.lifecycle
-    const then = detail.state === 'paused' ? 'once it is resumed' : `until it is ${onTimeout === 'kill' ? 'killed' : 'paused'}`
-    setText(facts, `${detail.cpuCount} vCPU, ${detail.memoryMB} MiB, started ${age(detail.startedAt)} ago, ${duration(timeLeft)} left ${then}`)
+    const then = timeLeft !== undefined ? 'once it is resumed' : `until it is ${onTimeout === 'kill' ? 'killed' : 'paused'}`
+    setText(facts, `${detail.cpuCount} vCPU, ${detail.memoryMB} MiB, started ${age(detail.startedAt)} ago, ${duration(subject.timeLeft)} left ${then}`)
     setText(metadata, labels(detail))
   })
   return [html('div', { class: 'bar summary' }, cell('mono', subject.id), state, facts, metadata)]

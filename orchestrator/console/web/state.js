@@ -44,10 +44,15 @@ export class Subject extends EventTarget {
     show()
   }
 
+  /** Seconds of its lifetime. */
+  get timeLeft() {
+    if (!this.detail) return 0
+    return this.detail.lifecycle.timeLeft ?? Math.max(0, Math.floor((Date.parse(this.detail.endAt) - Date.now()) / 1000))
+  }
+
   /** The `timeout` with which it, or a copy, keeps its lifetime. With none the node gives five minutes. */
   get timeout() {
-    const left = this.detail?.lifecycle.timeLeft ?? 0
-    return left > 300 ? left : undefined
+    return this.timeLeft > 300 ? this.timeLeft : undefined
   }
 }
 

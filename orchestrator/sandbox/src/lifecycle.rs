@@ -213,14 +213,10 @@ impl Lifecycle {
         }
     }
 
-    /// What is left of its lifetime, or was when it was paused. If the lifetime's end paused it, the one that it was
-    /// created with.
-    pub fn time_left(&self, now: Time) -> Seconds {
-        match self.deadline() {
-            Some(deadline) => seconds_until(deadline, now),
-            None if self.unused > 0 => self.unused,
-            None => self.ttl,
-        }
+    /// For a sandbox without a deadline, what was left of its lifetime when it was paused. If nothing was, the lifetime
+    /// that it was created with.
+    pub fn time_left(&self) -> Option<Seconds> {
+        self.deadline().is_none().then_some(if self.unused > 0 { self.unused } else { self.ttl })
     }
 
     /// When a paused sandbox will be deleted.

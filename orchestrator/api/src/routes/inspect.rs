@@ -76,9 +76,10 @@ pub struct LifecyclePolicy {
     idle_timeout: Option<u32>,
     /// `kill` or `pause`.
     on_timeout: &'static str,
-    /// Seconds of its lifetime that are left, or were when it was paused. If the lifetime's end paused it, the one that it was
-    /// created with.
-    time_left: u32,
+    /// While a pause holds its deadline off, the seconds that it had left. If it had none, the lifetime that it was created
+    /// with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    time_left: Option<u32>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -120,7 +121,7 @@ pub async fn detail(
             auto_resume: record.lifecycle.auto_resume,
             idle_timeout: record.lifecycle.idle_timeout,
             on_timeout: if record.lifecycle.on_timeout == OnTimeout::Kill { "kill" } else { "pause" },
-            time_left: record.lifecycle.time_left(aenv_types::now()),
+            time_left: record.lifecycle.time_left(),
         },
         pause_mode: match record.lifecycle.state {
             Phase::Paused { scope: Scope::Full, .. } => Some("full"),

@@ -192,7 +192,7 @@ fn a_paused_sandbox_remembers_the_time_that_it_had_left() {
     let next = |from: Lifecycle, event, seconds| from.plan(event, at(seconds)).unwrap().finish(at(seconds));
     let created = Lifecycle::new(at(0), 600, OnTimeout::Pause(Scope::Full), false, None, None);
     let extended = next(created, Event::SetTimeout(5000), 100);
-    assert_eq!(extended.time_left(at(200)), 4900);
-    assert_eq!(next(extended, Event::Pause(Scope::Full), 1100).time_left(at(9000)), 4000);
-    assert_eq!(next(extended, Event::Alarm, 5100).time_left(at(9000)), 600);
+    assert_eq!(extended.time_left(), None);
+    assert_eq!(next(extended, Event::Pause(Scope::Full), 1100).time_left(), Some(4000));
+    assert_eq!(next(extended, Event::Alarm, 5100).time_left(), Some(600));
 }
