@@ -52,7 +52,9 @@ def screenshot(desktop: Sandbox, title: str) -> Image.Image:
 def main(sandboxes: ExitStack) -> None:
     desktop = sandboxes.enter_context(Sandbox.create(timeout=LIFETIME_SECONDS))
     desktop.files.write("site/index.html", PAGE)
-    desktop.commands.run("python3 -m http.server -b 127.0.0.1 -d site 8080", background=True).disconnect()
+    desktop.commands.run(
+        "python3 -m http.server -b 127.0.0.1 -d site 8080", background=True, timeout=0
+    ).disconnect()
     desktop.commands.run("until (: >/dev/tcp/127.0.0.1/8080) 2>/dev/null; do sleep 0.1; done")
     desktop.launch("chromium", "http://127.0.0.1:8080/")
     wait_for_title(desktop, "Order")

@@ -57,7 +57,9 @@ def the_console_shows_the_screen(node, desktop):
 
 
 def playwright_drives_the_browser(node, desktop):
-    desktop.commands.run("chromium --remote-debugging-port=9222 about:blank", background=True).disconnect()
+    desktop.commands.run(
+        "chromium --remote-debugging-port=9222 about:blank", background=True, timeout=0
+    ).disconnect()
     headers = routing(desktop, 9222)
     eventually(lambda: node.anonymous.get("/json/version", headers=headers).is_success)
     with sync_playwright() as playwright:
