@@ -27,6 +27,8 @@ const MOST_STALLED: f32 = 20.0;
 
 /// What a running sandbox keeps open in the server.
 const DESCRIPTORS_PER_SANDBOX: u64 = 9;
+/// What is set aside for each pause that is under way.
+const DESCRIPTORS_PER_PAUSE: u64 = 32;
 
 /// How many sandboxes a server can run that may have so many files open. An eighth of them is left for requests.
 pub fn sandboxes_within(open_files: u64) -> u64 {
@@ -74,6 +76,11 @@ impl Admission {
     pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>, disk: Arc<DiskReserve>) -> Admission {
         let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Admission { counters: Arc::default(), max_running, open_files, reserve_bytes, disk }
+    }
+
+    /// How many pauses the files that are left for requests allow at once.
+    pub fn pauses_at_once(&self) -> usize {
+        (self.open_files / 8 / DESCRIPTORS_PER_PAUSE).max(1) as usize
     }
 
     pub fn acquire(&self) -> Result<Permit> {

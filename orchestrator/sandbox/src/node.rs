@@ -211,16 +211,22 @@ impl Node {
     pub async fn shut_down(&self) -> Vec<String> {
         self.launcher().drain();
         self.0.drivers.registry.close();
-        let mut pauses = JoinSet::new();
+        let (mut pauses, mut records) = (JoinSet::new(), Vec::new());
         for sandbox in self.sandboxes() {
+            // On a full node, all at once would run out of files, and leave guests unsaved.
+            if pauses.len() >= self.launcher().admission.pauses_at_once() {
+                records
+                    .extend(pauses.join_next().await.map(|paused| paused.expect("a pause does not panic")));
+            }
             pauses.spawn(async move {
                 // The driver logs a failure; the state tells whether it matters.
                 let _ = sandbox.run(Operation::Plain(Event::Shutdown)).await;
                 sandbox.record()
             });
         }
-        let records = pauses.join_all().await.into_iter();
+        records.extend(pauses.join_all().await);
         records
+            .into_iter()
             .filter(|record| matches!(record.lifecycle.state, State::Running { .. }))
             .map(|record| record.id.clone())
             .collect()
