@@ -103,6 +103,7 @@ class Internet:
         names.bind((self.listen, DNS_PORT))
         self.loop.add_reader(names, self._answer_lookup, names)
         servers = [
+            await asyncio.start_server(self._answer_over_tcp, self.listen, DNS_PORT),
             await asyncio.start_server(self._greet, self.listen, GREETER_PORT),
             await asyncio.start_server(self._greet, self.listen, TLS_GREETER_PORT, ssl=tls),
             await asyncio.start_server(self._tunnel, self.listen, PROXY_PORT),
@@ -118,6 +119,14 @@ class Internet:
 
     def _answer_lookup(self, server):
         query, client = server.recvfrom(512)
+        server.sendto(self._look_up(query), client)
+
+    async def _answer_over_tcp(self, reader, writer):
+        with contextlib.closing(writer):
+            answer = self._look_up(await reader.readexactly(int.from_bytes(await reader.readexactly(2))))
+            writer.write(len(answer).to_bytes(2) + answer)
+
+    def _look_up(self, query):
         question, labels, at = query[12 : query.index(0, 12) + 5], [], 0
         while size := question[at]:
             labels.append(question[at + 1 : at + 1 + size].decode())
@@ -126,7 +135,7 @@ class Internet:
         address = socket.inet_aton(ELSEWHERE.get(labels[0], self.address))
         records = [b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + address] if question[-4:-2] == b"\0\1" else []
         header = query[:2] + b"\x81\x80\0\1\0" + bytes([len(records), 0, 0, 0, 0])
-        server.sendto(b"".join([header, question, *records]), client)
+        return b"".join([header, question, *records])
 
     async def _greet(self, reader, writer):
         with contextlib.closing(writer):

@@ -68,6 +68,15 @@ def test_each_lookup_and_connection_is_there_with_its_verdict_and_bytes(native, 
     )
 
 
+def test_lookups_over_tcp_meet_the_same_policy_and_log(guest_with):
+    guest = guest_with(denyOut=[ALL_TRAFFIC], allowOut=["api.test"])
+    found = guest.run("RES_OPTIONS=use-vc getent ahostsv4 api.test answers.test || true")
+    assert {line.split()[0] for line in found.splitlines()} == {PUBLIC}
+    lookups = brief(guest.log("lookup"), "host", "allowed")
+    assert set(lookups) == {("api.test", True), ("answers.test", False)}
+    assert guest.log("connection") == []
+
+
 def test_a_flood_is_bounded_and_says_so(native, guest_with):
     guest = guest_with()
     guest.curl("https://other.test/count/flood")

@@ -48,8 +48,7 @@ struct Connection<'a> {
 }
 
 /// Has the gateway serve one connection, for as long as the policy allows it.
-pub async fn serve(session: Arc<Session>, guest: TcpStream) -> io::Result<()> {
-    let dialled = rustix::net::sockopt::ip_original_dst(&guest)?;
+pub async fn serve(session: Arc<Session>, guest: TcpStream, dialled: SocketAddrV4) -> io::Result<()> {
     let flow = Flow {
         protocol: libc::IPPROTO_TCP as u8,
         source_port: guest.peer_addr()?.port(),

@@ -40,7 +40,7 @@ pub struct Namespace {
     pub nftables: Nftables,
     pub events: Events,
     pub dns_udp: UdpSocket,
-    pub dns_tcp: TcpListener,
+    /// Gets all TCP that the server answers: lookups, and what goes through the gateway.
     pub gate: TcpListener,
     /// Its address on the link to the host.
     pub address: Ipv4Addr,
@@ -107,12 +107,10 @@ impl Namespace {
             nftables,
             events: Events::subscribe()?,
             dns_udp: UdpSocket::bind((GATEWAY, 53))?,
-            dns_tcp: TcpListener::bind((GATEWAY, 53))?,
             gate: TcpListener::bind((GATEWAY, GATE_PORT))?,
             address: Ipv4Addr::UNSPECIFIED,
         };
         namespace.dns_udp.set_nonblocking(true)?;
-        namespace.dns_tcp.set_nonblocking(true)?;
         namespace.gate.set_nonblocking(true)?;
         // The standard library's backlog is too short for a burst of connections.
         rustix::net::listen(&namespace.gate, GATE_BACKLOG)?;

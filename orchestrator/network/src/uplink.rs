@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use aenv_guest_protocol::network::GATEWAY;
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -46,26 +48,20 @@ impl Uplink {
         log: Arc<NetworkLog>,
         current_rules: Option<&Ruleset>,
     ) -> Result<Self, Error> {
-        let Namespace { handle, nftables, events, dns_udp, dns_tcp, gate: gate_listener, address } =
-            namespace;
+        let Namespace { handle, nftables, events, dns_udp, gate: listener, address } = namespace;
         let register = || -> io::Result<_> {
             Ok((
                 Session::new(gate, log, nftables, events)?,
                 UdpSocket::from_std(dns_udp)?,
-                TcpListener::from_std(dns_tcp)?,
-                TcpListener::from_std(gate_listener)?,
+                TcpListener::from_std(listener)?,
             ))
         };
-        let (session, dns_udp, dns_tcp, gate_listener) =
-            register().map_err(failed("serve a sandbox's network"))?;
+        let (session, dns_udp, listener) = register().map_err(failed("serve a sandbox's network"))?;
         session.set_policy(policy, current_rules).map_err(failed("apply a network policy"))?;
         let (mut services, (resets, reset)) = (JoinSet::new(), watch::channel(()));
-        let [for_dns, for_gateway, for_log] = [(); 3].map(|()| session.clone());
         services.spawn(dns::serve_udp(dns_udp, session.clone()));
-        let answer = move |guest| dns::serve_tcp(guest, for_dns.clone());
-        services.spawn(accept(dns_tcp, dns::MAX_QUERIES_IN_FLIGHT, reset.clone(), answer));
-        let serve = move |guest| broker::serve(for_gateway.clone(), guest);
-        services.spawn(accept(gate_listener, broker::MAX_CONNECTIONS, reset, serve));
+        services.spawn(accept(listener, session.clone(), reset));
+        let for_log = session.clone();
         services.spawn(async move { for_log.flows.follow().await });
         Ok(Self { handle: Some(handle), address, session, resets, _services: services })
     }
@@ -132,21 +128,15 @@ impl Uplink {
     }
 }
 
-/// Serves up to `limit` connections at once. They end at a reset, or when this future is dropped.
-async fn accept<F>(
-    listener: TcpListener,
-    limit: usize,
-    mut reset: watch::Receiver<()>,
-    serve: impl Fn(TcpStream) -> F,
-) where
-    F: Future<Output = io::Result<()>> + Send + 'static,
-{
-    let mut connections = JoinSet::new();
+/// Serves lookups and connections through the gateway, each up to its limit. They end at a reset, or when this future is
+/// dropped.
+async fn accept(listener: TcpListener, session: Arc<Session>, mut reset: watch::Receiver<()>) {
+    let (mut lookups, mut connections) = (JoinSet::new(), JoinSet::new());
     loop {
         let accepted = tokio::select! {
             biased;
             Ok(()) = reset.changed() => {
-                connections = JoinSet::new();
+                (lookups, connections) = (JoinSet::new(), JoinSet::new());
                 continue;
             }
             accepted = listener.accept() => accepted,
@@ -156,10 +146,25 @@ async fn accept<F>(
             continue;
         };
         // Closing now resets, which tells the guest at once and leaves no socket to hold the namespace.
-        let _ = rustix::net::sockopt::set_socket_linger(&guest, Some(Duration::ZERO));
-        while connections.try_join_next().is_some() {}
-        if connections.len() < limit {
-            connections.spawn(serve(guest));
+        let _ = sockopt::set_socket_linger(&guest, Some(Duration::ZERO));
+        let Ok(dialled) = sockopt::ip_original_dst(&guest) else { continue };
+        if *dialled.ip() == GATEWAY {
+            spawn_within(&mut lookups, dns::MAX_QUERIES_IN_FLIGHT, dns::serve_tcp(guest, session.clone()));
+        } else {
+            let serving = broker::serve(session.clone(), guest, dialled);
+            spawn_within(&mut connections, broker::MAX_CONNECTIONS, serving);
         }
+    }
+}
+
+/// Drops `task` if `limit` are still running.
+fn spawn_within(
+    tasks: &mut JoinSet<io::Result<()>>,
+    limit: usize,
+    task: impl Future<Output = io::Result<()>> + Send + 'static,
+) {
+    while tasks.try_join_next().is_some() {}
+    if tasks.len() < limit {
+        tasks.spawn(task);
     }
 }
