@@ -34,12 +34,15 @@ pub fn items(headers: &HeaderMap, name: HeaderName) -> Vec<String> {
     values.flat_map(|value| value.split(',')).map(|item| item.trim().to_ascii_lowercase()).collect()
 }
 
-fn strip_hop_by_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
+/// Removes what concerns only one connection, but for the headers of an upgrade that is passed on. Those that are `spared`
+/// stay even if `Connection` lists them.
+pub fn strip_hop_by_hop(headers: &mut HeaderMap, keeps_upgrade: bool, spared: &[&str]) {
     let upgrade = headers.get(header::UPGRADE).filter(|_| keeps_upgrade).cloned();
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }
-    for name in items(headers, header::CONNECTION).iter().map(String::as_str).chain(HOP_BY_HOP) {
+    let listed = items(headers, header::CONNECTION);
+    for name in listed.iter().map(String::as_str).filter(|name| !spared.contains(name)).chain(HOP_BY_HOP) {
         headers.remove(name);
     }
     if let Some(protocol) = upgrade {
@@ -80,7 +83,7 @@ pub fn prepare_request(head: &mut request::Parts, origin: &Uri) -> Result<(), Fa
     let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
     let takes_trailers = items(headers, header::TE).contains(&"trailers".into());
     // After any other upgrade, such as h2c, the guest could send requests that the gateway does not see.
-    strip_hop_by_hop(headers, items(headers, header::UPGRADE) == ["websocket"]);
+    strip_hop_by_hop(headers, items(headers, header::UPGRADE) == ["websocket"], &[]);
     headers.remove(header::HOST);
     // The gateway has asked for the body by the time that it sends the head.
     headers.remove(header::EXPECT);
@@ -120,7 +123,7 @@ pub fn inject(headers: &mut HeaderMap, injections: &[Injection]) -> Result<(), F
 }
 
 pub fn prepare_response(head: &mut response::Parts) {
-    strip_hop_by_hop(&mut head.headers, head.status == StatusCode::SWITCHING_PROTOCOLS);
+    strip_hop_by_hop(&mut head.headers, head.status == StatusCode::SWITCHING_PROTOCOLS, &[]);
     // It would lead the guest to HTTP/3, which goes past the gateway.
     head.headers.remove(header::ALT_SVC);
     head.version = Version::HTTP_11;

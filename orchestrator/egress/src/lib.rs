@@ -35,7 +35,7 @@ mod tls;
 mod upstream;
 
 pub use authority::{Authority, AuthorityPem};
-pub use headers::is_settable;
+pub use headers::{is_settable, strip_hop_by_hop};
 pub use launcher::Launcher;
 pub use line::Line;
 pub use name::Name;

@@ -1,7 +1,7 @@
 //! What the proxy changes in a message's head. The guest is always spoken to in HTTP/1.1.
 
 use aenv_sandbox::Ingress;
-use axum::http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TRANSFER_ENCODING, UPGRADE};
+use axum::http::header::{COOKIE, HOST, TRANSFER_ENCODING};
 use axum::http::{HeaderMap, HeaderValue, Version, request, response};
 
 use super::access::TRAFFIC_TOKEN;
@@ -10,35 +10,11 @@ use super::{DAEMON_PORT, Route};
 use crate::extract::authority;
 use crate::listen::Client;
 
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
-
 /// Removes what concerns only one connection, but for the headers of an upgrade that is passed on.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
-    let upgrade = headers.get(UPGRADE).filter(|_| keep_upgrade).cloned();
-    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let mut listed: Vec<String> =
-        listed.flat_map(|names| names.split(',')).map(|name| name.trim().to_ascii_lowercase()).collect();
     // A node must route a request as its gateway did, or traffic for a sandbox could become a call of its API.
-    listed.retain(|name| !ID_HEADERS.contains(&name.as_str()) && !PORT_HEADERS.contains(&name.as_str()));
-    if headers.contains_key(TRANSFER_ENCODING) {
-        headers.remove(CONTENT_LENGTH);
-    }
-    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
-        headers.remove(name);
-    }
-    if let Some(protocol) = upgrade {
-        headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
-        headers.insert(UPGRADE, protocol);
-    }
+    let routing = [ID_HEADERS, PORT_HEADERS];
+    aenv_egress::strip_hop_by_hop(headers, keep_upgrade, routing.as_flattened());
 }
 
 pub(super) fn prepare_request(
