@@ -26,7 +26,7 @@ const READING_LIFETIME: Duration = Duration::from_millis(50);
 const MOST_STALLED: f32 = 20.0;
 
 /// What a running sandbox keeps open in the server.
-const DESCRIPTORS_PER_SANDBOX: u64 = 9;
+const DESCRIPTORS_PER_SANDBOX: u64 = 8;
 /// What is set aside for each pause that is under way.
 const DESCRIPTORS_PER_PAUSE: u64 = 32;
 
@@ -73,8 +73,13 @@ struct Place {
 }
 
 impl Admission {
-    pub fn new(max_running: Option<usize>, reserve_bytes: Option<u64>, disk: Arc<DiskReserve>) -> Admission {
-        let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    pub fn new(
+        max_running: Option<usize>,
+        open_files: Option<u64>,
+        reserve_bytes: Option<u64>,
+        disk: Arc<DiskReserve>,
+    ) -> Admission {
+        let open_files = open_files.or(getrlimit(Resource::Nofile).current).unwrap_or(u64::MAX);
         Admission { counters: Arc::default(), max_running, open_files, reserve_bytes, disk }
     }
 
@@ -205,7 +210,7 @@ mod tests {
 
     fn admission(reserve_bytes: Option<u64>) -> Admission {
         let dir = tempfile::tempdir().unwrap();
-        Admission::new(None, reserve_bytes, DiskReserve::open(dir.path(), Some(0)).unwrap())
+        Admission::new(None, None, reserve_bytes, DiskReserve::open(dir.path(), Some(0)).unwrap())
     }
 
     fn admits(admission: &Admission, available_bytes: u64, stalled_percent: f32) -> bool {
@@ -232,7 +237,7 @@ mod tests {
         let permits = Vec::from_iter(std::iter::from_fn(|| {
             admits(&admission, 9 * GIB, 0.0).then(|| admission.force_acquire())
         }));
-        assert_eq!(permits.len(), 99);
+        assert_eq!(permits.len(), 112);
     }
 
     #[tokio::test]

@@ -29,6 +29,8 @@ pub struct Config {
     pub max_size: Size,
     /// How many sandboxes may run at once.
     pub max_running: Option<usize>,
+    /// How many files the node may have open; the process's limit if absent.
+    pub open_files: Option<u64>,
     /// The bytes of the host's memory that a start must leave available; a tenth if absent.
     pub memory_reserve: Option<u64>,
     /// The bytes of the disk that are kept for pausing sandboxes; a twentieth, up to 8 GiB, if absent.

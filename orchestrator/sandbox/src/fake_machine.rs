@@ -36,6 +36,8 @@ pub struct World {
     pub cpu: aenv_machine::Cpu,
     pub boots: usize,
     pub captures: usize,
+    /// The most guests that captures have held frozen at once.
+    pub most_frozen: usize,
     /// Whether machines can be rewound in place, and how many have been.
     pub rewinds_in_place: Option<usize>,
     /// For the next node to adopt.
@@ -159,10 +161,13 @@ impl Machine {
 
     pub async fn capture(&mut self, after: AfterCapture) -> Result<Snapshot, Error> {
         self.host.fails(Fault::Capture).await?;
-        lock(&self.host.0).captures += 1;
-        let mut guest = lock(&self.guest);
-        guest.is_frozen = matches!(after, AfterCapture::StayFrozen);
-        Ok(Snapshot { machine_state: [guest.value].into(), ..self.snapshot.clone() })
+        lock(&self.guest).is_frozen = matches!(after, AfterCapture::StayFrozen);
+        let frozen = self.host.guests().iter().filter(|guest| lock(guest).is_frozen).count();
+        let value = lock(&self.guest).value;
+        let mut world = lock(&self.host.0);
+        world.captures += 1;
+        world.most_frozen = world.most_frozen.max(frozen);
+        Ok(Snapshot { machine_state: [value].into(), ..self.snapshot.clone() })
     }
 
     pub fn make_adoptable(&mut self, owner: &impl serde::Serialize) -> Result<(), Error> {

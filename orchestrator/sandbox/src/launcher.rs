@@ -115,7 +115,7 @@ impl Launcher {
             network: config.network.clone(),
             io_limits: IoLimits { free_bytes: Some(disk.floor()), ..config.io_limits },
             time_limit: config.guest_timeout,
-            admission: Admission::new(config.max_running, config.memory_reserve, disk),
+            admission: Admission::new(config.max_running, config.open_files, config.memory_reserve, disk),
             warm_sizes,
             starts: Semaphore::new((4 * cores).max(16)),
         }

@@ -110,6 +110,7 @@ impl Rig {
             default_size: Size::new(1, 256).unwrap(),
             max_size: Size::new(4, 4096).unwrap(),
             max_running: Some(8),
+            open_files: None,
             memory_reserve: Some(0),
             disk_reserve: Some(0),
             guest_timeout: Duration::from_secs(600),

@@ -233,6 +233,7 @@ impl Settings {
             default_size,
             max_size,
             max_running: self.max_sandboxes.map(|count| count as usize),
+            open_files: None,
             memory_reserve: self.memory_reserve.map(|mib| u64::from(mib) << 20),
             disk_reserve: self.disk_reserve.map(|mib| u64::from(mib) << 20),
             guest_timeout: Duration::from_secs(self.guest_timeout.into()),

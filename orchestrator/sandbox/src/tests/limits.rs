@@ -48,3 +48,16 @@ async fn a_sandbox_with_too_many_open_requests_refuses_more_and_can_still_be_pau
     links.push(sandbox.client(true).await.unwrap());
     sandbox.pause(Scope::DiskOnly, false).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_node_that_stops_pauses_every_sandbox_and_only_as_many_at_once_as_it_has_files_for() {
+    let mut rig = Rig::new().await;
+    rig.config.open_files = Some(512);
+    rig.restart().await;
+    let mut sandboxes = Vec::new();
+    for value in 0..8 {
+        sandboxes.push(rig.holding(value).await);
+    }
+    assert!(rig.node.shut_down().await.is_empty() && sandboxes.iter().all(is_paused));
+    assert_eq!(lock(&rig.host.0).most_frozen, 2);
+}
