@@ -9,6 +9,7 @@ SDKS := $(VENV)/installed $(VENV)-august/installed $(NODEJS)/installed
 CARGO_DENY := $(TARGET)/cargo-deny/bin/cargo-deny
 QEMU := $(TARGET)/qemu/installed
 test test-full test-rust test-cluster test-stock soak: export PATH := $(abspath $(TARGET))/qemu/bin:$(PATH)
+short-% full-%: export PATH := $(abspath $(TARGET))/qemu/bin:$(PATH)
 # The last release, whose stored data and running guests this one must take over.
 RELEASED := 813d2e6
 CARGO_FLAGS := --release --workspace --locked
@@ -17,12 +18,12 @@ PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iprout
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server git jq musl openssl shellcheck skopeo umoci
-SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node \
+SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node tests/in-pairs \
 	tests/support/s3/install tests/support/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive tests/e2e/systemd-root \
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harness resources/dist/build \
 	resources/dist/install.sh examples/harbor/run
 SCRIPTS += resources/recipes/compose/aenv-compose $(addprefix examples/compose/,make-images serve-images start-postgres)
-SCRIPTS += tests/e2e/recipe-images examples/demo tests/install/stock-host tests/support/qemu/install
+SCRIPTS += resources/recipes/desktop/startxfce4 tests/e2e/recipe-images examples/demo tests/install/stock-host tests/support/qemu/install
 SCRIPTS += $(wildcard orchestrator/build/src/run/*.sh orchestrator/sandbox/src/*.sh)
 TYPED_PYTHON := $(wildcard tests/bench/src/*/*.py examples/*.py resources/recipes/*/*.py) $(wildcard tests/check_*.py)
 TYPED_PYTHON += $(wildcard orchestrator/python/aenv/*.py orchestrator/python/aenv/*/*.py)
@@ -31,15 +32,16 @@ SOFTWARE_TASK := examples/software-task/cachetools-5.5.2.tar.gz
 HARNESSES := $(patsubst tests/e2e/harnesses/%.txt,$(TARGET)/harnesses/%/installed,$(wildcard tests/e2e/harnesses/*.txt))
 FUZZ_SECONDS ?= 600
 
-# An emulated node uses one core, so the Python tests run as two halves, each with a node of its own. The cluster's
-# tests have two nodes, and run alone.
-CLUSTER := tests/e2e/test_cluster.py
-SECOND_HALF := $(patsubst %,tests/e2e/test_%.py,checkpoints jail lifecycle model network openapi operated power restart safety sdks streaming)
-test-full: SECOND_HALF += $(patsubst %,tests/e2e/test_%.py,compose desktop docker kernel upgrade) tests/install
-pytest-in-halves = $(VENV)/bin/pytest -p no:cacheprovider $(1) $(SECOND_HALF) >$(TARGET)/second-half.log 2>&1 & \
-	$(VENV)/bin/pytest $(1) $(addprefix --ignore=,$(SECOND_HALF) $(CLUSTER)); first=$$?; \
-	wait $$!; second=$$?; cat $(TARGET)/second-half.log; \
-	$(VENV)/bin/pytest $(1) $(CLUSTER) && [ $$first = 0 ] && [ $$second = 0 ]
+# The Python tests run in parts, two at a time, each with a node of its own. A part names files of tests/e2e, and `rest` is all
+# that no part names. The longest go first. The cluster's tests have two nodes, and run alone.
+SHORT_PARTS := rest checkpoints+jail+lifecycle+model+network+openapi+operated+power+restart+safety+sdks+streaming
+FULL_PARTS := $(SHORT_PARTS) harnesses desktop+code_interpreter docker_api+dockerfiles+guides+images+images_by_name compose \
+	crash+repository+upgrade console+examples+generated
+files-of = $(patsubst %,tests/e2e/test_%.py,$(subst +, ,$(1)))
+tests-of = $(if $(filter rest,$(1)),$(addprefix --ignore=,$(call files-of,cluster $(filter-out rest,$(2)))),$(call files-of,$(1)))
+PYTEST := $(VENV)/bin/pytest -p no:cacheprovider
+# Its arguments are the targets that run in pairs, and the cluster's.
+run-parts = tests/in-pairs $(TARGET)/test-logs $(1); paired=$$?; $(MAKE) $(2) && [ $$paired = 0 ]
 
 .PHONY: s3-server bench build check demo deploy-tools dist docs fuzz kernel soak test test-cluster test-full test-stock lint test-rust packages test-packages
 .NOTPARALLEL:
@@ -77,30 +79,38 @@ check: lint build s3-server
 	$(VENV)/bin/pytest --native -m 'not full'
 
 test: lint test-rust $(SDKS)
-	$(call pytest-in-halves,-m 'not full')
+	$(call run-parts,$(SHORT_PARTS:%=short-%),short-cluster)
+
+short-%:
+	$(PYTEST) -m 'not full' $(call tests-of,$*,$(SHORT_PARTS))
+
+full-%:
+	$(PYTEST) -m 'not soak' $(call tests-of,$*,$(FULL_PARTS))
 
 test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(HARNESSES) \
 		$(TARGET)/buildah/bin/buildah
-	AENV_REWIND_SEQUENCES=2000 cargo test $(CARGO_FLAGS) --test native rewound_guests_agree
 	@resources/install-packages chromium systemd
 	tests/install/from-git $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
-	$(call pytest-in-halves,-m 'not soak')
-	$(MAKE) test-stock
+	$(call run-parts,full-stock $(FULL_PARTS:%=full-%) full-rewinds,full-cluster)
+
+full-rewinds:
+	AENV_REWIND_SEQUENCES=2000 cargo test $(CARGO_FLAGS) --test native rewound_guests_agree
 
 test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
 
 # The end-to-end tests on the package, in an emulated Debian as its packages leave it. Those that are left out have nodes
 # of their own, or need more than the package.
 NOT_ON_STOCK := cluster code_interpreter compose desktop docker egress guides kernel repository soak upgrade
-test-stock: dist $(SDKS) $(QEMU) | test-packages
+test-stock: dist $(SDKS) $(QEMU) full-stock
+full-stock: | test-packages
 	@resources/install-packages openssh-client
 	[ -d $(TARGET)/stock-host ] || tests/install/stock-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/stock-host
-	$(VENV)/bin/pytest --stock -m 'not full' $(patsubst %,--ignore=tests/e2e/test_%.py,$(NOT_ON_STOCK)) tests/e2e
+	$(PYTEST) --stock -m 'not full' $(patsubst %,--ignore=tests/e2e/test_%.py,$(NOT_ON_STOCK)) tests/e2e
 
 test-cluster: build s3-server $(QEMU) $(VENV)/installed
 	@resources/install-packages chromium
-	$(VENV)/bin/pytest $(CLUSTER)
+	$(MAKE) full-cluster
 
 soak: build $(QEMU) $(VENV)/installed
 	cargo test $(CARGO_FLAGS) --test native -- --ignored --nocapture --test-threads 1 soak

@@ -16,7 +16,7 @@ from internet import DNS_PORT, HOST_FROM_NODE, make_certificates
 from oci import FROM_NODE, Registry
 from stock import StockNode
 
-PROFILES = ["ublk", "files", "operated", "tuned", "images", "images-evicted", "egress"]
+PROFILES = ["ublk", "files", "operated", "tuned", "online", "images", "images-evicted", "egress"]
 
 
 def profile_of(item):
@@ -54,9 +54,13 @@ def profiles(certificate, internet_directory):
     common |= dict.fromkeys(
         ["AENV_DEFAULT_REGISTRY", "AENV_ALLOWED_REGISTRIES", "AENV_INSECURE_REGISTRIES"], FROM_NODE
     )
-    images = common | {"AENV_OPEN_RANGES": "10.0.2.2/32", "AENV_UPLOAD_DELAY": "0"}
+    online = common | {"AENV_OPEN_RANGES": "10.0.2.2/32"}
+    online |= {"AENV_IMAGE_METADATA_KEY": "image", "AENV_IMAGE_TAG_TTL": "1h"}
+    images = online | {"AENV_UPLOAD_DELAY": "0"}
     return {
-        "images": images | {"AENV_IMAGE_METADATA_KEY": "image", "AENV_IMAGE_TAG_TTL": "1h"},
+        # It reaches the tests' registry and servers.
+        "online": online,
+        "images": images,
         "images-evicted": images | {"AENV_IMAGE_CACHE_SIZE": "1M", "AENV_IMAGE_TAG_TTL": "0"},
         "egress": common
         | {
@@ -99,7 +103,7 @@ def shared_node(request, tmp_path_factory):
 @pytest.fixture
 def node(request, shared_node, profiles):
     """The node, which holds no sandbox, and no snapshot but those of `template`."""
-    shared_node.offline = not profile_of(request.node).startswith(("images", "egress"))
+    shared_node.offline = not profile_of(request.node).startswith(("online", "images", "egress"))
     shared_node.use(profiles[profile_of(request.node)])
     logged = len(shared_node.log())
     yield shared_node

@@ -42,7 +42,7 @@ def free_port():
 class StockNode(Node):
     def __init__(self, directory):
         super().__init__(directory)
-        self.port = free_port()
+        self.port, self.journal, self.cursor = free_port(), "", ""
         listing = subprocess.run([AENV, "debug", "images"], capture_output=True, check=True).stdout
         images = {name: Path(path) for name, path in json.loads(listing).items()}
         (directory / "images").mkdir()
@@ -141,4 +141,9 @@ class StockNode(Node):
         self.machine.wait()
 
     def log(self):
-        return self.shell("journalctl --no-pager --all --output cat --unit aenv")
+        """Fetches only what is new, since the emulator takes long over the whole."""
+        after = f"--after-cursor '{self.cursor}'" if self.cursor else ""
+        printed = self.shell(f"journalctl --quiet --all --output cat --unit aenv --show-cursor {after}")
+        entries, _, cursor = printed.rpartition("-- cursor: ")
+        self.journal, self.cursor = self.journal + entries, cursor.strip() or self.cursor
+        return self.journal

@@ -7,7 +7,7 @@ import pytest
 from e2b_code_interpreter import Sandbox, TimeoutException
 from e2e import TIMEOUT, fork
 
-pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.full, pytest.mark.profile("online"), pytest.mark.timeout(2400)]
 
 
 def results_are_rich(notebook):

@@ -10,7 +10,7 @@ from e2b import Sandbox, Template
 from e2e import AENV, DATA, ROOT, error_of, eventually, routing, run
 from oci import FROM_NODE, LOCAL, PORT, sh, write
 
-pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.full, pytest.mark.profile("online"), pytest.mark.timeout(2400)]
 pytestmark += [pytest.mark.usefixtures("no_templates_left")]
 EXAMPLE = ROOT / "examples/compose"
 

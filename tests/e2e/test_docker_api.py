@@ -8,7 +8,7 @@ import pytest
 from e2e import AENV, PROGRAMS, answers, eventually
 from oci import Layout, like_alpine, write
 
-pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.full, pytest.mark.profile("online"), pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(autouse=True)

@@ -167,7 +167,7 @@ def test_everyday_forms(build, create, node):
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 @pytest.mark.parametrize("name", ["variables", "files", "mounts", "triggers", "addresses"])
 def test_it_is_what_buildah_builds(name, build, result, layout, context, server, tmp_path):
     buildah, dockerfile = Buildah(tmp_path / "buildah"), CORPUS / f"{name}.Dockerfile"
@@ -205,7 +205,7 @@ def test_it_is_what_buildah_builds(name, build, result, layout, context, server,
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 def test_what_buildah_cannot_show_is_as_docker_has_it(build, result, context):
     write(context, {"special/one": "linked\n"})
     os.link(context / "special/one", context / "special/two")
@@ -243,7 +243,7 @@ def test_what_buildah_cannot_show_is_as_docker_has_it(build, result, context):
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 def test_a_cache_outlasts_builds_until_it_is_pruned(node, build):
     def runs(number, *options):
         """How often the cache has been used. The build fails, which saves booting a template."""
@@ -277,7 +277,7 @@ def test_a_secret_is_kept_nowhere(node, build, create, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 def test_an_address_is_looked_at_again(build, create, server, tmp_path):
     url, served = f"http://{HOST_FROM_NODE}:{server}", write(tmp_path / "served", {"private": "first\n"})
     first = git(tmp_path / "project", "rev-parse", "v1^{commit}")
@@ -309,7 +309,7 @@ def test_an_address_is_looked_at_again(build, create, server, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 def test_a_templates_triggers_and_configuration_are_inherited(node, build, create, context):
     os.setxattr(context / "a.txt", "user.note", b"two\nlines")
     build("FROM template://base\nLABEL a=b\nONBUILD COPY a.txt /triggered/\n", name="parent")
@@ -324,7 +324,7 @@ def test_a_templates_triggers_and_configuration_are_inherited(node, build, creat
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 def test_e2bs_steps_leave_directories_alone_and_know_home(node, create, tmp_path):
     write(tmp_path, {"root/etc/new/file": ""})
     steps = Template(file_context_path=tmp_path).from_base_image().copy("root", "/")

@@ -39,7 +39,7 @@ def test_rl_group(node, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.profile("images")
+@pytest.mark.profile("online")
 def test_images(node, tmp_path):
     registry = Registry(tmp_path)
     try:

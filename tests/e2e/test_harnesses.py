@@ -13,7 +13,7 @@ from e2e import AENV, ROOT, eventually
 from oci import FROM_NODE, Layout, like_alpine, like_ubuntu, sh, write
 from scripted_model import WHEELS, ScriptedModel
 
-pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.full, pytest.mark.profile("online"), pytest.mark.timeout(2400)]
 TARGET, SCRIPTS, TASK = AENV.parents[1], ROOT / "tests/e2e/harnesses", ROOT / "examples/software-task"
 TOOLS = "base64 chmod chown cp dirname env find grep gzip install mkdir mv rm sed seq stat tar test timeout"
 TOOLS += " touch xargs"
