@@ -32,6 +32,15 @@ def directory(access="755 0:0"):
     return (f"directory {access}", "")
 
 
+def gateways_trust(node):
+    """What a template gets before its start command runs."""
+    made = ["", "/local", "/local/sbin", "/local/share", "/local/share/ca-certificates"]
+    return {f"usr{path}": directory() for path in made} | {
+        "usr/local/sbin/runc": ("link 777 0:0", "/dev/.aenv-runc"),
+        "usr/local/share/ca-certificates/aenv-egress.crt": file(node.api.get("/network/authority").text),
+    }
+
+
 # Where buildah departs from Docker's reference and source: what Docker has at the path, if anything.
 DOCKER_DIFFERS = {
     "variables": {
@@ -169,7 +178,7 @@ def test_everyday_forms(build, create, node):
 @pytest.mark.full
 @pytest.mark.profile("online")
 @pytest.mark.parametrize("name", ["variables", "files", "mounts", "triggers", "addresses"])
-def test_it_is_what_buildah_builds(name, build, result, layout, context, server, tmp_path):
+def test_it_is_what_buildah_builds(name, node, build, result, layout, context, server, tmp_path):
     buildah, dockerfile = Buildah(tmp_path / "buildah"), CORPUS / f"{name}.Dockerfile"
     triggers = "FROM base\nONBUILD COPY a.txt /out/\nONBUILD RUN echo trigger of the image >/out/order\n"
     write(tmp_path, {"token": "opensesame", "named/note": "note\n", "triggering": triggers})
@@ -191,6 +200,8 @@ def test_it_is_what_buildah_builds(name, build, result, layout, context, server,
     for path, entry in DOCKER_DIFFERS.get(name, {}).items():
         assert expected.pop(path, None) != entry, f"buildah now agrees on {path}"
         expected |= {path: entry} if entry else {}
+    if expected_config.get("Entrypoint"):
+        expected |= gateways_trust(node)
 
     ours = [f"--build-arg=SERVER=http://{HOST_FROM_NODE}:{server}"]
     ours += [f"--build-context=triggering=docker-image://{tmp_path}/triggering.tar"]
