@@ -8,19 +8,20 @@ One fork is then rewound to the half-filled form. The screenshots are saved side
 """
 
 import io
-import time
+import shlex
 from contextlib import ExitStack
 
 import aenv
 from e2b_desktop import Sandbox
 from PIL import Image
 
-LIFETIME_SECONDS, PATIENCE_SECONDS = 3600, 900
+LIFETIME_SECONDS, TIMEOUT_SECONDS = 3600, 900
 # The window's title follows the form, so a script can see from outside how far the page has come.
-PAGE = """<!doctype html><title>Order</title>
+PAGE = """<!doctype html><title>Loading</title>
 <body style="font: 32px sans-serif; margin: 2em"><h1>Lunch</h1>
 <form oninput="document.title = `Order: ${table.value}, ${dish.value}`">
-  <p><label>Table <input name="table" style="font: inherit" autofocus></label>
+  <p><label>Table <input name="table" style="font: inherit" autofocus
+    onfocus="document.title = 'Order'; this.onfocus = null"></label>
   <p><label>Dish <input name="dish" style="font: inherit"></label>
   <p><button style="font: inherit">Send</button>
 </form>
@@ -31,20 +32,20 @@ PAGE = """<!doctype html><title>Order</title>
 
 
 def wait_for_title(desktop: Sandbox, title: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while (
-        desktop.commands.run("xdotool getactivewindow getwindowname || true").stdout
-        != f"{title} - Chromium\n"
-    ):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"no window has the title {title!r}")
-        time.sleep(1)
+    expected = shlex.quote(f"{title} - Chromium")
+    has_title = f'[ "$(xdotool getactivewindow getwindowname)" = {expected} ]'
+    desktop.commands.run(f"until {has_title}; do sleep 2; done", timeout=TIMEOUT_SECONDS)
+
+
+def wait_until_idle(desktop: Sandbox) -> None:
+    is_idle = "vmstat 3 2 | tail -1 | awk '{ exit $15 < 50 }'"
+    desktop.commands.run(f"until {is_idle}; do :; done", timeout=TIMEOUT_SECONDS)
 
 
 def screenshot(desktop: Sandbox, title: str) -> Image.Image:
     wait_for_title(desktop, title)
-    # The page is drawn a moment after its title.
-    desktop.wait(2000)
+    # The page is drawn after its title. Also, each fork would repeat what the browser is still doing.
+    wait_until_idle(desktop)
     print(f"{desktop.sandbox_id} shows {title!r}")
     return Image.open(io.BytesIO(desktop.screenshot()))
 
@@ -63,11 +64,11 @@ def main(sandboxes: ExitStack) -> None:
     pictures = [screenshot(desktop, "Order: window,")]
 
     half_filled = aenv.Sandbox.connect(desktop.sandbox_id).checkpoint()
-    forks = desktop.fork(count=3, timeout=LIFETIME_SECONDS)
+    outcomes = desktop.fork(count=3, timeout=LIFETIME_SECONDS)
+    forks = [sandboxes.enter_context(fork) for fork in outcomes if not isinstance(fork, Exception)]
+    if len(forks) < len(outcomes):
+        raise RuntimeError(f"not all forks started: {outcomes}")
     for fork, dish in zip(forks, ["soup", "salad", "noodles"], strict=True):
-        if isinstance(fork, Exception):
-            raise fork
-        sandboxes.enter_context(fork)
         fork.write(dish)
         fork.press("enter")
         pictures.append(screenshot(fork, f"Sent: window, {dish}"))

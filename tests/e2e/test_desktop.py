@@ -14,7 +14,7 @@ from e2e import ROOT, TIMEOUT, eventually, routing, run
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-pytestmark = [pytest.mark.full, pytest.mark.profile("images"), pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.profile("online"), pytest.mark.timeout(3600)]
 
 
 def the_mouse_the_keys_and_windows_work(desktop):
@@ -31,6 +31,8 @@ def the_mouse_the_keys_and_windows_work(desktop):
 
 
 def the_stream_needs_its_password(node, desktop):
+    # The package waits only ten seconds for noVNC, which is too short for an emulator to read it from the disk.
+    run(desktop, "websockify --help")
     desktop.stream.start(require_auth=True)
     with chromium() as page:
         for key, outcome in [
