@@ -31,7 +31,7 @@ def the_mouse_the_keys_and_windows_work(desktop):
 
 
 def the_stream_needs_its_password(node, desktop):
-    # The package waits only ten seconds for noVNC, which is too short for an emulator to read it from the disk.
+    # The package waits only ten seconds for noVNC, in which an emulator cannot read it from the disk.
     run(desktop, "websockify --help")
     desktop.stream.start(require_auth=True)
     with chromium() as page:
