@@ -183,6 +183,10 @@ def test_images_by_name_and_cancelled_builds_pass_through_gateways(cluster, tmp_
     path = f"/templates/stopped/builds/{build.build_id}"
     second.post(f"{path}/cancel", 204)
     assert first.get(f"{path}/logs")["logs"][-1]["message"] == "the build was cancelled"
+    listed = [
+        {found["templateID"] for found in first.get("/templates", includeFailed=on)} for on in [False, True]
+    ]
+    assert listed[1] - listed[0] == {"stopped"}
 
 
 @pytest.mark.full
@@ -213,6 +217,9 @@ def test_builds_volumes_keys_and_every_kind_of_traffic_pass_through_gateways(clu
     bulk = random.randbytes(3 << 20)
     web.files.write("bulk", bulk)
     assert web.files.read("bulk", format="bytes") == bulk
+    step = first.post(f"/sandboxes/{web.sandbox_id}/checkpoints", 201)["snapshotID"]
+    assert aenv("download", step, "/home/user/bulk", tmp_path).returncode == 0
+    assert (tmp_path / "bulk").read_bytes() == bulk and "/home/user/bulk" in aenv("diff", step).stdout
 
     metrics = {
         sample.name + str(sample.labels): sample.value
@@ -364,8 +371,10 @@ def test_a_gateway_etcd_a_partition_and_a_node_fail_in_the_middle_of_traffic(clu
         eventually(lambda: first.get(f"/sandboxes/{writer.sandbox_id}")["volumeMounts"] == [])
         assert run(writer, f"{writer_lives} && cat /mnt/note") in ("stale", "")
         store(cluster, writer)
-        assert (node_of(cluster, stored), volume.read_file("/note")) == ("b", "new")
+        assert node_of(cluster, stored) == "b"
+        # Reading a volume takes a guest's place on its node, where both workers may be too.
         stored.kill()
+        assert volume.read_file("/note") == "new"
         let_them_work()
 
         victim.die()
@@ -382,6 +391,7 @@ def test_a_gateway_etcd_a_partition_and_a_node_fail_in_the_middle_of_traffic(clu
         )
         run(writer, writer_lives)
         let_them_work()
+        writer.kill()
     finally:
         stop.set()
         for worker in workers:
