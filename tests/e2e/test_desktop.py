@@ -25,9 +25,12 @@ def the_mouse_the_keys_and_windows_work(desktop):
     eventually(lambda: "Terminal" in run(desktop, "xdotool getactivewindow getwindowname || true"))
     assert desktop.get_application_windows("xfce4-terminal") == [window := desktop.get_current_window_id()]
     assert "Terminal" in desktop.get_window_title(window)
-    desktop.write("echo $((6 * 7)) >typed")
+    desktop.write("echo $((6 * ")
+    # As when the guest stands still in the middle of a keystroke.
+    run(desktop, "xdotool keydown 7 sleep 2 keyup 7")
+    desktop.write(")) >typed")
     desktop.press("enter")
-    eventually(lambda: run(desktop, "cat typed || true") == "42\n")
+    assert eventually(lambda: run(desktop, "cat typed || true")) == "42\n"
 
 
 def the_stream_needs_its_password(node, desktop):

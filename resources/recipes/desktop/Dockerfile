@@ -11,6 +11,7 @@ RUN set -- $(cat /opt/desktop/packages.txt) $PACKAGES && if ! dpkg --status "$@"
         apt-get clean && rm -rf /var/lib/apt/lists/*; \
     fi
 COPY chromium.conf /etc/chromium.d/aenv
+COPY keyboards.xml /etc/xdg/xfce4/xfconf/xfce-perchannel-xml/
 COPY --chmod=755 startxfce4 /usr/local/bin/
 # The package looks for noVNC here, and programs written for E2B launch google-chrome.
 RUN ln -s /usr/share/novnc /opt/noVNC && ln -s vnc.html /usr/share/novnc/index.html && \
