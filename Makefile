@@ -18,6 +18,7 @@ PACKAGES := build-essential debian-archive-keyring e2fsprogs fakeroot gpg iprout
 	patchelf procps python3-venv qemu-system-x86 uidmap xz-utils zstd
 KERNEL_PACKAGES := bc bison flex libelf-dev
 TEST_PACKAGES := curl apache2-utils busybox-static docker-registry etcd-client etcd-server git jq musl openssl shellcheck skopeo umoci
+FULL_TEST_PACKAGES := $(KERNEL_PACKAGES) chromium netavark openssh-client systemd
 SCRIPTS := .ci/run tests/fuzz/run resources/install-packages resources/node/init tests/cargo-runner tests/in-node tests/in-pairs \
 	tests/support/s3/install tests/support/s3/serve tests/e2e/js/install resources/kernel/build tests/e2e/docker-archive tests/e2e/systemd-root \
 	tests/install/from-git tests/install/debian-host tests/e2e/install-harness resources/dist/build \
@@ -33,17 +34,18 @@ HARNESSES := $(patsubst tests/e2e/harnesses/%.txt,$(TARGET)/harnesses/%/installe
 FUZZ_SECONDS ?= 600
 
 # The Python tests run in parts, two at a time, each with a node of its own. A part names files of tests/e2e, and `rest` is all
-# that no part names. The longest go first. The cluster's tests have two nodes, and run alone.
+# that no part names. The longest go first. The cluster's tests have two nodes, so no other runs beside them.
 SHORT_PARTS := rest checkpoints+jail+lifecycle+model+network+openapi+operated+power+restart+safety+sdks+streaming
-FULL_PARTS := $(SHORT_PARTS) harnesses desktop+code_interpreter docker_api+dockerfiles+guides+images+images_by_name compose \
-	crash+repository+upgrade console+examples+generated
+FULL_PARTS := rest compose crash+repository+upgrade docker_api+dockerfiles+guides+images+images_by_name harnesses \
+	desktop+code_interpreter console+examples+generated $(filter-out rest,$(SHORT_PARTS))
 files-of = $(patsubst %,tests/e2e/test_%.py,$(subst +, ,$(1)))
 tests-of = $(if $(filter rest,$(1)),$(addprefix --ignore=,$(call files-of,cluster $(filter-out rest,$(2)))),$(call files-of,$(1)))
 PYTEST := $(VENV)/bin/pytest -p no:cacheprovider
-# Its arguments are the targets that run in pairs, and the cluster's.
-run-parts = tests/in-pairs $(TARGET)/test-logs $(1); paired=$$?; $(MAKE) $(2) && [ $$paired = 0 ]
+# Makes the first argument's targets, and then the second's: the cluster's, and what needs no node.
+run-parts = tests/in-pairs $(TARGET)/test-logs $(1); paired=$$?; tests/in-pairs $(TARGET)/test-logs/cluster $(2) && [ $$paired = 0 ]
 
-.PHONY: s3-server bench build check demo deploy-tools dist docs fuzz kernel soak test test-cluster test-full test-stock lint test-rust packages test-packages
+.PHONY: s3-server bench build check compiled demo deploy-tools dist docs downloaded fuzz kernel lint packages soak test \
+	test-cluster test-full test-packages test-rust test-stock
 .NOTPARALLEL:
 
 build: packages
@@ -85,28 +87,29 @@ short-%:
 	$(PYTEST) -m 'not full' $(call tests-of,$*,$(SHORT_PARTS))
 
 full-%:
-	$(PYTEST) -m 'not soak' $(call tests-of,$*,$(FULL_PARTS))
+	$(PYTEST) --no-stock -m 'not soak' $(call tests-of,$*,$(FULL_PARTS))
 
-test-full: lint test-rust $(SDKS) kernel dist deploy-tools $(TARGET)/docker.tar $(TARGET)/systemd.tar $(HARNESSES) \
-		$(TARGET)/buildah/bin/buildah
-	@resources/install-packages chromium systemd
-	tests/install/from-git $(TARGET)/from-git
+test-full: test-packages $(SDKS)
+	@resources/install-packages $(FULL_TEST_PACKAGES)
+	tests/in-pairs $(TARGET)/build-logs compiled downloaded
+	$(call run-parts,full-stock $(FULL_PARTS:%=full-%) test-rust,full-cluster full-rewinds)
+
+compiled: lint dist kernel $(TARGET)/released/bin/aenv
+	cargo test $(CARGO_FLAGS) --no-run
+	tests/install/from-git $(TARGET)/release $(TARGET)/from-git
 	tests/install/debian-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/debian-host.tar
-	$(call run-parts,full-stock $(FULL_PARTS:%=full-%) full-rewinds,full-cluster)
+
+downloaded: deploy-tools s3-server $(QEMU) $(HARNESSES) $(SOFTWARE_TASK)
+downloaded: $(addprefix $(TARGET)/,buildah/bin/buildah compose-images docker-cli/docker guest-wheels/downloaded recipe-images systemd.tar)
 
 full-rewinds:
-	AENV_REWIND_SEQUENCES=2000 cargo test $(CARGO_FLAGS) --test native rewound_guests_agree
+	AENV_REWIND_SEQUENCES=2000 nice cargo test $(CARGO_FLAGS) --test native rewound_guests_agree
 
-test-full: $(SOFTWARE_TASK) $(TARGET)/released/bin/aenv
-
-# The end-to-end tests on the package, in an emulated Debian as its packages leave it. Those that are left out have nodes
-# of their own, or need more than the package.
-NOT_ON_STOCK := cluster code_interpreter compose desktop docker egress guides kernel repository soak upgrade
 test-stock: dist $(SDKS) $(QEMU) full-stock
 full-stock: | test-packages
 	@resources/install-packages openssh-client
 	[ -d $(TARGET)/stock-host ] || tests/install/stock-host $(TARGET)/dist/aenv-amd64.deb $(TARGET)/stock-host
-	$(PYTEST) --stock -m 'not full' $(patsubst %,--ignore=tests/e2e/test_%.py,$(NOT_ON_STOCK)) tests/e2e
+	$(PYTEST) --stock tests/e2e
 
 test-cluster: build s3-server $(QEMU) $(VENV)/installed
 	@resources/install-packages chromium
@@ -149,9 +152,8 @@ $(TARGET)/deploy-tools/bin/kubectl:
 	micromamba create --yes --quiet --prefix $(abspath $(TARGET))/deploy-tools --override-channels --channel conda-forge \
 		actionlint docker-compose kubernetes-client kubernetes-server
 
-# Debian's buildah does not know here-documents. This one wants netavark, though the tests set up no network.
+# Debian's buildah does not know here-documents. This one wants Debian's netavark, though the tests set up no network.
 $(TARGET)/buildah/bin/buildah:
-	@resources/install-packages netavark
 	micromamba create --yes --quiet --prefix $(abspath $(TARGET))/buildah --override-channels --channel conda-forge \
 		buildah=1.43
 
@@ -162,9 +164,8 @@ $(CARGO_DENY):
 			cargo-deny=0.19; \
 	else cargo install --locked --debug --root $(TARGET)/cargo-deny cargo-deny@0.19.0; fi
 
-$(TARGET)/released/bin/aenv: | packages
-	cargo install --locked --git file://$(CURDIR) --rev $(RELEASED) aenv --root $(TARGET)/released \
-		--target-dir $(TARGET)/released/build
+$(TARGET)/released/bin/aenv: | build
+	tests/install/from-git $(TARGET)/release $(TARGET)/released --locked --rev $(RELEASED)
 	$@ debug images --node >/dev/null
 
 $(TARGET)/harnesses/%/installed: tests/e2e/harnesses/%.txt tests/e2e/install-harness
@@ -213,12 +214,10 @@ $(TARGET)/docker-cli/docker: $(TARGET)/docker.tar
 	mkdir -p $(@D)
 	tar -xmf $< -C $(@D) --strip-components 2 usr/bin/docker
 
-test-full: $(TARGET)/compose-images $(TARGET)/docker-cli/docker $(TARGET)/guest-wheels/downloaded
 $(TARGET)/compose-images: examples/compose/make-images examples/compose/start-postgres | test-packages
 	rm -rf $@
 	$< $@
 
-test-full: $(TARGET)/recipe-images
 $(TARGET)/recipe-images: tests/e2e/recipe-images $(wildcard resources/recipes/*/*.txt) | test-packages $(VENV)/installed
 	rm -rf $@
 	$< $@ $(VENV)/bin/pip

@@ -14,25 +14,40 @@ import pytest
 AENV = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[1] / "target")) / "release/aenv"
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 LOOPBACK_UP = ["ip", "link", "set", "lo", "up"]
+# These have nodes of their own, or need more than the package.
+NOT_ON_STOCK = (
+    "cluster code_interpreter compose desktop docker egress guides kernel repository soak upgrade".split()
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--native", action="store_true", help="leave out the tests that start an emulated node")
-    parser.addoption("--stock", action="store_true", help="the shared node is the package on a stock Debian")
+    parser.addoption(
+        "--stock", action="store_true", help="run what can run on the package, in a stock Debian"
+    )
+    parser.addoption("--no-stock", action="store_true", help="leave out what --stock runs")
+
+
+def is_emulated(item):
+    return {"shared_node", "cluster", "host"} & set(item.fixturenames)
+
+
+def runs_on_stock(item):
+    is_short = not item.get_closest_marker("full")
+    return item.path.parent.name == "e2e" and is_short and item.path.stem[len("test_") :] not in NOT_ON_STOCK
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_emulated(item):
-        return {"shared_node", "cluster", "host"} & set(item.fixturenames)
+    def is_wanted(item):
+        if config.option.stock:
+            return runs_on_stock(item)
+        if item.get_closest_marker("stock") or (config.option.no_stock and runs_on_stock(item)):
+            return False
+        return not (config.option.native and is_emulated(item))
 
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     # The node that those of `e2e` share runs until the end, so tests with nodes of their own go first.
-    items.sort(key=lambda item: item.path.parent.name == "e2e")
-    if not config.getoption("stock"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("stock")])
-        items[:] = [item for item in items if not item.get_closest_marker("stock")]
-    if config.getoption("native"):
-        config.hook.pytest_deselected(items=[item for item in items if is_emulated(item)])
-        items[:] = [item for item in items if not is_emulated(item)]
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.parent.name == "e2e")
 
 
 def pytest_configure(config):

@@ -82,6 +82,7 @@ class Member(Node):
 
     def start(self):
         self.aenv("up", "--expose", "--node-memory", "4", env=os.environ | self.own)
+        self.batch_timers()
 
     def cut_off(self):
         """Its packets vanish, with no word to either side."""

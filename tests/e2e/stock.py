@@ -76,6 +76,7 @@ class StockNode(Node):
             command += ["-drive", f"file={self.directory}/{disk},format=raw,if=virtio,discard=unmap"]
         self.machine = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         eventually(lambda: subprocess.run(self.ssh("true"), capture_output=True).returncode == 0)
+        self.batch_timers()
         self.aenv("debug", "shell", "--", "systemctl", "is-system-running", "--wait", check=False)
 
     def ssh(self, *command):

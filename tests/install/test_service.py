@@ -85,6 +85,7 @@ def host(tmp_path):
     """A Debian with the package installed, and the images that its first start would make."""
     node = Node(tmp_path / "node")
     node.aenv("up", "--port", "0", "--offline", "--no-server")
+    node.batch_timers()
     host = Host(node)
     try:
         with (TARGET / "debian-host.tar").open("rb") as archive:
