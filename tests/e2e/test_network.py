@@ -243,7 +243,12 @@ def test_udev_networkd_and_docker_leave_a_sandbox_its_network(node, world, sandb
     assert "-P FORWARD DROP" in node.shell("iptables -S FORWARD")
     node.shell("udevadm trigger --action add --subsystem-match net; udevadm settle")
     node.shell("systemctl restart systemd-networkd")
-    links = [line.split() for line in node.shell("networkctl --no-legend list 'aenv*'").splitlines()]
+    # networkd counts as started before it has looked at every link.
+    listing = eventually(
+        lambda: node.shell("networkctl --no-legend list 'aenv*'"),
+        lambda text: "pending" not in text and "initialized" not in text,
+    )
+    links = [line.split() for line in listing.splitlines()]
     assert links and {link[-1] for link in links} == {"unmanaged"}
     for _, name, *_ in links:
         assert node.shell(f"cat /sys/class/net/{name}/address").replace(":", "") == f"02ae{name[4:]}\n"

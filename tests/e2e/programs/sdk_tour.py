@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import os
 
 from e2b import AsyncSandbox, Sandbox, SandboxQuery, TimeoutException
 
@@ -35,4 +36,6 @@ async def async_tour():
 
 tour()
 asyncio.run(async_tour())
-print(importlib.metadata.version("e2b"))
+print(importlib.metadata.version("e2b"), flush=True)
+# The older SDK's HTTP client has native threads, which abort if they take the GIL as Python shuts down.
+os._exit(0)
