@@ -164,6 +164,13 @@ def exact_memory(node):
     node.shell(f"echo {before} >{setting}")
 
 
+def unowned_cache_kib(sandbox):
+    """The guest's cached pages that belong to no file or disk any more."""
+    lines = map(str.split, sandbox.files.read("/proc/meminfo").splitlines())
+    kib = {line[0].rstrip(":"): int(line[1]) for line in lines}
+    return kib["Active(file)"] + kib["Inactive(file)"] - (kib["Buffers"] + kib["Cached"] - kib["Shmem"])
+
+
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 def test_a_thousand_steps_take_no_more_room_than_three_hundred(node, exact_memory):
@@ -185,8 +192,11 @@ def test_a_thousand_steps_take_no_more_room_than_three_hundred(node, exact_memor
             **dict(zip(["vmm_descriptors", "vmm_memory_kib"], map(int, own.split()), strict=True)),
         }
 
-    early, late = after(300), after(700)
-    print(early, late, sep="\n")
+    early, early_unowned = after(300), unowned_cache_kib(sandbox)
+    late, late_unowned = after(700), unowned_cache_kib(sandbox)
+    print(early, late, (early_unowned, late_unowned), sep="\n")
+    # Linux lists pages in batches of 31. Discards of the journal that left 14 pages each would add 1,200 KiB.
+    assert late_unowned - early_unowned < 300
     # A stack is a few layers deeper just before a compaction than just after.
     spare = {"vmm_descriptors": 32, "descriptors": 8, "threads": 8}
     assert [name for name in early if late[name] > 1.25 * early[name] + spare.get(name, 0)] == []

@@ -3,10 +3,14 @@
 
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use rustix::fs::{Advice, fadvise};
+
 use super::check;
+use super::mounts::ROOT_DISK;
 
 const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 /// Each commit takes new blocks of the journal, which stay in the guest's memory and in its layers until they are
@@ -25,9 +29,18 @@ pub enum OldContents {
 
 /// Follows a sync of the root file system.
 pub fn empty_root_journal() -> io::Result<()> {
-    let (root, is_due) =
-        (File::open("/")?, (SYNCS.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(SYNCS_PER_DISCARD));
-    empty_journal(&root, if is_due { OldContents::Discarded } else { OldContents::Stay })
+    let root = File::open("/")?;
+    if !(SYNCS.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(SYNCS_PER_DISCARD) {
+        return empty_journal(&root, OldContents::Stay);
+    }
+    let released = release_recent_blocks();
+    empty_journal(&root, OldContents::Discarded).and(released)
+}
+
+/// Each CPU holds the last 16 blocks that it used. One that is discarded while it is held stays in memory until that runs short.
+/// Linux makes all CPUs let go when it is asked to drop a page that is held, and the superblock's page always is.
+fn release_recent_blocks() -> io::Result<()> {
+    Ok(fadvise(File::open(ROOT_DISK)?, 0, NonZeroU64::new(4096), Advice::DontNeed)?)
 }
 
 /// `root` is any file of the file system.

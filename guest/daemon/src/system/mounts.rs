@@ -10,7 +10,7 @@ use rustix::mount::MountFlags;
 
 use super::or_log;
 
-const ROOT_DISK: &str = "/dev/vda";
+pub(super) const ROOT_DISK: &str = "/dev/vda";
 const NEW_ROOT: &str = "/newroot";
 
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
