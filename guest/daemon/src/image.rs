@@ -6,6 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+pub const ROOT_DISK: &str = "/dev/vda";
+
 /// Holds the `PATH` that a login shell was given, for [`PATH_SCRIPT`].
 pub const GIVEN_PATH: &str = "AENV_PATH";
 pub const PATH_SCRIPT: &str = "/etc/profile.d/00-aenv-path.sh";
@@ -25,7 +27,7 @@ pub fn adapt() {
 /// The server makes a disk larger by a layer that only states the new size.
 #[allow(unsafe_code)]
 fn fill_disk() -> io::Result<()> {
-    let (mut disk, mut superblock) = (File::open("/dev/vda")?, [0; 28]);
+    let (mut disk, mut superblock) = (File::open(ROOT_DISK)?, [0; 28]);
     disk.read_exact_at(&mut superblock, 1024)?;
     let fields = superblock.as_chunks().0;
     let (blocks, shift) =

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustix::fs::{Advice, fadvise};
 
 use super::check;
-use super::mounts::ROOT_DISK;
+use crate::image::ROOT_DISK;
 
 const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 /// Each commit takes new blocks of the journal, which stay in the guest's memory and in its layers until they are

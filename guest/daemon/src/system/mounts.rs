@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
 use super::or_log;
+use crate::image::ROOT_DISK;
 
-pub(super) const ROOT_DISK: &str = "/dev/vda";
 const NEW_ROOT: &str = "/newroot";
 
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
