@@ -25,7 +25,7 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
     let mut control = Control { socket, incoming: Incoming::default() };
     let Some((request, mut descriptors)) = control.receive()? else { return Ok(()) };
     let Request::Prepare(prepare) = request else { return Err(Error::BadRequest("Prepare comes first")) };
-    let notices = Notices::new()?;
+    let (notices, is_for_pool) = (Notices::new()?, prepare.is_for_pool);
     let mut succession = Succession::new(prepare.listener, prepare.shape.drives, &mut descriptors)?;
     succession.keep(&prepare.stored_fds, &mut descriptors)?;
     let prepared = Capturer::new().and_then(|c| Ok((c, Vm::prepare(prepare, &mut descriptors, &notices)?)));
@@ -37,7 +37,9 @@ pub fn serve(socket: BorrowedFd) -> Result<(), Error> {
     let userfaultfd = userfaultfd.map(|fd| outgoing.add(fd));
     let (ram_address, cpu) = (vm.ram.address() as u64, vm.platform.host_cpu());
     control.send(&Reply::Prepared { ram_address, userfaultfd, cpu }, outgoing)?;
-    crate::process::map_own_code();
+    if is_for_pool {
+        crate::process::map_own_code();
+    }
 
     let mut outcome = control.run(&mut vm, &mut capturer, &notices, &mut succession);
     while !matches!(outcome, Ok(Parting::GuestStopped))

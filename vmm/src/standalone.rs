@@ -71,6 +71,7 @@ pub fn run(path: &Path) -> Result<(), Error> {
     let drives = u8::try_from(config.disks.len()).unwrap_or(u8::MAX);
     let (_dialer, dials) = side_channel::pair().context("make a socket pair")?;
     let prepare = Prepare {
+        is_for_pool: false,
         shape: Shape { vcpus: config.vcpus, memory_bytes: u64::from(config.memory_mib) << 20, drives },
         kvm: open(&mut fds, "/dev/kvm".as_ref())?,
         userfaultfd_device: None,

@@ -101,7 +101,7 @@ impl Pool {
         });
         match warm {
             Some(vmm) => Ok(vmm),
-            None => Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), shape).await,
+            None => Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), shape, false).await,
         }
     }
 
@@ -156,7 +156,7 @@ impl Pool {
         };
         let shapes =
             Vec::from_iter(lock(&self.shelves).iter().flat_map(lacking).take(processors().div_ceil(2)));
-        let prepare = |shape: &Shape| Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), *shape);
+        let prepare = |shape: &Shape| Vmm::prepare(self.jailer.clone(), self.vmm_dir.clone(), *shape, true);
         for vmm in JoinSet::from_iter(shapes.iter().map(prepare)).join_all().await {
             self.shelve(vmm?);
         }

@@ -145,9 +145,11 @@ impl Vmm {
         jailer: Arc<Jailer>,
         vmm_dir: Option<Arc<VmmDir>>,
         shape: Shape,
+        is_for_pool: bool,
     ) -> Result<Self, Error> {
         shape.validate()?;
-        let (mut vmm, request, descriptors) = blocking(move || Self::spawn(&jailer, vmm_dir, shape)).await?;
+        let (mut vmm, request, descriptors) =
+            blocking(move || Self::spawn(&jailer, vmm_dir, shape, is_for_pool)).await?;
         match vmm.call(&request, descriptors).await? {
             (Reply::Prepared { ram_address, userfaultfd, cpu }, mut descriptors) => {
                 let fd: Option<OwnedFd> = userfaultfd.and_then(|fd| descriptors.take(fd).ok());
@@ -163,6 +165,7 @@ impl Vmm {
         jailer: &Jailer,
         vmm_dir: Option<Arc<VmmDir>>,
         shape: Shape,
+        is_for_pool: bool,
     ) -> Result<(Self, Request, Descriptors), Error> {
         let device = |path: &str| File::options().read(true).write(true).open(path);
         let kvm = device("/dev/kvm").map_err(|source| Error::Open {
@@ -194,6 +197,7 @@ impl Vmm {
         });
         let request = Request::Prepare(Prepare {
             shape,
+            is_for_pool,
             kvm: descriptors.add(kvm),
             userfaultfd_device: device("/dev/userfaultfd").ok().map(|device| descriptors.add(device)),
             console_input: descriptors.add(far_input),

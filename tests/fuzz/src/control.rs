@@ -61,6 +61,7 @@ fn requests() -> Vec<Vec<u8>> {
     let extra_cmdline = "quiet".into();
     let requests = [
         Request::Prepare(Prepare {
+            is_for_pool: false,
             shape,
             kvm,
             userfaultfd_device: None,

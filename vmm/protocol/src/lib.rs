@@ -242,6 +242,9 @@ impl Shape {
 pub struct Prepare {
     /// The guest's size.
     pub shape: Shape,
+    /// No start is waiting for this VMM, so it has time to map its own code ahead.
+    #[serde(default)]
+    pub is_for_pool: bool,
     /// `/dev/kvm`.
     pub kvm: Fd,
     /// `/dev/userfaultfd`.
